@@ -1,0 +1,34 @@
+from .core.budget import Budget as Budget
+from .core.client import LLMClient as LLMClient
+from .core.client import Reply as Reply
+from .core.client import Request as Request
+from .core.client import ToolSpec as ToolSpec
+from .core.errors import ContextOverflowError as ContextOverflowError
+from .core.errors import ModelError as ModelError
+from .core.errors import ModelStuckError as ModelStuckError
+from .core.errors import RoundpenError as RoundpenError
+from .core.errors import RoundpenWarning as RoundpenWarning
+from .core.errors import SandboxError as SandboxError
+from .core.errors import SandboxLostError as SandboxLostError
+from .core.errors import SandboxStartError as SandboxStartError
+from .core.errors import SetupError as SetupError
+from .core.errors import ToolError as ToolError
+from .core.errors import TransferLimitError as TransferLimitError
+from .core.messages import AssistantMessage as AssistantMessage
+from .core.messages import Image as Image
+from .core.messages import Message as Message
+from .core.messages import SystemMessage as SystemMessage
+from .core.messages import ToolCall as ToolCall
+from .core.messages import ToolMessage as ToolMessage
+from .core.messages import UserMessage as UserMessage
+from .core.tools import Tool as Tool
+from .core.tools import ToolContext as ToolContext
+from .core.tools import ToolProvider as ToolProvider
+from .core.tools import ToolResult as ToolResult
+from .core.tools import tool as tool
+from .core.usage import Usage as Usage
+from .sandbox.connection import Connection as Connection
+from .sandbox.connection import connect_process as connect_process
+from .sandbox.provider import CodeExecToolProvider as CodeExecToolProvider
+
+__version__: str

@@ -1,0 +1,58 @@
+"""What Roundpen asks of a model client."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, Protocol
+
+from pydantic import BaseModel, Field
+
+from roundpen.core.messages import AssistantMessage, Message
+from roundpen.core.record import Record
+from roundpen.core.usage import Usage
+
+#: Any JSON object, JSON that fits a schema, or JSON that fits a pydantic model.
+ResponseFormat = Literal["json"] | dict[str, Any] | type[BaseModel]
+
+
+class ToolSpec(Record):
+    """A tool as a model sees it. `parameters` is a JSON schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One model call. A client that streams gives `on_text` each piece of the answer as it arrives."""
+
+    messages: Sequence[Message]
+    _: KW_ONLY
+    tools: Sequence[ToolSpec] = ()
+    response_format: ResponseFormat | None = None
+    on_text: Callable[[str], None] | None = None
+
+
+class Reply(Record):
+    """A model's answer. `finish_reason` is "stop", "tool_calls", "length" or "content_filter", and may grow."""
+
+    message: AssistantMessage
+    usage: Usage = Field(default_factory=lambda: Usage(calls=1))
+    finish_reason: str = "stop"
+    latency: float | None = None
+
+
+class LLMClient(Protocol):
+    """A model. One client serves any number of sessions at once.
+
+    `generate` raises `ContextOverflowError` when the request is too large. A client may also have
+    `supports_tools`, `supports_images` and `supports_streaming`; where it has not, each counts as true.
+    """
+
+    @property
+    def model_slug(self) -> str: ...
+
+    @property
+    def context_window(self) -> int: ...
+
+    async def generate(self, request: Request) -> Reply: ...

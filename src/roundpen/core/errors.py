@@ -1,0 +1,73 @@
+"""Everything that Roundpen raises, apart from Python's own file errors.
+
+RoundpenError
+├── SetupError                  something has to be changed before a run can start
+├── SandboxError
+│   ├── SandboxStartError       it did not start (a SetupError too)
+│   ├── SandboxLostError        it died, or stopped making sense
+│   └── TransferLimitError      too many files or bytes for one transfer
+├── ModelError                  the call failed, and retries did not or could not help
+│   ├── ContextOverflowError    the request does not fit the model's window
+│   └── ModelStuckError         the model keeps making the same failing call
+└── ToolError                   raised by a tool, to tell the model what went wrong
+"""
+
+
+class RoundpenError(Exception):
+    """The base of all of Roundpen's errors."""
+
+
+class SetupError(RoundpenError, ValueError):
+    """A setting, an input or the machine has to be changed before a run can start."""
+
+
+class SandboxError(RoundpenError):
+    """The sandbox itself failed, as opposed to the code that ran in it."""
+
+
+class SandboxStartError(SandboxError, SetupError):
+    """The sandbox did not start."""
+
+
+class SandboxLostError(SandboxError):
+    """The sandbox died or broke the protocol. Its files and variables are gone."""
+
+
+class TransferLimitError(SandboxError):
+    """A transfer holds more files or bytes than the limit allows."""
+
+
+class ModelError(RoundpenError):
+    """A model call failed."""
+
+
+class ContextOverflowError(ModelError):
+    """The request does not fit the model's window. The figures are the server's, where it gave them."""
+
+    def __init__(
+        self, message: str, *, context_window: int | None = None, prompt_tokens: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.context_window = context_window
+        self.prompt_tokens = prompt_tokens
+
+
+class ModelStuckError(ModelError):
+    """The model made the same failing call too many times in a row."""
+
+
+class ToolError(RoundpenError):
+    """Raise this in a tool to send the model exactly this message."""
+
+
+class RoundpenWarning(UserWarning):
+    """Something works, but probably not the way that was meant."""
+
+
+def missing_extra(feature: str, extra: str) -> SetupError:
+    return SetupError(f"{feature} needs the '{extra}' extra. Install it: pip install 'roundpen[{extra}]'")
+
+
+def describe(error: BaseException) -> str:
+    """An error as one piece of text, with its type."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

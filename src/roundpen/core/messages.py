@@ -1,0 +1,94 @@
+"""The conversation, in a form that belongs to no provider."""
+
+import base64
+import json
+import secrets
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field
+
+from roundpen.core.record import Record
+from roundpen.core.text import well_formed
+
+Text = Annotated[str, AfterValidator(well_formed)]
+
+
+class Image(Record):
+    """A picture. `path` says where it lies in the sandbox, if it does."""
+
+    data: bytes = Field(repr=False)
+    media_type: str = "image/png"
+    path: Text | None = None
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
+
+
+class ToolCall(Record):
+    """One call that a model asked for.
+
+    Arguments that are not a JSON object are kept as text in `malformed`. `arguments` is then empty, so
+    the history stays valid, and the call is never run.
+    """
+
+    name: Text
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    id: str = Field(default_factory=lambda: f"call_{secrets.token_hex(8)}")
+    malformed: Text | None = None
+    provider_data: dict[str, Any] = Field(default_factory=dict, repr=False)
+
+    @classmethod
+    def parse(cls, name: str, arguments: object, **fields: Any) -> Self:
+        """Read arguments as servers send them: an object, its JSON, that encoded twice, or nothing."""
+        value = arguments
+        try:
+            while isinstance(value, str) and value.strip():
+                value = json.loads(value, strict=False)
+            if value is None or value == [] or isinstance(value, str):
+                value = {}
+            if isinstance(value, dict):
+                clean = well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
+                return cls(name=name, arguments=json.loads(clean), **fields)
+        except (ValueError, RecursionError):
+            pass
+        return cls(name=name, malformed=str(arguments), **fields)
+
+
+class SystemMessage(Record):
+    role: Literal["system"] = "system"
+    content: Text
+
+
+class UserMessage(Record):
+    role: Literal["user"] = "user"
+    content: Text
+    images: tuple[Image, ...] = ()
+
+
+class AssistantMessage(Record):
+    """What a model said.
+
+    `reasoning` is for people to read. `provider_data`, here and on each call, is what the provider wants
+    back unchanged, such as signed thinking blocks. It is JSON, and only the client that wrote it reads it.
+    """
+
+    role: Literal["assistant"] = "assistant"
+    content: Text = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: Text | None = None
+    provider_data: dict[str, Any] = Field(default_factory=dict, repr=False)
+
+
+class ToolMessage(Record):
+    """The result of the call with the id `call_id`."""
+
+    role: Literal["tool"] = "tool"
+    call_id: str
+    name: Text
+    content: Text
+    images: tuple[Image, ...] = ()
+    is_error: bool = False
+
+
+Message = Annotated[SystemMessage | UserMessage | AssistantMessage | ToolMessage, Field(discriminator="role")]

@@ -1,0 +1,209 @@
+"""Tools: functions that a model can call."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints, overload
+
+import anyio
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from roundpen.core.budget import Budget
+from roundpen.core.client import ToolSpec
+from roundpen.core.errors import SetupError
+from roundpen.core.messages import Image
+from roundpen.core.schema import slim_schema
+
+if TYPE_CHECKING:
+    from roundpen.sandbox.sandbox import Sandbox
+
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+def check_name(kind: str, name: str) -> None:
+    """Hold the name of an agent or a tool to what every provider accepts."""
+    if not isinstance(name, str) or not NAME.fullmatch(name):
+        raise SetupError(
+            f"{name!r} is not a valid {kind} name. Use at most 64 letters, digits, '_' and '-', "
+            "starting with a letter or '_'."
+        )
+    if name == "token_usage":
+        raise SetupError(f"The name 'token_usage' is reserved. Choose another {kind} name.")
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """`content` goes to the model. `metadata` goes to the program, in the run's result."""
+
+    content: str | Image | Sequence[str | Image]
+    metadata: Any = None
+    _: KW_ONLY
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        return "\n".join(str(part) for part in self._parts if not isinstance(part, Image))
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(part for part in self._parts if isinstance(part, Image))
+
+    @property
+    def _parts(self) -> Sequence[str | Image]:
+        return self.content if isinstance(self.content, list | tuple) else [self.content]  # type: ignore[list-item]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolContext:
+    """What a tool gets for a parameter of this type. `agent_path` reads like "lead/plotter-1"."""
+
+    sandbox: "Sandbox | None"
+    agent_path: str
+    budget: Budget | None
+
+
+class NoParameters(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that a model can call.
+
+    `parameters` is a pydantic model, and `executor` gets an instance of it; or a JSON schema, and
+    `executor` gets the arguments as a dict; or None. The executor is sync or async, may have a
+    `ToolContext` parameter, and returns text, an `Image`, a `ToolResult` or anything that JSON can hold.
+    Calls of `parallel` tools that follow each other in one turn run at once.
+    """
+
+    name: str
+    description: str
+    parameters: type[BaseModel] | dict[str, Any] | None
+    executor: Callable[..., Any]
+    _: KW_ONLY
+    parallel: bool = False
+
+    def __post_init__(self) -> None:
+        check_name("tool", self.name)
+        is_model = isinstance(self.parameters, type) and issubclass(self.parameters, BaseModel)
+        if not (is_model or isinstance(self.parameters, dict | None)):
+            raise SetupError(f"The parameters of {self.name!r} must be a pydantic model, a JSON schema or None.")
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        schema = self.parameters
+        if not isinstance(schema, dict):
+            schema = slim_schema(schema or NoParameters)
+        return ToolSpec(name=self.name, description=self.description, parameters=schema)
+
+    def validate(self, arguments: dict[str, Any]) -> Any:
+        """What the executor gets for these arguments. Raises pydantic's `ValidationError`."""
+        if isinstance(self.parameters, dict):
+            return arguments
+        return (self.parameters or NoParameters).model_validate(arguments)
+
+    async def execute(self, parameters: Any, context: ToolContext, *, in_thread: bool = True) -> ToolResult:
+        signature = inspect.signature(self.executor).parameters
+        injected = dict.fromkeys(_context_parameters(self.executor), context)
+        rest = [name for name in signature if name not in injected]
+        if injected and rest:
+            call = partial(self.executor, **{rest[0]: parameters}, **injected)
+        else:
+            call = partial(self.executor, *([parameters] if rest else []), **injected)
+        return _as_result(await call_either(call, in_thread=in_thread))
+
+
+class ToolProvider(ABC):
+    """Reusable settings that open tools for one session, after its sandbox has started."""
+
+    @abstractmethod
+    def open_tools(self, context: ToolContext) -> AbstractAsyncContextManager[Sequence[Tool]]:
+        """An async context manager that yields the tools, and releases what they hold at its end."""
+
+    def instructions(self) -> str:
+        """Text for the system prompt, if the tools need any."""
+        return ""
+
+
+@overload
+def tool(function: Callable[..., Any], /) -> Tool: ...
+@overload
+def tool(
+    *, name: str | None = None, description: str | None = None, parallel: bool = False
+) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    parallel: bool = False,
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Make a tool of a typed function. Its docstring tells the model what it is for."""
+
+    def decorate(function: Callable[..., Any]) -> Tool:
+        model = _parameters_of(function)
+        wants_context = _context_parameters(function)
+
+        def call(parameters: BaseModel, context: ToolContext) -> Any:
+            values = {field.alias or key: getattr(parameters, key) for key, field in model.model_fields.items()}
+            return function(**values, **dict.fromkeys(wants_context, context))
+
+        async def call_async(parameters: BaseModel, context: ToolContext) -> Any:
+            return await call(parameters, context)
+
+        executor = call_async if inspect.iscoroutinefunction(function) else call
+        about = description or inspect.getdoc(function) or ""
+        return Tool(name or function.__name__, about, model, executor, parallel=parallel)
+
+    return decorate(function) if function else decorate
+
+
+async def call_either(function: Callable[[], Any], *, in_thread: bool = True) -> Any:
+    """Call a user's function, sync or async, without blocking the event loop."""
+    if in_thread and not inspect.iscoroutinefunction(function):
+        value = await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
+    else:
+        value = function()
+    return await value if inspect.isawaitable(value) else value
+
+
+def _as_result(value: Any) -> ToolResult:
+    from pydantic_core import to_json
+
+    if isinstance(value, ToolResult):
+        return value
+    parts = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, str) or any(isinstance(part, Image) for part in parts):
+        return ToolResult(value)
+    return ToolResult("Done." if value is None else to_json(value, fallback=str).decode())
+
+
+def _context_parameters(function: Callable[..., Any]) -> list[str]:
+    def is_context(annotation: Any) -> bool:
+        if isinstance(annotation, str):
+            return re.search(r"\bToolContext\b", annotation) is not None
+        return ToolContext in (annotation, *get_args(annotation))
+
+    return [p.name for p in inspect.signature(function).parameters.values() if is_context(p.annotation)]
+
+
+def _parameters_of(function: Callable[..., Any]) -> type[BaseModel]:
+    hints = get_type_hints(function, include_extras=True)
+    injected = _context_parameters(function)
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise SetupError(f"A model passes arguments by name, so {function.__name__} cannot have '{parameter}'.")
+        if name in injected:
+            continue
+        default = ... if parameter.default is parameter.empty else parameter.default
+        if hasattr(BaseModel, name) or name.startswith("_"):  # not a name that a field may have
+            fields[f"field_{name}"] = (hints.get(name, Any), Field(default, alias=name))
+        else:
+            fields[name] = (hints.get(name, Any), default)
+    return create_model(function.__name__, __config__=ConfigDict(extra="forbid"), **fields)

@@ -1,0 +1,1 @@
+"""Ways to start the guest and reach it."""
