@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.docker import pytest_runtest_setup  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def anyio_backend():
