@@ -1,3 +1,7 @@
+from .clients.chat_completions import ChatCompletionsClient as ChatCompletionsClient
+from .clients.prices import Prices as Prices
+from .clients.registry import create_client as create_client
+from .clients.registry import list_providers as list_providers
 from .core.budget import Budget as Budget
 from .core.client import LLMClient as LLMClient
 from .core.client import Reply as Reply
@@ -27,6 +31,7 @@ from .core.tools import ToolProvider as ToolProvider
 from .core.tools import ToolResult as ToolResult
 from .core.tools import tool as tool
 from .core.usage import Usage as Usage
+from .sandbox.backends.docker.provider import DockerCodeExecToolProvider as DockerCodeExecToolProvider
 from .sandbox.connection import Connection as Connection
 from .sandbox.connection import connect_process as connect_process
 from .sandbox.provider import CodeExecToolProvider as CodeExecToolProvider

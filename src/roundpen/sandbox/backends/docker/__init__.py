@@ -1,0 +1,1 @@
+"""Sandboxes in Docker containers. The SDK is imported when the first one opens."""
