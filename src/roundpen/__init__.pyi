@@ -32,6 +32,7 @@ from .core.tools import ToolResult as ToolResult
 from .core.tools import tool as tool
 from .core.usage import Usage as Usage
 from .sandbox.backends.docker.provider import DockerCodeExecToolProvider as DockerCodeExecToolProvider
+from .sandbox.backends.e2b.provider import E2BCodeExecToolProvider as E2BCodeExecToolProvider
 from .sandbox.connection import Connection as Connection
 from .sandbox.connection import connect_process as connect_process
 from .sandbox.provider import CodeExecToolProvider as CodeExecToolProvider

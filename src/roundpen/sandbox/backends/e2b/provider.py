@@ -1,0 +1,124 @@
+"""Settings for sandboxes in E2B's cloud. The SDK is imported when the first one opens."""
+
+import importlib
+import importlib.util
+import ipaddress
+import os
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+
+from roundpen.core.errors import SetupError, missing_extra
+from roundpen.sandbox.connection import Connection
+from roundpen.sandbox.provider import CodeExecToolProvider
+
+EVERY_ADDRESS = "0.0.0.0/0"
+HOST_NAME = re.compile(r"(\*\.)?[\w-]+(\.[\w-]+)*", re.ASCII)
+LEASE_MARGIN = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class E2BCodeExecToolProvider(CodeExecToolProvider):
+    """Runs the agent's code in a virtual machine at E2B, one for each session.
+
+    - `template`: the name or id of an E2B template that has Python 3.8 or later as `python3`.
+    - `api_key`: by default `E2B_API_KEY`. It stays on the host.
+    - `user`: the template's account that the code runs as.
+    - `lifetime`: seconds that a sandbox outlives a harness that was killed or cut off. It is renewed all
+      through the session, and so does not limit a run.
+    - `queue_timeout`: seconds to wait for a place while the plan's limits refuse a new sandbox.
+    - `sdk_options`: connection options of the `e2b` package, such as `domain` and `proxy`.
+    """
+
+    template: str = "base"
+    api_key: str | None = field(default=None, repr=False)
+    user: str = "user"
+    lifetime: int = 120
+    queue_timeout: float = 600.0
+    sdk_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("lifetime", "cpus", "memory_mb"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and value >= 1 and value % 1 == 0):
+                raise SetupError(f"On E2B, {name} must be a whole number above 0. It is {value!r}.")
+        if not (isinstance(self.queue_timeout, int | float) and self.queue_timeout >= 0):
+            raise SetupError(f"queue_timeout must be 0 or more seconds. It is {self.queue_timeout!r}.")
+        for host in self._allowed_hosts():
+            _check_host(host)
+
+    def enforces(self) -> set[str]:
+        return {"network", "allow_list", "memory_mb", "cpus", "max_processes"}
+
+    @asynccontextmanager
+    async def launch(self) -> AsyncIterator[Connection]:
+        if problem := e2b_problem(self.api_key):
+            raise problem
+        await anyio.to_thread.run_sync(importlib.import_module, "e2b")  # most of a second
+        from roundpen.sandbox.backends.e2b.machine import rent
+        from roundpen.sandbox.backends.e2b.stream import connect_relay
+
+        async with (
+            rent(self._request(), queue_timeout=self.queue_timeout) as machine,
+            connect_relay(machine, self.guest_command(), patience=self.lifetime) as stream,
+        ):
+            yield Connection(
+                stream,
+                workspace="/workspace",
+                user=self.user,
+                lease=self.lifetime + LEASE_MARGIN,
+                watchdog=self.max_processes is not None,
+                explain_loss=stream.explain_loss,
+                details={"template": self.template, "sandbox_id": machine.sandbox_id},
+            )
+
+    def _allowed_hosts(self) -> list[str]:
+        return [] if isinstance(self.network, str) else list(self.network or ())
+
+    def _request(self) -> dict[str, Any]:
+        """The arguments of the SDK's `create`."""
+        # Left alone, E2B lets the sandbox reach the internet and the internet reach the sandbox's ports.
+        network: dict[str, Any] = {"allow_public_traffic": False}
+        if hosts := self._allowed_hosts():
+            network |= {"allow_out": hosts, "deny_out": [EVERY_ADDRESS]}
+        return {
+            **self.sdk_options,
+            "api_key": _key(self.api_key),
+            "template": self.template,
+            "timeout": int(self.lifetime),
+            "metadata": {"started_by": "roundpen"},
+            "allow_internet_access": self.network == "open" or bool(hosts),
+            "network": network,
+            "cpu_count": self.cpus and int(self.cpus),
+            "memory_mb": self.memory_mb and int(self.memory_mb),
+        }
+
+
+def e2b_problem(api_key: str | None = None) -> SetupError | None:
+    """What keeps E2B from being used, as far as can be told without asking E2B."""
+    if importlib.util.find_spec("e2b") is None:
+        return missing_extra("The E2B sandbox", "e2b")
+    if not _key(api_key):
+        return SetupError("The E2B sandbox needs an API key. Set E2B_API_KEY, or pass api_key=.")
+    return None
+
+
+def _key(given: str | None) -> str:
+    return (given or os.environ.get("E2B_API_KEY", "")).strip()
+
+
+def _check_host(host: str) -> None:
+    if HOST_NAME.fullmatch(host):
+        return
+    try:
+        ipaddress.ip_network(host, strict=False)
+    except ValueError:
+        raise SetupError(
+            f"E2B cannot allow {host!r}. Give a host name, *.domain, an address or a CIDR block, "
+            "with no scheme, port or path."
+        ) from None
