@@ -1,0 +1,50 @@
+"""Where a client's calls go, and which key goes with them."""
+
+import os
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from roundpen.core.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    """A key in a variable is read when it is needed, so it is never stored or pickled."""
+
+    url: str | None
+    given_key: str | None = field(default=None, repr=False)
+    key_variable: str | None = None
+
+    @property
+    def key(self) -> str | None:
+        key = self.given_key or os.environ.get(self.key_variable or "", "")
+        if not (key.isascii() and key.strip().isprintable()):
+            source = "api_key" if self.given_key else self.key_variable
+            raise SetupError(f"The key in {source} has characters that no key has. Copy it again.")
+        return key.strip() or None
+
+    @property
+    def public_url(self) -> str | None:
+        """The URL without the parts that may hold a password."""
+        if self.url is None:
+            return None
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return urlsplit(self.url or "").hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def clean_url(url: str) -> str:
+    """A base URL, also from the address of one of its routes."""
+    url = str(url).strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        shown = url.rpartition("@")[2]
+        raise SetupError(f"{shown!r} is not a base URL. Write it like http://localhost:8000/v1.")
+    return url.removesuffix("/chat/completions").removesuffix("/responses")

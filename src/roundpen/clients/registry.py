@@ -1,0 +1,90 @@
+"""From a model's name, such as "anthropic/claude-sonnet-4-5", to a client."""
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from roundpen.core.client import LLMClient
+from roundpen.core.errors import SetupError
+from roundpen.core.plugins import find_plugins, load_plugin
+
+PLUGIN_GROUP = "roundpen.clients"
+
+
+@dataclass(frozen=True)
+class _Provider:
+    """`url` and `key_variable` belong together: with another base URL, the variable is not read."""
+
+    module: str = "chat_completions"
+    client: str = "ChatCompletionsClient"
+    url: str | None = None
+    key_variable: str | None = None
+    model_prefix: str = ""
+
+
+_PROVIDERS = {
+    "openai": _Provider(),
+    "responses": _Provider("responses", "ResponsesClient"),
+    "anthropic": _Provider("litellm", "LiteLLMClient", model_prefix="anthropic/"),
+    "gemini": _Provider(
+        url="https://generativelanguage.googleapis.com/v1beta/openai", key_variable="GEMINI_API_KEY"
+    ),
+    "openrouter": _Provider(url="https://openrouter.ai/api/v1", key_variable="OPENROUTER_API_KEY"),
+    "ollama": _Provider(),
+    "gguf": _Provider("embedded", "EmbeddedClient"),
+    "litellm": _Provider("litellm", "LiteLLMClient"),
+    "aisuite": _Provider("aisuite", "AISuiteClient"),
+}
+
+
+def list_providers() -> list[str]:
+    """What may stand before the slash in a model's name, plug-ins included. Nothing is imported or built."""
+    return sorted({*_PROVIDERS, *find_plugins(PLUGIN_GROUP)})
+
+
+def parse_model_name(name: str, *, base_url: str | None = None) -> tuple[str, str]:
+    """Check a name, and return its provider and model. Nothing is imported or built."""
+    name = name.strip()
+    provider, slash, model = name.partition("/")
+    if not slash:
+        provider, model = "openai", name
+    elif provider.lower() in _PROVIDERS:
+        provider = provider.lower()
+    elif provider not in (known := list_providers()):
+        if not (base_url or os.environ.get("OPENAI_BASE_URL")):
+            raise SetupError(
+                f"Unknown provider {provider!r} in {name!r}. Use one of {', '.join(known)}, "
+                "or give the base URL of an OpenAI-compatible server."
+            )
+        provider, model = "openai", name
+    if not model:
+        raise SetupError(f"{name!r} names no model. Write PROVIDER/MODEL, such as openai/gpt-5.")
+    return provider, model
+
+
+def create_client(name: str, **options: Any) -> LLMClient:
+    """The client for "PROVIDER/MODEL". Options that are None are left out.
+
+    A name with no provider is a model at OpenAI, or at `base_url`.
+    """
+    options = {option: value for option, value in options.items() if value is not None}
+    provider, model = parse_model_name(name, base_url=options.get("base_url"))
+    if known := _PROVIDERS.get(provider):
+        factory = getattr(import_module(f"roundpen.clients.{known.module}"), known.client)
+        url = _ollama_url() if provider == "ollama" else known.url
+        if url and str(options.setdefault("base_url", url)).rstrip("/") == url and "api_key" not in options:
+            options.setdefault("api_key_env", known.key_variable)
+        model = known.model_prefix + model
+    else:
+        factory = load_plugin(find_plugins(PLUGIN_GROUP)[provider])
+    client: LLMClient = factory(model, **options)
+    return client
+
+
+def _ollama_url() -> str:
+    """OLLAMA_HOST is a URL, or a host with or without a port."""
+    host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/").removesuffix("/v1") or "localhost"
+    if "://" not in host:
+        host = f"http://{host}" if host.rpartition(":")[2].isdigit() else f"http://{host}:11434"
+    return f"{host}/v1"
