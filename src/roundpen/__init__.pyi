@@ -35,6 +35,7 @@ from .sandbox.backends.docker.provider import DockerCodeExecToolProvider as Dock
 from .sandbox.backends.e2b.provider import E2BCodeExecToolProvider as E2BCodeExecToolProvider
 from .sandbox.connection import Connection as Connection
 from .sandbox.connection import connect_process as connect_process
+from .sandbox.profiles import load_sandbox as load_sandbox
 from .sandbox.provider import CodeExecToolProvider as CodeExecToolProvider
 
 __version__: str

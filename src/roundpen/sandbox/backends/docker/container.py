@@ -57,7 +57,7 @@ class Container:
         self.attached: Any = None
         self._api = api
         self._config = config
-        # A start that a cancellation has abandoned goes on in its thread, and the removal has to come after it.
+        # A cancelled start goes on in its thread, and the removal has to come after it.
         self._turn = threading.Lock()
         self._unwanted = False
 
@@ -173,7 +173,7 @@ def _not_shared(path: str) -> SandboxStartError:
 
 
 def describe_death(events: Mapping[str, Any], memory: int) -> str:
-    """Tell a stop from outside, a lack of memory and a plain exit apart, given the last event of each kind."""
+    """Tell a stop from outside, a lack of memory and a plain exit apart by the last event of each kind."""
     if "die" not in events:
         return "its container is gone"
     status = int(events["die"]["Actor"]["Attributes"]["exitCode"])

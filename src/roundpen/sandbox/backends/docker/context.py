@@ -20,10 +20,11 @@ class BuildContext:
     build_args: Mapping[str, str]
 
     @classmethod
-    def read(cls, path: Path, build_args: Mapping[str, str]) -> "BuildContext":
+    def read(cls, where: str | os.PathLike[str], build_args: Mapping[str, str]) -> "BuildContext":
         """The folder around a Dockerfile, less what its .dockerignore names."""
         from docker.utils.build import exclude_paths
 
+        path = Path(where).expanduser().absolute()
         dockerfile = path / "Dockerfile" if path.is_dir() else path
         if not dockerfile.is_file():
             raise SetupError(
@@ -58,4 +59,5 @@ def _fingerprint(path: Path) -> str:
     if not stat.S_ISREG(mode):
         return f"kind {stat.S_IFMT(mode)}"
     with path.open("rb") as file:
-        return f"{'program' if mode & stat.S_IXUSR else 'file'} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    return f"{'program' if mode & stat.S_IXUSR else 'file'} {content}"

@@ -54,9 +54,11 @@ class Images:
             return await self._shipped(name)
         return await self._get(name, f"pull {name}", partial(_pull, name))
 
-    async def built(self, dockerfile: Path, build_args: Mapping[str, str]) -> ContainerImage:
+    async def built(
+        self, dockerfile: str | os.PathLike[str], build_args: Mapping[str, str]
+    ) -> ContainerImage:
         with starting(f"read the build context of {dockerfile}"):
-            context = await call(BuildContext.read, dockerfile.absolute(), build_args)
+            context = await call(BuildContext.read, dockerfile, build_args)
             tag = f"roundpen-build:{await call(context.digest)}"
         return await self._get(tag, f"build {dockerfile}", partial(_build, context, tag, {}))
 
@@ -118,7 +120,7 @@ class Images:
 
 
 class _Job:
-    """A pull or a build, followed in a thread. Closing it hangs up, which is how the engine is told to stop."""
+    """A pull or a build, followed in a thread. Closing it hangs up, which tells the engine to stop."""
 
     def __init__(self, what: str) -> None:
         self.what = what

@@ -26,7 +26,7 @@ for folder in $PATH {LENT}/bin; do
     [ -x "$python" ] || continue
     recent=
     for link in "$python".[89] "$python".[1-9][0-9]; do [ "$link" -ef "$python" ] && recent=yes; done
-    [ "$recent" ] || "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' </dev/null || continue
+    [ "$recent" ] || "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' || continue
     echo "roundpen launcher: ready"
     exec "$python" "$@"
 done

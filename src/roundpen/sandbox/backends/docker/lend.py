@@ -14,7 +14,8 @@ from pathlib import Path
 
 LEFT_OUT = ("site-packages", "dist-packages", "test", "idlelib", "config-*", "sitecustomize.py")
 WRAPPER = """#!/bin/sh
-exec {home}/lib/{loader} --inhibit-cache --library-path {home}/lib --argv0 {home}/bin/python3 {home}/bin/real "$@"
+exec {home}/lib/{loader} --inhibit-cache --library-path {home}/lib \\
+    --argv0 {home}/bin/python3 {home}/bin/real "$@"
 """
 
 

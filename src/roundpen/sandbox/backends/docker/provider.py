@@ -4,7 +4,7 @@ import math
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from roundpen.core.errors import SandboxStartError, SetupError
@@ -125,7 +125,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
     async def _image(self, images: Images) -> ContainerImage:
         if self.dockerfile is not None:
             build_args = {name: str(value) for name, value in self.build_args.items()}
-            return await images.built(Path(self.dockerfile).expanduser(), build_args)  # noqa: ASYNC240
+            return await images.built(self.dockerfile, build_args)
         return await images.named(self.image or DEFAULT_IMAGE)
 
     def _connection(

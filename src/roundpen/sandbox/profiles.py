@@ -1,0 +1,194 @@
+"""Sandbox settings by name: a backend, a shipped profile, a TOML file or a table of a config file."""
+
+import dataclasses
+import inspect
+import os
+import tomllib
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from roundpen.core.errors import SetupError
+from roundpen.core.plugins import find_plugins, load_plugin
+from roundpen.sandbox.provider import CodeExecToolProvider, StrPath
+from roundpen.sandbox.shipped import shipped
+
+FORMAT_VERSION = 1
+MAX_PROFILE_BYTES = 2**20
+PLUGIN_GROUP = "roundpen.sandboxes"
+BACKENDS = {
+    "local": "roundpen:LocalCodeExecToolProvider",
+    "docker": "roundpen:DockerCodeExecToolProvider",
+    "e2b": "roundpen:E2BCodeExecToolProvider",
+}
+IMPLIED_BACKENDS = {"image": "docker", "dockerfile": "docker", "template": "e2b"}
+LIMITS = ("memory_mb", "cpus", "max_processes")
+
+Settings = dict[str, Any]
+Backend = Callable[..., CodeExecToolProvider]
+
+
+def load_sandbox(name_or_path: StrPath | Mapping[str, Any], /, **overrides: Any) -> CodeExecToolProvider:
+    """The sandbox that a backend's name, a shipped profile's name, a TOML file or a mapping stands for.
+
+    `overrides` are `backend` and that backend's settings. One that is None counts as not given.
+    """
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    if isinstance(name_or_path, Mapping):
+        return _build(dict(name_or_path), overrides, Path())
+    name = os.fspath(name_or_path)
+    if isinstance(name_or_path, os.PathLike) or os.sep in name or name.lower().endswith(".toml"):
+        path = Path(name).expanduser()
+    elif name in BACKENDS:
+        return _build({"backend": name}, overrides, Path())
+    elif name in profile_names():
+        path = shipped("sandboxes") / f"{name}.toml"
+    elif name in find_plugins(PLUGIN_GROUP):
+        return _build({"backend": name}, overrides, Path())
+    else:
+        choices = _suggest(name, [*_backend_names(), *profile_names()])
+        raise SetupError(f"There is no sandbox {name!r}. {choices} A profile's path ends in .toml.")
+    try:
+        return _build(_read(path), overrides, path.absolute().parent)
+    except SetupError as error:
+        raise SetupError(f"{name}: {error}") from error
+
+
+def default_sandbox(**overrides: Any) -> CodeExecToolProvider:
+    """Local isolation where this machine has it, or else Docker. Never anything weaker."""
+    return load_sandbox({}, **overrides)
+
+
+def profile_names() -> list[str]:
+    return sorted(path.stem for path in shipped("sandboxes").glob("*.toml"))
+
+
+def _read(path: Path) -> Settings:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_PROFILE_BYTES + 1)
+        if len(content) > MAX_PROFILE_BYTES:
+            raise SetupError("A profile can be 1 MiB at most.")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"Cannot read the profile: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise SetupError("The profile is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"The profile is not valid TOML: {error}.") from error
+
+
+def _build(profile: Settings, overrides: Settings, folder: Path) -> CodeExecToolProvider:
+    if (version := profile.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise SetupError(
+            f"format_version is {version!r}, and this Roundpen reads {FORMAT_VERSION}. Upgrade it."
+        )
+    named = overrides.pop("backend", profile.pop("backend", None))
+    name = _choose_backend({*profile, *overrides}) if named is None else str(named)
+    backend = _backend(name)
+    settings = _for_backend(profile, name)
+    if {"image", "dockerfile"} & overrides.keys():  # either replaces the other
+        settings = {key: settings[key] for key in settings.keys() - {"image", "dockerfile", "build_args"}}
+    settings |= overrides
+    settings |= {limit: None for limit in LIMITS if settings.get(limit) == "unlimited"}
+    _check(settings, backend, name)
+    for key in {"dockerfile", "mounts"} & (settings.keys() - overrides.keys()):
+        settings[key] = _anchor(settings[key], folder)
+    if not isinstance(provider := backend(**settings), CodeExecToolProvider):
+        raise SetupError(
+            f"The plug-in {name!r} gave a {type(provider).__name__}, not a CodeExecToolProvider."
+        )
+    return provider
+
+
+def _choose_backend(settings: set[str]) -> str:
+    for setting, backend in IMPLIED_BACKENDS.items():
+        if setting in settings:
+            return backend
+    from roundpen.sandbox.backends.docker.engine import docker_problem
+    from roundpen.sandbox.backends.local.bubblewrap import local_problem
+
+    if not (no_local := local_problem()):
+        return "local"
+    if not (no_docker := docker_problem()):
+        return "docker"
+    raise SetupError(
+        f"This machine has no sandbox. Mend either of these.\nLocal: {no_local}\nDocker: {no_docker}"
+    )
+
+
+def _backend(name: str) -> Backend:
+    if name in BACKENDS:
+        return typing.cast(Backend, resolve_name(BACKENDS[name]))
+    if plugin := find_plugins(PLUGIN_GROUP).get(name):
+        return typing.cast(Backend, load_plugin(plugin))
+    raise SetupError(f"There is no backend {name!r}. {_suggest(name, _backend_names())}")
+
+
+def _backend_names() -> list[str]:
+    return [*BACKENDS, *find_plugins(PLUGIN_GROUP)]
+
+
+def _for_backend(profile: Settings, backend: str) -> Settings:
+    """The shared settings, under those of this backend's own table."""
+    own = profile.get(backend, {})
+    if not isinstance(own, Mapping):
+        raise SetupError(f"{backend} must be a table of settings, [{backend}]. To choose it, set backend.")
+    unknown_tables = {key for key in profile if isinstance(profile[key], Mapping)} - {
+        *BACKENDS,
+        "env",
+        "mounts",
+    }
+    tables = _backend_names() if unknown_tables else BACKENDS  # looking for plug-ins is slow
+    return {key: value for key, value in profile.items() if key not in tables} | dict(own)
+
+
+def _check(settings: Settings, backend: Backend, name: str) -> None:
+    """Refuse misspelled settings, and values such as "false", which Python would take for true."""
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+    parameters = inspect.signature(backend).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    types = typing.get_type_hints(backend) if dataclasses.is_dataclass(backend) else {}
+    for key, value in settings.items():
+        if key not in parameters:
+            raise SetupError(f"The {name} backend has no setting {key!r}. {_suggest(key, parameters)}")
+        if isinstance(value, Mapping) and key in ("env", "build_args"):  # a number is as good as its text
+            value = {
+                variable: str(text) if type(text) in (int, float) else text
+                for variable, text in value.items()
+            }
+        elif isinstance(value, str) and key in ("env", "mounts", "preload"):
+            value = [value]
+        try:
+            config = ConfigDict(strict=True, arbitrary_types_allowed=True)
+            TypeAdapter(list[types.get(key, Any)], config=config).validate_python([value])  # type: ignore[misc]
+        except ValidationError as error:
+            expected = error.errors()[0]["msg"].removeprefix("Input ")
+            raise SetupError(f"{key} cannot be {_shown(key, value)}: it {expected}.") from None
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in settings:
+            raise SetupError(f"The {name} backend needs the setting {key!r}.")
+
+
+def _shown(key: str, value: object) -> str:
+    return "what is given" if key in ("env", "api_key") else repr(value)
+
+
+def _anchor(paths: Any, folder: Path) -> Any:
+    """A profile's relative paths start at its own folder."""
+    if isinstance(paths, str | os.PathLike):
+        return folder / Path(paths).expanduser()
+    if isinstance(paths, Mapping):
+        return {_anchor(host, folder): inside for host, inside in paths.items()}
+    return paths and [_anchor(path, folder) for path in paths]
+
+
+def _suggest(given: object, known: Iterable[str]) -> str:
+    if close := get_close_matches(str(given).lower(), known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from {', '.join(known)}."
