@@ -1,7 +1,17 @@
+from .clients.aisuite import AISuiteClient as AISuiteClient
 from .clients.chat_completions import ChatCompletionsClient as ChatCompletionsClient
+from .clients.extractors import ExtractionError as ExtractionError
+from .clients.extractors import extract_fields as extract_fields
+from .clients.extractors import extract_json as extract_json
+from .clients.extractors import extract_text as extract_text
+from .clients.extractors import extract_thinking as extract_thinking
+from .clients.extractors import extract_tool_calls as extract_tool_calls
+from .clients.litellm import LiteLLMClient as LiteLLMClient
 from .clients.prices import Prices as Prices
 from .clients.registry import create_client as create_client
 from .clients.registry import list_providers as list_providers
+from .clients.registry import parse_model_name as parse_model_name
+from .clients.responses import ResponsesClient as ResponsesClient
 from .core.budget import Budget as Budget
 from .core.client import LLMClient as LLMClient
 from .core.client import Reply as Reply
@@ -33,9 +43,14 @@ from .core.tools import tool as tool
 from .core.usage import Usage as Usage
 from .sandbox.backends.docker.provider import DockerCodeExecToolProvider as DockerCodeExecToolProvider
 from .sandbox.backends.e2b.provider import E2BCodeExecToolProvider as E2BCodeExecToolProvider
+from .sandbox.backends.local.provider import LocalCodeExecToolProvider as LocalCodeExecToolProvider
 from .sandbox.connection import Connection as Connection
 from .sandbox.connection import connect_process as connect_process
 from .sandbox.profiles import load_sandbox as load_sandbox
 from .sandbox.provider import CodeExecToolProvider as CodeExecToolProvider
+from .sandbox.results import CellResult as CellResult
+from .sandbox.results import CommandResult as CommandResult
+from .sandbox.results import Transfer as Transfer
+from .sandbox.sandbox import Sandbox as Sandbox
 
 __version__: str

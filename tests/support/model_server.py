@@ -162,7 +162,8 @@ class ModelServer:
         for message in body["messages"]:
             if message["role"] == "tool":
                 require(message["tool_call_id"] in waiting, "a tool message answers no call")
-                require(isinstance(message["content"], str), "a tool message may hold only text")
+                parts = message["content"] if isinstance(message["content"], list) else ()
+                require(all(part["type"] == "text" for part in parts), "a tool message may hold only text")
                 waiting.remove(message["tool_call_id"])
                 continue
             require(not waiting, "a call has no result")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -111,8 +112,8 @@ class BaseClient(ABC, Generic[Link]):
 
     async def generate(self, request: Request) -> Reply:
         """Call the model, again if the failure is of a kind that passes."""
-        sent = request if self.supports_tools else as_text_request(request)
         async with self._linked() as link:
+            sent = request if self.supports_tools else as_text_request(request)
             started = time.perf_counter()
             reply = await self._call_with_retries(link, sent)
             latency = time.perf_counter() - started
@@ -193,8 +194,9 @@ class BaseClient(ABC, Generic[Link]):
         return f"{self.model_slug} at {self._endpoint.public_url}" if self._endpoint.url else self.model_slug
 
     def _secrets(self) -> list[str]:
-        key = self._endpoint.key or ""
-        return [key] if len(key) > 4 else []  # a placeholder such as "x" would be found in every word
+        """The key, and any that an SDK may have read by itself. A placeholder such as "x" is in every word."""
+        keys = [self._endpoint.key or "", *(key for name, key in os.environ.items() if name.endswith("_API_KEY"))]
+        return [key.strip() for key in keys if len(key.strip()) > 6]
 
     def _priced(self, usage: Usage) -> Usage:
         """The user's prices come first, then the server's bill, then the table. No counts, no cost."""

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Unpack
 
 from roundpen.clients.base import ClientOptions
-from roundpen.clients.chat_format import Json, StreamedCompletion, read_completion, request_body
+from roundpen.clients.chat_format import Json, StreamedCompletion, cache_points, read_completion, request_body
 from roundpen.clients.failures import Failure
 from roundpen.clients.openai_sdk import OPENAI_URL, OpenAIClient, post
 from roundpen.core.client import Reply, Request
@@ -35,8 +35,6 @@ class ChatCompletionsClient(OpenAIClient):
                 stream.add(chunk)
 
         completion = await post(link, "/chat/completions", self._body(request), on_event)
-        if completion is None and stream.finish_reason is None:
-            raise ConnectionError("the stream ended before the reply did")
         return read_completion(
             stream.completion() if completion is None else completion, request, self.model_slug
         )
@@ -45,6 +43,11 @@ class ChatCompletionsClient(OpenAIClient):
         body = {"model": self.model_slug, **request_body(request, self.model_slug), **self._sampling}
         if "max_tokens" in body:
             body[self._limit_field] = body.pop("max_tokens")
+        if self.model_slug.startswith("anthropic/claude"):  # at OpenRouter, or a gateway like it
+            for message in cache_points(body["messages"]):
+                if isinstance(message["content"], str):
+                    message["content"] = [{"type": "text", "text": message["content"]}]
+                message["content"][-1]["cache_control"] = {"type": "ephemeral"}
         if request.on_text:
             body["stream"] = True
             if self._asks_for_usage:

@@ -49,6 +49,12 @@ def named_schema(response_format: ResponseFormat) -> Json:
     return {"name": re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "answer")[:64], "schema": schema}
 
 
+def cache_points(messages: list[Json]) -> list[Json]:
+    """Anthropic caches a prompt only up to a mark: one for the tools and system prompt, one for the history."""
+    system = [message for message in messages[:-1][:1] if message["role"] == "system"]
+    return [message for message in (*system, *messages[-1:]) if message["content"]]
+
+
 def lift_images(messages: Iterable[Message]) -> Iterator[Message]:
     """Only a user message may hold images, and it may not come between the results of one turn."""
     held: tuple[Image, ...] = ()
@@ -240,6 +246,8 @@ class StreamedCompletion:
         return call
 
     def completion(self) -> Json:
+        if self.finish_reason is None:
+            raise ConnectionError("the stream ended before the reply did")
         message = _joined({**self._message, "tool_calls": self._calls})
         if thinking := message.pop("content_thinking", None):
             parts = [{"type": "thinking", "thinking": "".join(thinking)}]

@@ -24,6 +24,11 @@ class Endpoint:
         return key.strip() or None
 
     @property
+    def key_for_sdk(self) -> str | None:
+        """Given None, an SDK sends the provider's usual variable to whichever URL it has."""
+        return self.key or ("none" if self.url else None)
+
+    @property
     def public_url(self) -> str | None:
         """The URL without the parts that may hold a password."""
         if self.url is None:

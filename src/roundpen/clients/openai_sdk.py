@@ -66,9 +66,9 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
         direct = endpoint.is_loopback and url.scheme == "http"  # a proxy has another loopback
         return openai.AsyncOpenAI(
             base_url=url._replace(query="").geturl(),
-            api_key=endpoint.key or "none",
+            api_key=endpoint.key_for_sdk,
             admin_api_key="",
-            default_headers={} if self._paired else withheld_headers(endpoint.key),
+            default_headers={} if self._paired else _withheld_headers(endpoint.key_for_sdk),
             default_query=dict(parse_qsl(url.query)),
             timeout=timeout,
             max_retries=0,
@@ -92,7 +92,7 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
         return super()._adapt(failure, request)
 
 
-def withheld_headers(key: str | None) -> dict[str, Any]:
+def _withheld_headers(key: str | None) -> dict[str, Any]:
     """The SDK fills these in from OpenAI's variables, which are no business of another server."""
     from openai import omit
 
@@ -100,7 +100,7 @@ def withheld_headers(key: str | None) -> dict[str, Any]:
         line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
     ]
     withheld = dict.fromkeys(filter(None, ["OpenAI-Organization", "OpenAI-Project", *custom]), omit)
-    return withheld | {"Authorization": f"Bearer {key or 'none'}"}
+    return withheld | {"Authorization": f"Bearer {key}"}
 
 
 async def post(sdk: "AsyncOpenAI", path: str, body: Json, on_event: Callable[[Json | None], None]) -> Any:

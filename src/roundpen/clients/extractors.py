@@ -1,0 +1,190 @@
+"""Turning what a model said into data. Each extractor takes a reply, its message, or text."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, overload
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from roundpen.clients.text_calls import recover_calls
+from roundpen.clients.thinking import split_thinking
+from roundpen.core.client import Reply, ToolSpec
+from roundpen.core.errors import RoundpenError, SetupError
+from roundpen.core.messages import AssistantMessage, ToolCall
+
+Source = Reply | AssistantMessage | str
+Model = TypeVar("Model", bound=BaseModel)
+
+_FENCED = re.compile(r"^[ \t]*```(?:json)?[ \t\r]*\n(.*?)\n[ \t]*```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_JSON_START = re.compile(r'\{\s*["}]|\[\s*(?:[-\d"\[\]{]|true|false|null)')
+_THINKING = re.compile(r"^[ \t]*<(think|thinking)>(.*?)(?:</\1>|\Z)\s*", re.DOTALL | re.MULTILINE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_FIELD_TYPES = ("str", "int", "float", "bool", "json")
+
+
+class ExtractionError(RoundpenError, ValueError):
+    """A reply does not hold what was asked for. The message says what did not match, in words for the model."""
+
+
+class Thinking(NamedTuple):
+    thinking: str | None
+    answer: str
+
+
+def extract_thinking(source: Source) -> Thinking:
+    """The thinking, from the reasoning field or blocks and from `<think>` or `<thinking>` tags, and the answer."""
+    message = _message(source)
+    leading, rest = split_thinking(message.content.removeprefix("\ufeff"))
+    thoughts = [message.reasoning, leading, *(found[2].strip() for found in _THINKING.finditer(rest))]
+    return Thinking("\n\n".join(filter(None, thoughts)) or None, _THINKING.sub("", rest).strip())
+
+
+def extract_text(source: Source) -> str:
+    """The answer, without any thinking."""
+    if answer := extract_thinking(source).answer:
+        return answer
+    raise ExtractionError("The reply holds no text.")
+
+
+@overload
+def extract_json(source: Source, schema: type[Model]) -> Model: ...
+@overload
+def extract_json(source: Source, schema: Mapping[str, Any] | None = None) -> Any: ...
+def extract_json(source: Source, schema: type[BaseModel] | Mapping[str, Any] | None = None) -> Any:
+    """The JSON in a reply that fits `schema`, a pydantic model or a JSON schema.
+
+    That is the whole reply, or else the first fenced block that fits, or else the longest value in the prose.
+    """
+    problems = []
+    for candidate in _json_candidates(extract_text(source)):
+        try:
+            return _validated(candidate, schema)
+        except ExtractionError as problem:
+            problems.append(problem)
+    raise problems[0] if problems else ExtractionError("The reply holds no JSON.")
+
+
+def extract_tool_calls(source: Source, tools: Sequence[ToolSpec] = ()) -> tuple[ToolCall, ...]:
+    """A reply's calls, with parsed arguments. Given `tools`, calls that were written as text count too."""
+    calls = recover_calls(_message(source), tools).tool_calls
+    names = [tool.name for tool in tools]
+    for call in calls:
+        if call.malformed is not None:
+            raise ExtractionError(f"The arguments of {call.name} are not a JSON object: {call.malformed[:200]!r}")
+        if names and call.name not in names:
+            raise ExtractionError(f"There is no tool {call.name!r}. The tools are: {', '.join(names)}.")
+    return calls
+
+
+def extract_fields(
+    source: Source, patterns: Mapping[str, str | re.Pattern[str]], *, types: Mapping[str, type | str] | None = None
+) -> dict[str, Any]:
+    """For each name, what its pattern first matches: the group of that name, the first group, or the whole match.
+
+    `types` gives a field the type str (the default), int, float, bool or "json".
+    """
+    kinds = dict.fromkeys(patterns, "str") | {k: getattr(t, "__name__", str(t)) for k, t in (types or {}).items()}
+    for name, kind in kinds.items():
+        if name not in patterns or kind not in _FIELD_TYPES:
+            raise SetupError(f"The field {name!r} needs a pattern, and one of the types {', '.join(_FIELD_TYPES)}.")
+    text, fields, problems = extract_thinking(source).answer.replace("\r\n", "\n"), {}, []
+    for name, pattern in patterns.items():
+        compiled = re.compile(pattern, re.MULTILINE) if isinstance(pattern, str) else pattern
+        found = compiled.search(text)
+        value = found and found[name if name in compiled.groupindex else min(compiled.groups, 1)]
+        if value is None:
+            problems.append(f"{name}: nothing matches {compiled.pattern}")
+            continue
+        try:
+            fields[name] = _converted(value.strip(), kinds[name])
+        except (ValueError, RecursionError):
+            problems.append(f"{name}: {value[:100]!r} is not a valid {kinds[name]}")
+    if problems:
+        raise ExtractionError(f"The reply does not have the expected fields. {'; '.join(problems)}")
+    return fields
+
+
+def _message(source: Source) -> AssistantMessage:
+    if isinstance(source, str):
+        return AssistantMessage(content=source)
+    return source.message if isinstance(source, Reply) else source
+
+
+def _converted(text: str, kind: str) -> Any:
+    if kind == "json":
+        return _loads(text)
+    if kind == "bool":
+        return TypeAdapter(bool).validate_python(text)
+    if kind == "str":
+        return text
+    text = text.replace("\u2212", "-")
+    text = text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
+    return int(text) if kind == "int" else _finite(text)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _loads(text: str) -> Any:
+    return json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
+
+
+def _json_candidates(text: str) -> list[str]:
+    try:
+        _loads(text)
+    except (ValueError, RecursionError):
+        return _FENCED.findall(text) or sorted(_bracketed(text), key=len, reverse=True)
+    return [text]
+
+
+def _bracketed(text: str) -> Iterator[str]:
+    """The outermost values only: a part of a broken value would pass for a whole answer."""
+    tokens = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
+    position = 0
+    while start := _JSON_START.search(text, position):
+        depth, position = 0, len(text)
+        for token in tokens.finditer(text, start.start()):
+            depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+            if depth == 0:
+                position = token.end()
+                break
+        yield text[start.start() : position]
+
+
+def _validated(text: str, schema: type[BaseModel] | Mapping[str, Any] | None) -> Any:
+    try:
+        value = _loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ExtractionError(f"The JSON in the reply is not valid: {error}") from None
+    if schema is None:
+        return value
+    if isinstance(schema, Mapping):
+        faults = _schema_faults(value, schema)
+    else:
+        try:
+            return schema.model_validate_json(json.dumps(value))
+        except ValidationError as error:
+            faults = [(fault["loc"], fault["msg"]) for fault in error.errors()]
+    if faults:
+        listed = "; ".join(f"{'.'.join(map(str, path)) or 'the value'}: {why[:200]}" for path, why in faults[:10])
+        raise ExtractionError(f"The JSON in the reply does not fit the schema. {listed}")
+    return value
+
+
+def _schema_faults(value: Any, schema: Mapping[str, Any]) -> list[tuple[Sequence[Any], str]]:
+    from jsonschema import SchemaError, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    validator = validators.validator_for(schema)
+    try:
+        validator.check_schema(schema)
+        # An empty registry, or a `$ref` would be fetched from the network.
+        return [(f.absolute_path, f.message) for f in validator(schema, registry=Registry()).iter_errors(value)]
+    except (SchemaError, Unresolvable) as error:
+        raise SetupError(f"The JSON schema is not valid: {str(error).splitlines()[0]}") from None

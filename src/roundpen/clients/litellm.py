@@ -1,0 +1,100 @@
+"""Any provider that LiteLLM knows.
+
+Its blocking API is called in a thread. The async one keeps a logging task and HTTP sessions that belong to the
+first event loop to use them, and spends most of a second in that loop on its first call.
+"""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+from typing import Any, Unpack
+
+from roundpen.clients.base import BaseClient, ClientOptions
+from roundpen.clients.chat_format import Json, cache_points, read_completion, request_body
+from roundpen.clients.prices import Listing, find_listing
+from roundpen.clients.threaded import in_thread, stream_in_thread
+from roundpen.core.client import Reply, Request
+from roundpen.core.errors import SetupError, missing_extra
+from roundpen.core.text import well_formed
+
+# Without these, importing LiteLLM downloads files and loads whatever .env it finds.
+_QUIET_IMPORT = (
+    ("LITELLM_MODE", "PRODUCTION"),
+    ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
+    ("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True"),
+    ("LITELLM_LOCAL_AUTOROUTER_PRESETS", "True"),
+    ("LITELLM_LOCAL_BLOG_POSTS", "True"),
+    ("LITELLM_LOCAL_POLICY_TEMPLATES", "True"),
+)
+
+
+class LiteLLMClient(BaseClient[Any]):
+    """A model by its LiteLLM name, such as "anthropic/claude-sonnet-4-5".
+
+    LiteLLM reads the provider's usual variable for a key, unless there is a `base_url`.
+    """
+
+    def __init__(self, model: str, **options: Unpack[ClientOptions]) -> None:
+        super().__init__(model, **options)
+        if find_spec("litellm") is None:
+            raise missing_extra(f"The model {self.model_slug}", "litellm")
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[Any]:
+        yield await in_thread(self._load)
+
+    def _load(self) -> Any:
+        for name, value in _QUIET_IMPORT:
+            os.environ.setdefault(name, value)
+        import litellm
+
+        sdk: Any = litellm
+        sdk.suppress_debug_info = sdk.disable_hf_tokenizer_download = True
+        try:
+            sdk.get_llm_provider(self.model_slug)
+        except sdk.BadRequestError:
+            raise SetupError(f"LiteLLM knows no provider for {self.model_slug!r}. Write PROVIDER/MODEL.") from None
+        if not (self._endpoint.url or self._endpoint.key):
+            missing = sdk.validate_environment(self.model_slug)["missing_keys"]
+            if missing and all(name.endswith("_API_KEY") for name in missing):
+                raise SetupError(f"{self.model_slug} needs an API key. Set {' or '.join(missing)}.")
+        return sdk
+
+    async def _call(self, link: Any, request: Request) -> Reply:
+        def complete(**more: Any) -> Any:
+            return link.completion(**self._arguments(request), **more)
+
+        if (on_text := request.on_text) is None:
+            completion = await in_thread(complete)
+        else:
+            chunks = []
+
+            def on_chunk(chunk: Any) -> None:
+                chunks.append(chunk)
+                if chunk.choices and (piece := chunk.choices[0].delta.content):
+                    on_text(well_formed(piece))
+
+            await stream_in_thread(lambda: complete(stream=True, stream_options={"include_usage": True}), on_chunk)
+            completion = await in_thread(lambda: link.stream_chunk_builder(chunks))
+        return read_completion(completion and completion.model_dump(warnings=False), request, self.model_slug)
+
+    def _arguments(self, request: Request) -> Json:
+        body = request_body(request, self.model_slug)
+        if "claude" in self.model_slug.lower() and not self.model_slug.startswith("openai/"):
+            for message in cache_points(body["messages"]):
+                message["cache_control"] = {"type": "ephemeral"}
+        return {
+            "model": self.model_slug,
+            "base_url": self._endpoint.url,
+            "api_key": self._endpoint.key_for_sdk,
+            "timeout": self._timeout,
+            "max_retries": 0,
+            **body,
+            **self._sampling,
+            **self._extra_body,
+        }
+
+    def _find_listing(self) -> Listing | None:
+        provider, _, model = self.model_slug.partition("/")
+        return find_listing(model or provider, provider=provider if model else None, url=self._endpoint.url)

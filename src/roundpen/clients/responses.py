@@ -1,0 +1,131 @@
+"""OpenAI's Responses API. Nothing is stored at the server: the history goes with each call, reasoning included."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from roundpen.clients.chat_format import Json, kept_for, lift_images, named_schema, read_usage, with_unique_ids
+from roundpen.clients.failures import ServerError
+from roundpen.clients.openai_sdk import OpenAIClient, post
+from roundpen.clients.thinking import split_thinking
+from roundpen.core.client import Reply, Request
+from roundpen.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from roundpen.core.text import well_formed
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+
+class ResponsesClient(OpenAIClient):
+    """A model behind the Responses API, at OpenAI or at `base_url`. Keys work as for `ChatCompletionsClient`."""
+
+    async def _call(self, link: "AsyncOpenAI", request: Request) -> Reply:
+        items: list[Json] = []
+        final: Json = {}
+
+        def on_event(event: Json | None) -> None:
+            match event:
+                case {"type": "response.output_text.delta", "delta": piece} if request.on_text:
+                    request.on_text(well_formed(piece))
+                case {"type": "response.output_item.done", "item": item}:
+                    items.append(item)  # only here is a reasoning item's encrypted content complete
+                case {"type": "response.completed" | "response.incomplete" | "response.failed"}:
+                    final.update(event["response"], **({"output": items} if items else {}))
+                case {"type": "error"} | {"error": dict()}:
+                    raise ServerError(event.get("error") or event)
+
+        response = await post(link, "/responses", self._body(request), on_event)
+        if response is None and not final:
+            raise ConnectionError("the stream ended before the reply did")
+        return _read(final or response, request.messages, self._origin)
+
+    @property
+    def _origin(self) -> str:
+        return f"responses/{self.model_slug}"
+
+    def _body(self, request: Request) -> Json:
+        items = [item for message in lift_images(request.messages) for item in _write(message, self._origin)]
+        body: Json = {"model": self.model_slug, "input": items, "store": False, **self._sampling}
+        if "max_tokens" in body:
+            body["max_output_tokens"] = body.pop("max_tokens")
+        if "reasoning_effort" in body:
+            body["reasoning"] = {"effort": body.pop("reasoning_effort")}
+        if request.tools:  # strict, the default here, would make every optional parameter required
+            body["tools"] = [{"type": "function", **dict(tool), "strict": False} for tool in request.tools]
+        if request.response_format == "json":
+            body["text"] = {"format": {"type": "json_object"}}
+        elif request.response_format is not None:
+            body["text"] = {"format": {"type": "json_schema", **named_schema(request.response_format), "strict": False}}
+        if request.on_text:
+            body["stream"] = True
+        return body | self._extra_body
+
+
+def _write(message: Message, origin: str) -> Iterator[Json]:
+    if isinstance(message, AssistantMessage):
+        yield from _write_assistant(message, message.provider_data.get(origin, []))
+    elif isinstance(message, ToolMessage):
+        yield {"type": "function_call_output", "call_id": message.call_id, "output": message.content}
+    elif isinstance(message, UserMessage) and message.images:
+        images = [{"type": "input_image", "image_url": i.data_url, "detail": "auto"} for i in message.images]
+        yield {"role": "user", "content": [{"type": "input_text", "text": message.content}, *images]}
+    else:
+        yield {"role": message.role, "content": message.content}
+
+
+def _write_assistant(message: AssistantMessage, items: list[Json]) -> Iterator[Json]:
+    """The items as they came, unless the message has been edited since. A call's id and arguments are ours."""
+    calls = [
+        {
+            "type": "function_call",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": json.dumps(call.arguments, ensure_ascii=False),
+        }
+        for call in message.tool_calls
+    ]
+    if items and _text(items) == message.content and len(_of_type(items, "function_call")) == len(calls):
+        yield from (item | calls.pop(0) if item.get("type") == "function_call" else item for item in items)
+        return
+    if message.content or not calls:
+        yield {"role": "assistant", "content": message.content}
+    yield from calls
+
+
+def _read(response: Any, history: Sequence[Message], origin: str) -> Reply:
+    if not isinstance(response, dict) or response.get("error") or "output" not in response:
+        error = response.get("error") if isinstance(response, dict) else None
+        raise ServerError(error or f"the response holds no output: {response}")
+    items = list(response["output"] or ())
+    calls = [
+        ToolCall.parse(item.get("name") or "unknown", item.get("arguments"), id=item.get("call_id") or "")
+        for item in _of_type(items, "function_call")
+    ]
+    tagged, content = split_thinking(_text(items))
+    thoughts = [p.get("text", "") for i in _of_type(items, "reasoning") for p in i.get("summary") or i.get("content") or ()]
+    while items and items[-1].get("type") == "reasoning":  # refused as input without the item that it led to
+        items.pop()
+    message = AssistantMessage(
+        content=content,
+        tool_calls=with_unique_ids(calls, history),
+        reasoning="\n\n".join(thoughts) or tagged,
+        provider_data=kept_for(origin, items),
+    )
+    reason = (response.get("incomplete_details") or {}).get("reason")
+    if reason == "content_filter" or _of_type(_parts(items), "refusal"):
+        reason = "content_filter"
+    else:
+        reason = "length" if response.get("status") == "incomplete" else "stop"
+    return Reply(message=message, usage=read_usage(response.get("usage")), finish_reason=reason)
+
+
+def _of_type(items: list[Json], kind: str) -> list[Json]:
+    return [item for item in items if item.get("type") == kind]
+
+
+def _parts(items: list[Json]) -> list[Json]:
+    return [part for item in _of_type(items, "message") for part in item.get("content") or ()]
+
+
+def _text(items: list[Json]) -> str:
+    return "".join(part.get("text") or part.get("refusal") or "" for part in _parts(items))
