@@ -14,7 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from roundpen.sandbox.backends.docker.engine import docker_problem
+
 BASE = "roundpen-base:local"
+
+_engine_problem = functools.cache(docker_problem)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -93,17 +97,6 @@ def data_image():
     if not _exists("roundpen-data"):
         unavailable("The image roundpen-data is missing. Make it: images/build.sh --no-registry data")
     return "roundpen-data"
-
-
-@functools.cache
-def _engine_problem():
-    import docker
-
-    try:
-        with engine():
-            return None
-    except docker.errors.DockerException as error:
-        return f"No Docker engine answers: {error}"
 
 
 def _exists(tag):

@@ -147,9 +147,6 @@ def _for_backend(profile: Settings, backend: str) -> Settings:
 
 
 def _check(settings: Settings, backend: Backend, name: str) -> None:
-    """Refuse misspelled settings, and values such as "false", which Python would take for true."""
-    from pydantic import ConfigDict, TypeAdapter, ValidationError
-
     parameters = inspect.signature(backend).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
@@ -157,26 +154,27 @@ def _check(settings: Settings, backend: Backend, name: str) -> None:
     for key, value in settings.items():
         if key not in parameters:
             raise SetupError(f"The {name} backend has no setting {key!r}. {_suggest(key, parameters)}")
-        if isinstance(value, Mapping) and key in ("env", "build_args"):  # a number is as good as its text
-            value = {
-                variable: str(text) if type(text) in (int, float) else text
-                for variable, text in value.items()
-            }
-        elif isinstance(value, str) and key in ("env", "mounts", "preload"):
-            value = [value]
-        try:
-            config = ConfigDict(strict=True, arbitrary_types_allowed=True)
-            TypeAdapter(list[types.get(key, Any)], config=config).validate_python([value])  # type: ignore[misc]
-        except ValidationError as error:
-            expected = error.errors()[0]["msg"].removeprefix("Input ")
-            raise SetupError(f"{key} cannot be {_shown(key, value)}: it {expected}.") from None
+        _check_type(key, value, types.get(key, Any))
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in settings:
             raise SetupError(f"The {name} backend needs the setting {key!r}.")
 
 
-def _shown(key: str, value: object) -> str:
-    return "what is given" if key in ("env", "api_key") else repr(value)
+def _check_type(key: str, value: object, expected: Any) -> None:
+    """Refuse a value such as "false", which Python would take for true."""
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+    if isinstance(value, Mapping) and key in ("env", "build_args"):  # a number is as good as its text
+        value = {name: str(text) if type(text) in (int, float) else text for name, text in value.items()}
+    elif isinstance(value, str | os.PathLike) and key in ("env", "mounts", "preload"):
+        value = [value]
+    config = ConfigDict(strict=True, arbitrary_types_allowed=True)
+    try:
+        TypeAdapter(expected | None, config=config).validate_python(value)
+    except ValidationError as error:
+        shown = "what is given" if key in ("env", "api_key") else repr(value)
+        reason = error.errors()[0]["msg"].replace("Input", "it", 1)
+        raise SetupError(f"{key} cannot be {shown}: {reason}.") from None
 
 
 def _anchor(paths: Any, folder: Path) -> Any:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from roundpen.core.errors import SandboxStartError
+from roundpen.core.text import printable
 from roundpen.sandbox.backends.docker.engine import call, engine_failures, starting
 from roundpen.sandbox.backends.docker.ownership import OWNER_LABEL, this_process
 from roundpen.sandbox.backends.docker.stream import AttachedStream, close_attached
@@ -85,10 +86,10 @@ class Container:
                 log.warning("Could not remove the container %s: %s", self.name, error)
 
     async def explain_loss(self) -> str:
-        evidence = "the Docker engine no longer answers"
+        evidence = "The Docker engine no longer answers."
         with anyio.move_on_after(2 * EVIDENCE_WAIT), suppress(*engine_failures()):
             evidence = await call(self._cause_of_death)
-        return f"{evidence}\n{self.stream.last_words}".strip()
+        return f"{evidence} {printable(self.stream.last_words)}".strip()
 
     def _attached_config(self) -> dict[str, Any]:
         return {
@@ -156,11 +157,11 @@ class Container:
             pass
         except OSError:
             if self._api.inspect_container(self.id)["State"]["Running"]:
-                return "the connection to Docker broke while the container was running"
+                return "The connection to Docker broke while the container was running."
         now = datetime.fromisoformat(self._api.info()["SystemTime"]).timestamp()
         filters = {"container": self.id, "event": ["oom", "kill", "die"]}
         events = self._api.events(since=1, until=f"{now:.6f}", filters=filters, decode=True)
-        return describe_death(
+        return _describe_death(
             {event["Action"]: event for event in events}, self._config["HostConfig"]["Memory"]
         )
 
@@ -172,16 +173,20 @@ def _not_shared(path: str) -> SandboxStartError:
     )
 
 
-def describe_death(events: Mapping[str, Any], memory: int) -> str:
+def _describe_death(events: Mapping[str, Any], memory: int) -> str:
     """Tell a stop from outside, a lack of memory and a plain exit apart by the last event of each kind."""
     if "die" not in events:
-        return "its container is gone"
+        return "Its container is gone."
     status = int(events["die"]["Actor"]["Attributes"]["exitCode"])
     if "kill" in events:
-        return f"its container was stopped from outside (exit status {status})"
+        return f"Its container was stopped from outside (exit status {status})."
     # An earlier shortage may have cost only one command.
     short = "oom" in events and events["die"]["timeNano"] - events["oom"]["timeNano"] < OOM_WINDOW_NS
     if short and status == 128 + signal.SIGKILL:
         advice = f" Raise memory_mb, which is {memory >> 20}." if memory else ""
-        return f"its container ran out of memory (exit status {status}).{advice}"
-    return f"its container ended (exit status {status})"
+        return f"Its container ran out of memory (exit status {status}).{advice}"
+    if status == 0:
+        return (
+            "Its container ended by itself (exit status 0), as it does when its connection to Docker breaks."
+        )
+    return f"Its container ended by itself (exit status {status})."

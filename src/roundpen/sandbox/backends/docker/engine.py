@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import socket
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
@@ -45,6 +46,7 @@ def connect() -> "APIClient":
         raise SandboxStartError(
             f"Cannot reach Docker: {_cause(error)}. Check DOCKER_HOST and `docker context ls`."
         ) from error
+    api.trust_env = False  # or REQUESTS_CA_BUNDLE would replace the engine's own certificate authority
     try:
         # The SDK would ask for /version, for which the engine starts several programs.
         api._version = _api_version(api)
@@ -110,15 +112,20 @@ async def one_at_a_time(key: str) -> AsyncIterator[None]:
 def _api_version(api: "APIClient") -> str:
     from docker.utils import version_lt
 
+    path = None if is_remote(api) else api._custom_adapter.socket_path
     try:
+        if path:
+            with socket.socket(socket.AF_UNIX) as probe:  # the SDK leaks a socket that fails to connect
+                probe.settimeout(PING_TIMEOUT)
+                probe.connect(path)
         reply = api.get(f"{api.base_url}/_ping", timeout=PING_TIMEOUT)
         reply.raise_for_status()
     except engine_failures() as error:
-        where = f" at {host}" if (host := os.environ.get("DOCKER_HOST")) else ""
+        where = path or os.environ.get("DOCKER_HOST") or "the current context"
         advice = "Install or start it, or set DOCKER_HOST."
         if isinstance(_cause(error), PermissionError):
             advice = "Join the docker group (sudo usermod -aG docker $USER) and log in again."
-        raise SandboxStartError(f"Docker does not answer{where}: {_cause(error)}. {advice}") from error
+        raise SandboxStartError(f"Docker does not answer at {where}: {_cause(error)}. {advice}") from error
     version: str = reply.headers.get("Api-Version", "0")
     if version_lt(version, OLDEST_API):
         raise SandboxStartError(

@@ -60,7 +60,7 @@ async def read_report(container: Container, image: str) -> Report:
             try:
                 seen = seen[-100:] + await container.stream.receive()
             except (anyio.EndOfStream, anyio.BrokenResourceError):
-                raise SandboxStartError(f"{image} did not start: {await container.explain_loss()}") from None
+                raise SandboxStartError(f"{image} did not start. {await container.explain_loss()}") from None
         container.stream.unread(seen[match.end() :])
         return cast(Report, match[1].decode())
     raise SandboxStartError(
