@@ -81,6 +81,11 @@ def test_paths_in_a_file_start_at_its_folder(write, tmp_path):
     assert provider.resolved_mounts() == {"/data": tmp_path / "big"}
 
 
+def test_an_empty_file_is_not_taken_for_the_defaults(write):
+    with pytest.raises(SetupError, match="empty"):
+        load_sandbox(write(""))
+
+
 def test_a_file_saved_on_windows_reads_the_same(write):
     clean = load_sandbox(write(PROFILE))
     assert load_sandbox(write(PROFILE.replace("\n", "\r\n"), "utf-8-sig")) == clean
@@ -98,7 +103,7 @@ def test_a_file_saved_on_windows_reads_the_same(write):
         ("network = true", "network cannot be True"),
         ("[dokcer]\nuser = 'a'", "no setting 'dokcer'"),
         ("docker = 1", r"must be a table"),
-        ("format_version = 2", "Upgrade"),
+        ("format_version = 2", "reads only the number 1"),
         ("cpus = = 1", "not valid TOML.*line 2"),
         pytest.param("#" * 2**20, "1 MiB at most", id="huge"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),

@@ -1,4 +1,4 @@
-"""The engine and the images for tests marked `docker`. Nothing here pulls: `images/build.sh` makes the base."""
+"""The engine and the images for tests marked `docker`. Nothing is pulled: images/build.sh makes the base."""
 
 import fcntl
 import functools

@@ -72,7 +72,9 @@ def _read(path: Path) -> Settings:
             content = file.read(MAX_PROFILE_BYTES + 1)
         if len(content) > MAX_PROFILE_BYTES:
             raise SetupError("A profile can be 1 MiB at most.")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        if not (profile := tomllib.loads(content.decode("utf-8-sig"))):
+            raise SetupError("The profile is empty.")
+        return profile
     except OSError as error:
         raise SetupError(f"Cannot read the profile: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -84,7 +86,7 @@ def _read(path: Path) -> Settings:
 def _build(profile: Settings, overrides: Settings, folder: Path) -> CodeExecToolProvider:
     if (version := profile.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise SetupError(
-            f"format_version is {version!r}, and this Roundpen reads {FORMAT_VERSION}. Upgrade it."
+            f"format_version is {version!r}, and this Roundpen reads only the number {FORMAT_VERSION}."
         )
     named = overrides.pop("backend", profile.pop("backend", None))
     name = _choose_backend({*profile, *overrides}) if named is None else str(named)

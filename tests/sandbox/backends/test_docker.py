@@ -30,9 +30,9 @@ async def status(sandbox, field, pid="self"):
     return (await output(sandbox, f"grep ^{field}: /proc/{pid}/status")).split()[1]
 
 
-async def inspect(sandbox):
+def inspect(sandbox):
     with engine() as client:
-        return client.api.inspect_container(await output(sandbox, "cat /etc/hostname"))
+        return client.api.inspect_container(sandbox.seat.details["container_id"])
 
 
 @needs_docker
@@ -45,7 +45,7 @@ async def test_a_container_is_locked_down_by_default():
         assert await output(sandbox, "pwd") == "/workspace"
         with pytest.raises(PermissionError):
             await sandbox.run_command("id", user="nobody")
-        found = await inspect(sandbox)
+        found = inspect(sandbox)
     host = found["HostConfig"]
     assert (host["Memory"], host["MemorySwap"], host["PidsLimit"]) == (4 * 2**30, 4 * 2**30, 1024)
     assert host["LogConfig"]["Type"] == "none"
@@ -69,10 +69,24 @@ async def test_each_restriction_can_be_loosened():
         assert "eth0" in await output(sandbox, "cat /proc/net/dev")
         assert await status(sandbox, "NoNewPrivs") == "0"
         assert await output(sandbox, "id -un", user="nobody") == "nobody"
-        found = await inspect(sandbox)
+        found = inspect(sandbox)
     host = found["HostConfig"]
     assert (host["Memory"], host["PidsLimit"], host["CpuQuota"]) == (0, None, 512 * host["CpuPeriod"])
     assert found["Config"]["Labels"]["team"] == "data"
+
+
+@needs_docker
+@pytest.mark.parametrize(
+    ("image", "workdir"), [(base_image, "/"), (non_root_image, "/a"), (non_root_image, None)]
+)
+async def test_with_no_network_a_server_is_still_reached_as_localhost(image, workdir):
+    async with DockerCodeExecToolProvider(image(), workdir=workdir).open() as sandbox:
+        cell = await sandbox.run_python(
+            "import socket\n"
+            "server = socket.create_server(('127.0.0.1', 8000))\n"
+            "socket.create_connection(('localhost', 8000)).getpeername(), socket.if_nameindex()"
+        )
+        assert cell.value == "(('127.0.0.1', 8000), [(1, 'lo')])"
 
 
 @needs_docker
@@ -131,7 +145,7 @@ async def test_the_images_own_workspace_and_variables_are_kept():
     image = derived_image("RUN mkdir /workspace && echo kept >/workspace/a\nENV OWN=yes\nCMD exit 1")
     async with DockerCodeExecToolProvider(image, env={"GIVEN": "too"}).open() as sandbox:
         assert await output(sandbox, "echo $(cat a) $OWN $GIVEN") == "kept yes too"
-        assert "GIVEN=too" not in (await inspect(sandbox))["Config"]["Env"]
+        assert "GIVEN=too" not in inspect(sandbox)["Config"]["Env"]
 
 
 @needs_docker
@@ -150,11 +164,18 @@ async def test_an_entrypoint_that_fails_is_quoted():
 
 
 @needs_docker
+async def test_an_image_without_a_shell_is_refused_by_that_name():
+    with pytest.raises(SandboxStartError, match="has no /bin/sh"):
+        async with DockerCodeExecToolProvider(derived_image("RUN rm /bin/sh")).open():
+            pass
+
+
+@needs_docker
 async def test_an_image_without_python_borrows_one_that_it_cannot_change():
     async with DockerCodeExecToolProvider(no_python_image(), user="77").open() as sandbox:
         assert (await sandbox.run_command("command -v python3 bash")).stdout == ""
-        code = "import sqlite3, ssl, subprocess, sys; subprocess.getoutput(sys.executable + ' -c \"print(6*7)\"')"
-        assert (await sandbox.run_python(code)).value == "'42'"
+        code = "import sqlite3, ssl, subprocess, sys; subprocess.getoutput(f'{sys.executable} -V')[:8]"
+        assert (await sandbox.run_python(code)).value == "'Python 3'"
         assert "Read-only" in (await sandbox.run_command("touch /.roundpen/x", user="0")).stderr
 
 
@@ -194,7 +215,7 @@ async def test_a_container_that_dies_of_too_little_memory_says_so():
 async def test_a_container_stopped_from_outside_is_a_loss_and_a_failing_command_is_not():
     async with DockerCodeExecToolProvider(base_image()).open() as sandbox:
         assert (await sandbox.run_command("touch s.sh; ./s.sh")).exit_code == 126
-        container = (await inspect(sandbox))["Id"]
+        container = sandbox.seat.details["container_id"]
         with engine() as client:
             await anyio.to_thread.run_sync(client.api.kill, container)
         for _ in range(2):

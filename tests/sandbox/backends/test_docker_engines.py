@@ -16,9 +16,10 @@ import pytest
 import trustme
 
 from roundpen import DockerCodeExecToolProvider, SandboxLostError, SandboxStartError
+from roundpen.sandbox.backends.docker import provider
 from roundpen.sandbox.backends.docker.engine import docker_problem
 from roundpen.sandbox.backends.docker.stream import AttachedStream
-from tests.support.docker import base_image
+from tests.support.docker import base_image, engine
 from tests.support.docker_proxy import engine_proxy
 
 needs_docker = pytest.mark.docker
@@ -134,6 +135,14 @@ async def test_a_broken_connection_is_a_loss_and_not_a_hang(proxy):
         proxy.attached[0].shutdown(socket.SHUT_RDWR)
         with pytest.raises(SandboxLostError, match="connection"):
             await sandbox.run_command("true")
+
+
+@needs_docker
+async def test_a_remote_container_ends_by_itself_when_the_harness_goes_silent(proxy, monkeypatch):
+    monkeypatch.setattr(provider, "REMOTE_LEASE", 1.0)
+    async with DockerCodeExecToolProvider(base_image()).open() as sandbox:
+        with engine() as client:  # the wait blocks the event loop, so no heartbeat is sent
+            assert client.api.wait(sandbox.seat.details["container_id"], timeout=30)["StatusCode"] == 0
 
 
 @needs_docker

@@ -102,7 +102,7 @@ async def test_a_failed_build_shows_its_last_output(tmp_path):
 async def test_a_build_that_takes_too_long_is_stopped_on_the_engine(tmp_path):
     command = f"sleep 300 {secrets.randbelow(10**6)}e-9"
     (tmp_path / "Dockerfile").write_text(f"FROM {base_image()}\nRUN {command}\n")
-    with pytest.raises(SandboxStartError, match="in 2 s. Raise build_timeout"):
+    with pytest.raises(SandboxStartError, match=r"in 2 s\. Raise build_timeout"):
         await DockerCodeExecToolProvider(dockerfile=tmp_path, build_timeout=2).prepare()
     deadline = time.monotonic() + 30
     with engine() as client:

@@ -73,7 +73,7 @@ class Container:
                 self.id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
             )
             if not self._unwanted:
-                self._api.start(self.id)
+                self._run()
 
     def remove(self) -> None:
         self._unwanted = True
@@ -121,6 +121,18 @@ class Container:
                     f"This engine cannot enforce a limit: {warning} "
                     "Set memory_mb, cpus or max_processes to None to run without it."
                 )
+
+    def _run(self) -> None:
+        from docker.errors import APIError
+
+        try:
+            self._api.start(self.id)
+        except APIError as error:
+            if "stat /bin/sh" in str(error.explanation):
+                raise SandboxStartError(
+                    "The image has no /bin/sh. Use a variant that has a shell."
+                ) from error
+            raise
 
     def _check_mounts(self) -> None:
         """An engine on another machine mounts its own folder of that name, if it has one."""

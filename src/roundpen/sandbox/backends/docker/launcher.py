@@ -20,6 +20,7 @@ START_WAIT = 120.0
 # for its version saves running Python to ask.
 SCRIPT = f"""
 [ -w . ] || [ "$0" != needs-workspace ] || {{ echo "roundpen launcher: unwritable"; exit; }}
+[ -s /etc/hosts ] || printf '127.0.0.1 localhost\\n::1 localhost\\n' 2>/dev/null >/etc/hosts
 IFS=:
 for folder in $PATH {LENT}/bin; do
     case $folder in /*) python=$folder/python3 ;; *) continue ;; esac

@@ -149,6 +149,11 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             "WorkingDir": self.workdir or image.workdir,
             # The guest sets these for commands. An entrypoint comes before the guest.
             "Env": [f"{name}={value}" for name, value in self.resolved_env().items() if self.use_entrypoint],
+            # Even for no network, the engine's set-up takes a third of a start. All that it adds is
+            # /etc/hosts, which a launcher that is root and comes first can write.
+            "NetworkDisabled": self.network != "open"
+            and (as_root or _is_root(user))
+            and not self.use_entrypoint,
             "Labels": dict(self.labels),
             "HostConfig": {
                 "NetworkMode": "default" if self.network == "open" else "none",
