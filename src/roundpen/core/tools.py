@@ -91,7 +91,9 @@ class Tool:
         check_name("tool", self.name)
         is_model = isinstance(self.parameters, type) and issubclass(self.parameters, BaseModel)
         if not (is_model or isinstance(self.parameters, dict | None)):
-            raise SetupError(f"The parameters of {self.name!r} must be a pydantic model, a JSON schema or None.")
+            raise SetupError(
+                f"The parameters of {self.name!r} must be a pydantic model, a JSON schema or None."
+            )
 
     @cached_property
     def spec(self) -> ToolSpec:
@@ -150,7 +152,9 @@ def tool(
         wants_context = _context_parameters(function)
 
         def call(parameters: BaseModel, context: ToolContext) -> Any:
-            values = {field.alias or key: getattr(parameters, key) for key, field in model.model_fields.items()}
+            values = {
+                field.alias or key: getattr(parameters, key) for key, field in model.model_fields.items()
+            }
             return function(**values, **dict.fromkeys(wants_context, context))
 
         async def call_async(parameters: BaseModel, context: ToolContext) -> Any:
@@ -198,7 +202,9 @@ def _parameters_of(function: Callable[..., Any]) -> type[BaseModel]:
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise SetupError(f"A model passes arguments by name, so {function.__name__} cannot have '{parameter}'.")
+            raise SetupError(
+                f"A model passes arguments by name, so {function.__name__} cannot have '{parameter}'."
+            )
         if name in injected:
             continue
         default = ... if parameter.default is parameter.empty else parameter.default

@@ -13,7 +13,8 @@ from anyio.abc import ByteStream
 
 from roundpen.core.errors import SetupError
 from roundpen.core.tools import Tool, ToolContext, ToolProvider
-from roundpen.sandbox.boot import BOOTSTRAP, start_guest
+from roundpen.sandbox.boot import start_guest
+from roundpen.sandbox.bundle import BOOTSTRAP
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.connection import Connection
 from roundpen.sandbox.sandbox import Sandbox
@@ -68,7 +69,7 @@ class CodeExecToolProvider(ToolProvider):
     @staticmethod
     def guest_command(*python: str) -> list[str]:
         """The command that starts the guest, given the one that starts Python 3.8 or later."""
-        return [*(python or ["python3"]), "-I", "-S", "-c", BOOTSTRAP]
+        return [*(python or ["python3"]), "-I", "-S", "-Xutf8", "-c", BOOTSTRAP]
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Sandbox]:
@@ -98,14 +99,18 @@ class CodeExecToolProvider(ToolProvider):
             inside = self.mounts[given] if isinstance(self.mounts, Mapping) else f"/mnt/{host.name}"
             inside = str(PurePosixPath("/workspace", inside))
             if not host.exists():
-                raise SetupError(f"Cannot mount {host}: it does not exist. mounts is {{host path: sandbox path}}.")
+                raise SetupError(
+                    f"Cannot mount {host}: it does not exist. mounts is {{host path: sandbox path}}."
+                )
             if inside in resolved:
                 raise SetupError(f"{host} and {resolved[inside]} would both be mounted at {inside}.")
             resolved[inside] = host
         return resolved
 
     def _refuse_what_is_not_enforced(self) -> None:
-        asked = {name: name for name in ("memory_mb", "cpus", "max_processes", "mounts") if getattr(self, name)}
+        asked = {
+            name: name for name in ("memory_mb", "cpus", "max_processes", "mounts") if getattr(self, name)
+        }
         if self.network == "none":
             asked["network"] = "network='none'"
         elif self.network != "open":

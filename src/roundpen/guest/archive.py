@@ -1,0 +1,155 @@
+"""The contents of many files as one stream of bytes. The host and the guest both use this.
+
+The stream holds no names. Its reader is told where each file goes, so its writer has no say in that. Each
+file is any number of DATA records and then DONE, or FAILED with an errno.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import struct
+from contextlib import suppress
+from typing import Iterable, Iterator, Sequence
+
+from .tree import Entry
+from .wire import MAX_PAYLOAD, ProtocolError
+
+DATA, DONE, FAILED = b"d", b".", b"!"
+RECORD = struct.Struct(">cI")
+BATCH = 4 * MAX_PAYLOAD
+
+
+def pack(paths: Iterable[str]) -> Iterator[bytes]:
+    """The stream, in pieces of about one batch."""
+    batch = bytearray()
+    for path in paths:
+        try:
+            for data in read_file(path):
+                batch += RECORD.pack(DATA, len(data))
+                batch += data
+                if len(batch) >= BATCH:
+                    yield bytes(batch)
+                    batch.clear()
+            batch += RECORD.pack(DONE, 0)
+        except OSError as error:
+            batch += RECORD.pack(FAILED, error.errno or errno.EIO)
+    yield bytes(batch)
+
+
+def read_file(path: str) -> Iterator[bytes]:
+    """A regular file, up to the size that it had at first: one that keeps growing cannot hold us."""
+    fd = open_regular(path, os.O_RDONLY)
+    try:
+        left = os.fstat(fd).st_size or MAX_PAYLOAD  # the files of /proc say that they are empty
+        while left and (data := os.read(fd, min(left, MAX_PAYLOAD))):
+            left -= len(data)
+            yield data
+    finally:
+        os.close(fd)
+
+
+def open_regular(path: str, flags: int, mode: int = 0o666) -> int:
+    """Open a file, with no wait if it turns out to be a pipe. To write one, make its folder too."""
+    try:
+        fd = os.open(path, flags | os.O_NONBLOCK, mode)
+    except FileNotFoundError:
+        if not flags & os.O_CREAT:
+            raise
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        fd = os.open(path, flags | os.O_NONBLOCK, mode)
+    kind = os.fstat(fd).st_mode
+    if not stat.S_ISREG(kind):
+        os.close(fd)
+        if stat.S_ISDIR(kind):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        raise OSError(errno.EINVAL, "Not a regular file", path)
+    return fd
+
+
+def write_all(fd: int, data: bytes | bytearray) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
+class Unpacker:
+    """Creates `entries` at their paths, taking the files' contents from the stream.
+
+    `failures` has an errno for the index of each entry that could not be read or written. With `atomic`, a
+    file appears only when it is whole.
+    """
+
+    def __init__(self, entries: Sequence[Entry], atomic: bool) -> None:
+        self.failures: dict[int, int] = {}
+        self._entries, self._atomic = entries, atomic
+        self._files = [index for index, entry in enumerate(entries) if entry.kind == "file"][::-1]
+        self._buffer = bytearray()
+        self._fd: int | None = None
+        self._written = ""
+        for index, entry in enumerate(entries):
+            try:
+                if entry.kind == "folder":
+                    os.makedirs(entry.path, exist_ok=True)
+                elif entry.kind == "link":
+                    os.symlink(entry.detail, entry.path)
+            except OSError as error:
+                self.failures[index] = error.errno or errno.EIO
+
+    @property
+    def done(self) -> bool:
+        return not self._files
+
+    @property
+    def missing(self) -> dict[int, int]:
+        """Failures for the files that the stream has not finished."""
+        return dict.fromkeys(self._files, errno.EIO)
+
+    def feed(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= RECORD.size:
+            kind, number = RECORD.unpack_from(buffer)
+            end = RECORD.size + (number if kind == DATA else 0)
+            if self.done or kind not in (DATA, DONE, FAILED) or end > RECORD.size + MAX_PAYLOAD:
+                raise ProtocolError("a record that no file accounts for")
+            if len(buffer) < end:
+                break
+            self._apply(kind, number, buffer[RECORD.size : end])
+            del buffer[:end]
+
+    def close(self) -> None:
+        """Give up the file that is being written, if there is one."""
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+            with suppress(OSError):
+                os.remove(self._written)
+
+    def _apply(self, kind: bytes, number: int, data: bytearray) -> None:
+        index = self._files[-1] if kind == DATA else self._files.pop()
+        try:
+            if kind == FAILED:
+                raise OSError(number % 4096, "")
+            if index not in self.failures:
+                self._write(self._entries[index], data, last=kind == DONE)
+        except OSError as error:
+            self.failures[index] = error.errno or errno.EIO
+            self.close()
+
+    def _write(self, entry: Entry, data: bytearray, last: bool) -> None:
+        if self._fd is None:
+            folder = os.path.dirname(entry.path)
+            self._written = f"{folder}/.roundpen-{os.urandom(8).hex()}" if self._atomic else entry.path
+            mode = 0o777 if entry.mode & 0o100 else 0o666
+            self._fd = open_regular(self._written, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        write_all(self._fd, data)
+        if last:
+            if entry.mtime_ns:
+                with suppress(PermissionError):
+                    os.utime(self._fd, ns=(entry.mtime_ns, entry.mtime_ns))
+            if self._atomic:
+                os.replace(self._written, entry.path)
+            os.close(self._fd)
+            self._fd = None

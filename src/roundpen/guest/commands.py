@@ -1,0 +1,155 @@
+"""Shell commands. Each has a shell process of its own, which cannot be wedged for the next one."""
+
+from __future__ import annotations
+
+import os
+
+from . import wire
+from .capture import Capture
+from .link import Call
+from .loop import Reader, Writer, discard, until
+from .processes import Child
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Iterable, Mapping
+
+    from .state import Guest
+
+# The command arrives on descriptor 3, so it is in no process's arguments and may be of any length. The
+# directory and the exports leave on 9, from a trap too, in case the command exits. This stays on one line so
+# that the line numbers in error messages are the command's own.
+WRAPPER = (
+    ". /dev/fd/3; exec 3<&-; "
+    "__save() { [ -p /dev/fd/9 ] && { printf '%s\\0' \"$PWD\"; export -p; printf '\\0'; } >&9; }; "
+    "trap '{ __save || :; } 2>/dev/null' EXIT; "
+    'eval "$__command" 9>&-; '
+    '{ __status=$?; set +aeux; unset __command; __save; exec 9>&-; exit "$__status"; } 2>/dev/null'
+)
+
+
+class Shell:
+    """What carries over from one command to the next. The exports are kept in the shell's own words."""
+
+    def __init__(self, guest: Guest) -> None:
+        self.cwd = guest.workspace
+        self.exports = b""
+        self.program = _find_program(("bash", "sh"), guest.env["PATH"] + ":/bin")
+
+    def remember(self, state: bytes, cwd_before: str, exports_before: bytes) -> None:
+        """Keep only what a command changed, since others may have run beside it."""
+        if state.count(b"\0") >= 2:
+            cwd, exports = state.split(b"\0")[:2]
+            if cwd and os.fsdecode(cwd) != cwd_before:
+                self.cwd = os.fsdecode(cwd)
+            if exports != exports_before:
+                self.exports = exports
+
+
+class Job:
+    """One shell process, and what it has written."""
+
+    def __init__(
+        self, guest: Guest, program: str, env: Mapping[str, str], script: bytes, stdin: bytes | None
+    ) -> None:
+        self.stdout, self.stderr, self.state = Capture(), Capture(), Capture()
+        self._guest = guest
+        self._readers: list[Reader] = []
+        self._writers: list[Writer] = []
+        fds = {
+            0: os.open(os.devnull, os.O_RDONLY) if stdin is None else self._feed(stdin),
+            1: self._collect(self.stdout),
+            2: self._collect(self.stderr),
+            3: self._feed(script),
+            9: self._collect(self.state),
+        }
+        try:
+            self.child = guest.processes.spawn([program, "-c", WRAPPER, os.path.basename(program)], env, fds)
+        except OSError as error:  # a full process table, most likely
+            self.stderr.add(f"Cannot start a shell: {error.strerror}\n".encode())
+            self.child = Child(pid=0, mark=0, exit_code=126)
+
+    async def finish(self) -> int:
+        """End the job if it still runs, and return its exit code."""
+        if not self.child.ended:
+            await self._guest.processes.end_job(self.child)
+            await until(lambda: self.child.ended, 1)
+        for writer in self._writers:
+            writer.close()
+        for reader in self._readers:
+            reader.drain()
+            reader.sink = discard  # background jobs may go on writing
+        return 137 if self.child.exit_code is None else self.child.exit_code
+
+    def _feed(self, data: bytes) -> int:
+        read, write = os.pipe()
+        self._writers.append(Writer(self._guest.loop, write))
+        self._writers[-1].write(data, last=True)
+        return read
+
+    def _collect(self, capture: Capture) -> int:
+        read, write = os.pipe()
+        self._readers.append(Reader(self._guest.loop, read, capture.add))
+        return write
+
+
+async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
+    """Run a command. One with its own directory, variables or user leaves the shell's state as it was."""
+    stdin = await call.receive_blob() if request["has_input"] else None
+    shell = guest.shells.get(request["seat"]) or guest.shells.setdefault(request["seat"], Shell(guest))
+    user = guest.user_of(request)
+    env, cwd, exports = guest.env, shell.cwd, shell.exports
+    if request["user"]:  # another user does not get the agent's PATH
+        env, cwd, exports = guest.env_for(user), guest.workspace, b""
+    with user:
+        start = _starting_folder(guest, cwd, request["cwd"])
+        job = Job(
+            guest, shell.program, env, _script(request["command"], start, env, exports, request["env"]), stdin
+        )
+    if start != cwd and not request["cwd"]:
+        job.stderr.add(os.fsencode(f"{cwd} is gone, so this command started in {start}\n"))
+
+    in_time = await until(lambda: job.child.ended or call.cancelled, request["timeout"])
+    exit_code = await job.finish()
+    if in_time and not (call.cancelled or request["cwd"] or request["env"] or request["user"]):
+        shell.remember(job.state.value(), cwd, exports)
+    await call.send(wire.blob(job.stdout.value()) + wire.blob(job.stderr.value()))
+    return {
+        "exit_code": exit_code,
+        "timed_out": not in_time,
+        "omitted_bytes": job.stdout.omitted + job.stderr.omitted,
+        "out_of_memory": exit_code != 0 and guest.limits.ran_out_of_memory(),
+    }
+
+
+def _starting_folder(guest: Guest, cwd: str, asked: str | None) -> str:
+    if asked:
+        folder = os.path.join(guest.workspace, asked)
+        os.stat(os.path.join(folder, "."))
+        return folder
+    if not os.access(cwd, os.X_OK):
+        os.makedirs(guest.workspace, exist_ok=True)
+        return guest.workspace
+    return cwd
+
+
+def _script(command: str, cwd: str, env: Iterable[str], exports: bytes, extra: Mapping[str, str]) -> bytes:
+    lines = [b"{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null", b"cd " + _quote(cwd)]
+    if exports:
+        names = " ".join(name for name in env if name.isidentifier())
+        lines += [
+            b"unset OLDPWD " + os.fsencode(names),
+            b"{ " + exports + b"} 2>/dev/null",
+            b"PWD=" + _quote(cwd),
+        ]
+    lines += [b"export " + _quote(f"{name}={value}") for name, value in extra.items()]
+    return b"\n".join([*lines, b"__command=" + _quote(command), b""])
+
+
+def _quote(text: str) -> bytes:
+    return b"'" + os.fsencode(text).replace(b"'", b"'\\''") + b"'"
+
+
+def _find_program(names: Iterable[str], path: str) -> str:
+    candidates = (os.path.join(folder, name) for name in names for folder in path.split(":") if folder)
+    return next((candidate for candidate in candidates if os.access(candidate, os.X_OK)), "/bin/sh")

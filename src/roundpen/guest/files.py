@@ -1,0 +1,99 @@
+"""The calls that list, read and write files. Relative paths start at the workspace."""
+
+from __future__ import annotations
+
+import errno
+import os
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Iterator
+
+from . import archive, tree
+from .link import Call
+from .users import User
+
+if TYPE_CHECKING:
+    from .state import Guest
+
+
+async def scan(guest: Guest, call: Call, request: dict[str, Any]) -> list[object]:
+    """Each path that the patterns stand for, with its entries. Past the limit, the listing just stops."""
+
+    def skip(path: str, is_folder: bool) -> str:
+        if path in guest.settings["mounts"]:
+            return "a mount"
+        return "" if request["exact"] else tree.skip_caches(path, is_folder)
+
+    found: list[object] = []
+    room = request["limit"]
+    with guest.user_of(request):
+        for pattern in request["patterns"]:
+            for root in tree.expand(pattern, guest.workspace):
+                # A root outside the workspace is its own boundary, so it cannot be a link either.
+                unfollowed = os.path.join(os.path.realpath(os.path.dirname(root)), os.path.basename(root))
+                boundary = guest.workspace if tree.is_within(root, guest.workspace) else unfollowed
+                entries = list(islice(tree.walk(root, boundary, skip, request["exact"]), room))
+                room -= len(entries)
+                found.append([root, entries])
+    return found
+
+
+async def pack(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    await _send(call, archive.pack(request["paths"]), guest.user_of(request))
+
+
+async def unpack(guest: Guest, call: Call, request: dict[str, Any]) -> list[tuple[int, int]]:
+    user = guest.user_of(request)
+    entries = [tree.Entry(os.path.join(guest.workspace, path), *rest) for path, *rest in request["entries"]]
+    with user:
+        unpacker = archive.Unpacker(entries, atomic=False)
+    try:
+        while not unpacker.done:
+            data = await call.receive()
+            with user:
+                unpacker.feed(data)
+    finally:
+        with user:
+            unpacker.close()
+    return list(unpacker.failures.items())
+
+
+async def read(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    path, user = os.path.join(guest.workspace, request["path"]), guest.user_of(request)
+    with user:
+        if os.stat(path).st_size > request["limit"]:
+            raise OSError(errno.EFBIG, f"File is over the limit of {request['limit']:,} bytes", path)
+    await _send(call, archive.read_file(path), user)
+
+
+async def write(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    with guest.user_of(request):
+        path = os.path.join(guest.workspace, request["path"])
+        fd = archive.open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    try:
+        left = request["size"]
+        while left:
+            data = await call.receive()
+            archive.write_all(fd, data)
+            left -= len(data)
+    finally:
+        os.close(fd)
+
+
+async def excerpt(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """Up to `size` bytes of a file of any length, after its first `skip` lines."""
+    with guest.user:
+        fd = archive.open_regular(os.path.join(guest.workspace, request["path"]), os.O_RDONLY)
+    with open(fd, "rb") as file:
+        skip = request["skip"]
+        while skip and (line := file.readline(archive.BATCH)):
+            skip -= line.endswith(b"\n")
+        await call.send(file.read(request["size"]))
+
+
+async def _send(call: Call, pieces: Iterator[bytes], user: User) -> None:
+    while True:
+        with user:
+            piece = next(pieces, None)
+        if piece is None:
+            return
+        await call.send(piece)

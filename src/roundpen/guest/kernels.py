@@ -1,0 +1,168 @@
+"""Looking after Python kernels: starting, interrupting and replacing them. `repl.py` is what runs in one."""
+
+from __future__ import annotations
+
+import json
+import marshal
+import os
+import signal
+import time
+
+from . import wire
+from .capture import Capture
+from .link import Call
+from .loop import Reader, Writer, discard, until
+from .processes import send
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .state import Guest
+
+# Without the first entry of sys.path, a json.py in the workspace is not the kernel's json.
+BOOTSTRAP = (
+    "import marshal,sys;sys.path[:]=filter(None,sys.path);requests=open(3,'rb');bundle=marshal.load(requests);"
+    "exec(bundle['loader']);start(bundle,'repl',requests)"
+)
+START_TIMEOUT = 120.0
+INTERRUPT_GRACE = 2.0
+MAX_REPLY = 32 * 1024 * 1024
+
+
+class Kernel:
+    """One kernel process. It says "started", then "ready" after its preloading, then "done" to each request."""
+
+    def __init__(self, guest: Guest, preload: list[str]) -> None:
+        self.said: dict[str, dict[str, Any]] = {}
+        self.variables: list[str] = []
+        self.busy = False
+        self.mourned = False
+        self._guest = guest
+        self._line = bytearray()
+        self._start_errors = Capture()
+        with guest.user:
+            requests, replies, stdout, stderr = (os.pipe() for _ in range(4))
+            self._requests = Writer(guest.loop, requests[1])
+            self._replies = Reader(guest.loop, replies[0], self._hear)
+            self._outputs = [Reader(guest.loop, pipe[0], self._start_errors.add) for pipe in (stdout, stderr)]
+            fds = {
+                0: os.open(os.devnull, os.O_RDONLY),
+                1: stdout[1],
+                2: stderr[1],
+                3: requests[0],
+                9: replies[1],
+            }
+            try:
+                self.child = guest.processes.spawn([*guest.python, "-u", "-c", BOOTSTRAP], guest.env, fds)
+            except OSError:
+                self._requests.close()
+                raise
+        self._requests.write(marshal.dumps(guest.bundle))
+        self._tell({"workspace": guest.workspace, "preload": preload})
+
+    async def wait_for(self, call: Call, word: str) -> dict[str, Any]:
+        await call.wait(lambda: word in self.said or self.child.ended, START_TIMEOUT)
+        if word not in self.said:
+            self.stop()
+            self.mourned = True
+            self._outputs[1].drain()
+            last_words = self._start_errors.value()[-2000:].decode(errors="replace")
+            raise ChildProcessError(f"The Python kernel did not start. {last_words}".strip())
+        return self.said[word]
+
+    async def ask(self, call: Call, request: dict[str, Any], outputs: list[Capture]) -> dict[str, Any]:
+        """Have the kernel do something, within the request's timeout."""
+        self.said.pop("done", None)
+        self._redirect([capture.add for capture in outputs])
+        mark = self._guest.processes.new_mark()
+        self._tell({**request, "mark": mark})
+        in_time = await until(lambda: self._is_idle() or call.cancelled, request["timeout"])
+        if not self._is_idle():
+            await self._interrupt(mark)
+        self._replies.drain()
+        self._redirect([discard, discard])
+        reply = self.said.get("done", {})
+        self.variables = reply.pop("variables", self.variables)
+        if not reply:
+            reply = {"lost": self.obituary(killed=not in_time)}
+            self.mourned = not call.cancelled
+        return {**reply, "timed_out": not in_time}
+
+    def obituary(self, killed: bool = False) -> dict[str, object]:
+        self._requests.close()
+        out_of_memory = self._guest.limits.ran_out_of_memory()
+        cause = "ignored_interrupt" if killed else "out_of_memory" if out_of_memory else "exited"
+        return {"cause": cause, "exit_code": self.child.exit_code, "variables": self.variables}
+
+    def stop(self) -> None:
+        self._requests.close()
+        if not self.child.ended:
+            send(self.child.pid, signal.SIGKILL)
+
+    async def _interrupt(self, mark: int) -> None:
+        """Interrupt the cell and end what it started. A kernel that takes no notice is killed."""
+        deadline = time.monotonic() + INTERRUPT_GRACE
+        while not self._is_idle() and time.monotonic() < deadline:
+            send(self.child.pid, signal.SIGINT)
+            await self._guest.processes.end_marked(
+                mark, spare=self.child.pid
+            )  # os.system() is deaf until then
+            await until(self._is_idle, 0.5)
+        if not self._is_idle():
+            self.stop()
+            await until(lambda: self.child.ended, 1)
+        await self._guest.processes.end_marked(mark, spare=self.child.pid)
+
+    def _is_idle(self) -> bool:
+        return "done" in self.said or self.child.ended
+
+    def _redirect(self, sinks: list[Any]) -> None:
+        for reader, sink in zip(self._outputs, sinks):
+            reader.drain()
+            reader.sink = sink
+
+    def _tell(self, request: dict[str, Any]) -> None:
+        self._requests.write(json.dumps(request).encode() + b"\n")
+
+    def _hear(self, data: bytes) -> None:
+        self._line += data
+        try:
+            if b"\n" in data:
+                *lines, self._line = self._line.split(b"\n")
+                self.said.update(json.loads(line) for line in lines)
+        except (ValueError, TypeError):  # a cell wrote to a descriptor that was not its own
+            self.stop()
+        if len(self._line) > MAX_REPLY:
+            self._line.clear()
+            self.stop()
+
+
+async def describe(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
+    """Start the seat's kernel, and say what Python it is, without waiting for its preloading."""
+    return await _kernel_of(guest, request["seat"]).wait_for(call, "started")
+
+
+async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
+    """Pass a request to the seat's kernel, or to a new one if that has died."""
+    seat = request["seat"]
+    await call.wait(lambda: not _kernel_of(guest, seat).busy)
+    kernel, earlier = guest.kernels[seat], None
+    if kernel.child.ended or kernel.mourned:
+        earlier = None if kernel.mourned else kernel.obituary()
+        kernel = guest.kernels[seat] = Kernel(guest, preload=[])  # the preloading may be what killed it
+    outputs = [Capture(), Capture()]
+    kernel.busy = True
+    try:
+        await kernel.wait_for(call, "ready")
+        reply = await kernel.ask(call, request, outputs)
+    finally:
+        kernel.busy = False
+    await call.send(b"".join(wire.blob(capture.value()) for capture in outputs))
+    return {**reply, "lost_earlier": earlier, "omitted_bytes": sum(capture.omitted for capture in outputs)}
+
+
+def _kernel_of(guest: Guest, seat: int) -> Kernel:
+    if seat not in guest.kernels:
+        guest.kernels[seat] = Kernel(guest, guest.settings["preload"])
+    return guest.kernels[seat]

@@ -1,0 +1,79 @@
+"""The guest's life: take the channel, serve it to its end, and leave nothing behind."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+from .link import Call, Link
+from .loop import Loop
+from .state import Guest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+PR_SET_DUMPABLE = 4
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(bundle: dict[str, Any], settings: dict[str, Any]) -> None:
+    _harden()
+    loop = Loop()
+    guest = Guest(loop, bundle)
+
+    async def handle(call: Call, request: dict[str, Any]) -> object:
+        module, _, function = request["op"].partition(".")  # "commands.run" is `run` in commands.py
+        return await getattr(import_module(f".{module}", __package__), function)(guest, call, request)
+
+    async def live() -> None:
+        await Link(loop, handle).serve(settings["greeting"], settings["lease"])
+        if os.getpid() != 1:  # when PID 1 exits, Linux does this
+            await guest.processes.end_all()
+            _remove(guest.temporary)
+
+    loop.run(live())
+    os._exit(0)
+
+
+async def configure(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
+    """The host's first call."""
+    guest.configure(request)
+    return {"workspace": guest.workspace, "scratch": guest.scratch}
+
+
+async def leave_seat(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    guest.shells.pop(request["seat"], None)
+    if kernel := guest.kernels.pop(request["seat"], None):
+        kernel.stop()
+
+
+async def end_processes(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """End all that runs in the sandbox, background jobs and kernels included."""
+    await guest.processes.end_all()
+
+
+def _harden() -> None:
+    os.closerange(3, 1024)
+    os.chdir("/")
+    os.umask(0o022)
+    # Handlers, unlike SIG_IGN, are not passed on to children.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":
+        import ctypes
+
+        prctl = ctypes.CDLL(None).prctl
+        prctl(
+            PR_SET_DUMPABLE, 0, 0, 0, 0
+        )  # which keeps the channel in /proc/1/fd out of the children's reach
+        prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _remove(folders: list[str]) -> None:
+    import shutil
+
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)

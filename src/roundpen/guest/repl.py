@@ -1,0 +1,153 @@
+"""The Python kernel: a process that runs cells in one namespace. Requests and replies are lines of JSON."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import json
+import linecache
+import os
+import signal
+import sys
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+from .figures import Figures
+from .processes import set_mark
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, BinaryIO
+
+MAX_TEXT = 1024 * 1024
+# Worth a mention to a model, under the names that it would import.
+NOTABLE = (
+    "pandas numpy scipy matplotlib seaborn plotly sklearn statsmodels polars duckdb pyarrow openpyxl xlrd "
+    "PIL sympy torch requests bs4 docx pypdf pytest"
+)
+
+
+class Repl:
+    def __init__(self, workspace: str) -> None:
+        # A real __main__, so that pickle and multiprocessing find what cells define.
+        self._main = sys.modules["__main__"] = ModuleType("__main__")
+        self.namespace = vars(self._main)
+        self.namespace["__builtins__"] = builtins
+        self._figures = Figures(workspace)
+        self._cells = 0
+        self._interruptible = False
+        self.warnings: list[str] = []
+
+    def preload(self, modules: list[str]) -> None:
+        for name in modules:
+            try:
+                import_module(name)
+            except Exception as error:
+                self.warnings.append(f"Could not preload {name}: {error}")
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        set_mark(request["mark"])
+        signal.signal(signal.SIGINT, self._on_interrupt)  # again each time, as a cell may have changed it
+        reply: dict[str, Any] = {}
+        steps = [getattr(self, request["action"])]
+        if request["action"] == "run":
+            steps.append(self._save_figures)  # also after an error
+        for step in steps:
+            try:
+                self._interruptible = True
+                reply.update(step(request))
+                self._interruptible = False
+            except BaseException as error:
+                self._interruptible = False
+                if not (isinstance(error, SystemExit) and not error.code):
+                    reply.setdefault("error", _shorten(_format(error)))
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        variables = [name for name in list(self.namespace) if isinstance(name, str) and name[:1] != "_"]
+        return {**reply, "variables": variables[-200:]}
+
+    def run(self, request: dict[str, Any]) -> dict[str, Any]:
+        while self.warnings:
+            print(self.warnings.pop(), file=sys.stderr)
+        self._cells += 1
+        code, filename = request["code"], f"<cell {self._cells}>"
+        linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
+        tree = ast.parse(code, filename)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(compile(tree, filename, "exec", dont_inherit=True), self.namespace)
+        if not isinstance(last, ast.Expr):
+            return {}
+        value = eval(compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), self.namespace)
+        return {} if value is None else {"value": _shorten(repr(value))}
+
+    def save_variables(self, request: dict[str, Any]) -> dict[str, Any]:
+        from .variables import save
+
+        return {"data": save(self.namespace, request["folder"], request["max_bytes"])}
+
+    def load_variables(self, request: dict[str, Any]) -> dict[str, Any]:
+        from .variables import load
+
+        return {"data": load(self.namespace, request["folder"], request["saved"])}
+
+    def _save_figures(self, request: dict[str, Any]) -> dict[str, Any]:
+        return {"figures": self._figures.collect()}
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._interruptible:
+            raise KeyboardInterrupt
+
+
+def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
+    os.set_inheritable(requests.fileno(), False)
+    os.set_inheritable(9, False)
+    pid, replies = os.getpid(), open(9, "w")  # noqa: SIM115
+
+    def say(word: str, content: dict[str, Any]) -> None:
+        if os.getpid() != pid:  # a cell forked, and its child ran off the end
+            os._exit(0)
+        print(json.dumps([word, content]), file=replies, flush=True)
+
+    settings = json.loads(requests.readline())
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    packages = [name for name in NOTABLE.split() if find_spec(name)]
+    say("started", {"python": sys.version.split()[0], "packages": packages})
+    os.makedirs(settings["workspace"], exist_ok=True)
+    os.chdir(settings["workspace"])
+    sys.argv = [""]
+    sys.path.append("")  # last, so that the workspace's modules can be imported but hide no others
+    repl = Repl(settings["workspace"])
+    repl.preload(settings["preload"])
+    say("ready", {})
+    for line in requests:
+        say("done", repl.answer(json.loads(line)))
+    os._exit(0)
+
+
+def _format(error: BaseException) -> str:
+    """A traceback of the cells' frames and the innermost one. A library's insides would only cost tokens."""
+    import traceback
+
+    report = link = traceback.TracebackException.from_exception(error)
+    seen = set()
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        frames = [frame for frame in link.stack if not frame.filename.startswith("<roundpen_guest")]
+        while frames and not frames[0].filename.startswith("<cell") and link is report:
+            del frames[0]
+        link.stack[:] = [f for f in frames if "-packages/" not in f.filename or f is frames[-1]]
+        link = link.__cause__ or link.__context__  # type: ignore[assignment]
+    return "".join(report.format()).rstrip()
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= MAX_TEXT:
+        return text
+    half = MAX_TEXT // 2
+    return f"{text[:half]}\n[... {len(text) - MAX_TEXT:,} characters left out ...]\n{text[-half:]}"

@@ -1,0 +1,102 @@
+"""Listing files for a transfer. The host and the guest both use this, so both follow the same rules."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import stat
+from typing import Callable, Iterator, NamedTuple
+
+CACHES = (
+    "__pycache__",
+    "node_modules",
+    ".ipynb_checkpoints",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+)
+
+#: Given a path and whether it is a folder, the reason to leave it out, if there is one.
+Skip = Callable[[str, bool], str]
+
+
+class Entry(NamedTuple):
+    """A "file", a "folder", a "link" to `detail`, or something "omitted" for the reason in `detail`."""
+
+    path: str
+    kind: str
+    size: int = 0
+    mode: int = 0
+    mtime_ns: int = 0
+    ctime_ns: int = 0
+    detail: str = ""
+
+
+def expand(pattern: str, base: str) -> list[str]:
+    """The absolute paths that a name or a glob stands for. A name that exists is never read as a glob."""
+    path = os.path.normpath(os.path.join(base, pattern))
+    if os.path.lexists(path):
+        return [path]
+    found: dict[str, None] = {}
+    for match in sorted(glob.glob(os.path.join(glob.escape(base), pattern), recursive=True)):
+        match = os.path.normpath(match)
+        if not any(parent in found for parent in _parents(match)):
+            found[match] = None
+    if not found:
+        reason = "Nothing matches" if any(mark in pattern for mark in "*?[") else os.strerror(errno.ENOENT)
+        raise FileNotFoundError(errno.ENOENT, reason, pattern)
+    return list(found)
+
+
+def walk(root: str, boundary: str, skip: Skip, keep_links: bool = False) -> Iterator[Entry]:
+    """`root`, with the path "", and all below it. A link counts as its target if that is within `boundary`."""
+    pending = [("", root)]
+    while pending:
+        name, path = pending.pop()
+        try:
+            entry = _examine(name, path, boundary, keep_links and name != "")
+            reason = skip(path, entry.kind == "folder") if name else ""
+            if reason:
+                entry = Entry(name, "omitted", detail=reason)
+            elif entry.kind == "folder":
+                children = sorted(os.listdir(path), reverse=True)
+                pending += [(f"{name}/{child}" if name else child, f"{path}/{child}") for child in children]
+        except OSError as error:
+            entry = Entry(name, "omitted", detail=error.strerror or str(error))
+        yield entry
+
+
+def skip_caches(path: str, is_folder: bool) -> str:
+    if is_folder and os.path.basename(path) in CACHES:
+        return "a cache"
+    if is_folder and any(os.path.exists(f"{path}/{sign}") for sign in ("pyvenv.cfg", "conda-meta")):
+        return "a virtual environment"
+    return ""
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _examine(name: str, path: str, boundary: str, keep_links: bool) -> Entry:
+    status = os.lstat(path)
+    is_link = stat.S_ISLNK(status.st_mode)
+    if is_link and keep_links:
+        return Entry(name, "link", detail=os.readlink(path))
+    if (is_link or not name) and not is_within(os.path.realpath(path), boundary):
+        return Entry(name, "omitted", detail="a link that leads out")
+    if is_link:
+        status = os.stat(path)
+    if stat.S_ISREG(status.st_mode):
+        return Entry(
+            name, "file", status.st_size, status.st_mode & 0o777, status.st_mtime_ns, status.st_ctime_ns
+        )
+    if not stat.S_ISDIR(status.st_mode):
+        return Entry(name, "omitted", detail="a special file")
+    return Entry(name, "omitted", detail="a link to a folder") if is_link and name else Entry(name, "folder")
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path != (parent := os.path.dirname(path)):
+        yield (path := parent)

@@ -1,0 +1,120 @@
+"""The channel's format, shared by both of its ends. Nothing here does any I/O.
+
+The channel carries frames: a kind, a stream's number, a length and that many bytes. The host opens a stream
+for each call, both ends send data on it, and the guest ends it, with an error or without. Neither end sends
+more than the other has given it credit for, so a reader never has to wait for a slow consumer.
+
+Within a stream, a blob is a length and that many bytes, and a message is a blob of JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections import deque
+
+OPEN, DATA, CREDIT, END, CANCEL, PING = KINDS = range(1, 7)
+
+MAX_PAYLOAD = 256 * 1024
+WINDOW = 8 * MAX_PAYLOAD
+
+HEADER = struct.Struct(">BII")
+LENGTH = struct.Struct(">I")
+
+
+class ProtocolError(Exception):
+    """The other end sent something that the format does not allow."""
+
+
+def blob(data: bytes) -> bytes:
+    return LENGTH.pack(len(data)) + data
+
+
+def message(value: object) -> bytes:
+    return blob(json.dumps(value).encode())
+
+
+class Decoder:
+    """Cuts bytes into frames, however they arrive."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[int, int, bytearray]]:
+        buffer, frames = self._buffer, []
+        buffer += data
+        while len(buffer) >= HEADER.size:
+            kind, number, length = HEADER.unpack_from(buffer)
+            if kind not in KINDS or length > MAX_PAYLOAD:
+                raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
+            end = HEADER.size + length
+            if len(buffer) < end:
+                break
+            frames.append((kind, number, buffer[HEADER.size : end]))
+            del buffer[:end]
+        return frames
+
+
+class Outbox:
+    """Frames that wait for the wire. Control frames overtake data, so that a cancel never queues behind a file."""
+
+    def __init__(self) -> None:
+        self._control: deque[bytes] = deque()
+        self._data: deque[bytes] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._control or self._data)
+
+    def put(self, kind: int, number: int, payload: bytes | memoryview = b"") -> None:
+        queue = self._data if kind in (DATA, END) else self._control
+        queue.append(HEADER.pack(kind, number, len(payload)) + payload)
+
+    def take(self) -> bytes:
+        """The next write: all control frames, and about one frame's worth of data."""
+        frames, size = list(self._control), 0
+        self._control.clear()
+        while self._data and size < MAX_PAYLOAD:
+            frames.append(self._data.popleft())
+            size += len(frames[-1])
+        return b"".join(frames)
+
+
+class Flow:
+    """One end of one stream: what has arrived, and how much may be sent."""
+
+    def __init__(self, number: int, outbox: Outbox) -> None:
+        self.number = number
+        self.credit = WINDOW
+        self.inbox = bytearray()
+        self._outbox = outbox
+        self._owed = 0
+
+    def accept(self, kind: int, payload: bytearray) -> None:
+        """Take in a frame of data or of credit."""
+        if kind == DATA:
+            self.inbox += payload
+        elif kind == CREDIT and len(payload) == LENGTH.size:
+            self.credit += LENGTH.unpack(payload)[0]
+        else:
+            raise ProtocolError(f"an unexpected frame of kind {kind}")
+        if len(self.inbox) + self._owed > WINDOW or self.credit > WINDOW:
+            raise ProtocolError("more than the window allows")
+
+    def pull(self, limit: int) -> bytes:
+        """Up to `limit` of the bytes that have arrived. The other end gets credit for them."""
+        data = bytes(self.inbox[:limit])
+        del self.inbox[:limit]
+        self._owed += len(data)
+        if self._owed >= WINDOW // 4:
+            self._outbox.put(CREDIT, self.number, LENGTH.pack(self._owed))
+            self._owed = 0
+        return data
+
+    def push(self, data: memoryview) -> memoryview:
+        """Send as much as there is credit for, and return the rest."""
+        while data and self.credit:
+            size = min(len(data), self.credit, MAX_PAYLOAD)
+            self._outbox.put(DATA, self.number, data[:size])
+            self.credit -= size
+            data = data[size:]
+        return data

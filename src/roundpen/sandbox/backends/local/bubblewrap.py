@@ -1,0 +1,124 @@
+"""The bubblewrap command line, and what to say when it does not work."""
+
+import glob
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from roundpen.guest.tree import is_within
+from roundpen.sandbox.backends.local.interpreter import Interpreter
+
+WORKSPACE = "/workspace"
+UID = "1000"
+
+# Listed one by one: under root, a read-only view of / or /etc would still show secrets and sockets.
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
+SETTINGS = (
+    "alternatives ld.so.cache ld.so.conf ld.so.conf.d localtime os-release mime.types fonts matplotlibrc "
+    "python3* java-* R ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates pki/tls/certs pki/ca-trust "
+    "protocols services"
+)
+NAME_SERVICE = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf")
+OWN_SETTINGS = {
+    "passwd": f"agent:x:{UID}:{UID}::/tmp:/bin/sh\n",
+    "group": f"agent:x:{UID}:\n",
+    "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+}
+INSTALL = {
+    "apt-get": "sudo apt-get install bubblewrap",
+    "dnf": "sudo dnf install bubblewrap",
+    "pacman": "sudo pacman -S bubblewrap",
+    "zypper": "sudo zypper install bubblewrap",
+    "apk": "sudo apk add bubblewrap",
+}
+
+
+def isolate(folder: Path, python: Interpreter, mounts: Mapping[str, Path], *, network: bool) -> list[str]:
+    """What to put before a command so that it runs isolated. `folder` holds all that it can write."""
+    command = [*_namespaces(), *(["--share-net"] if network else []), *_system()]
+    for name, inside in (("tmp", "/tmp"), ("workspace", WORKSPACE)):
+        (folder / name).mkdir(exist_ok=True)
+        command += ["--bind", str(folder / name), inside]
+    for name, text in OWN_SETTINGS.items():
+        (folder / name).write_text(text)
+        command += ["--ro-bind", str(folder / name), f"/etc/{name}"]
+    settings = [path for name in SETTINGS.split() for path in glob.glob(f"/etc/{name}")]
+    shown = [path for path in python.paths() if not any(is_within(path, system) for system in SYSTEM)]
+    for path in (*settings, *(NAME_SERVICE if network else ()), *shown):
+        command += ["--ro-bind-try", path, path]
+    for link in python.links():
+        if not any(is_within(link, path) for path in (*SYSTEM, *settings, *shown)):
+            command += ["--symlink", os.path.realpath(link), link]
+    for inside, host in mounts.items():
+        command += ["--ro-bind", str(host), inside]
+    return [*command, "--remount-ro", "/", "--chdir", "/", "--"]
+
+
+def local_problem() -> str | None:
+    """Why there is no isolation on this machine and what to do about it, or None if there is."""
+    if problem := missing_bubblewrap():
+        return problem
+    trial = subprocess.run(
+        [*_namespaces(), *_system(), "/bin/sh", "-c", ":"], capture_output=True, timeout=60
+    )
+    return explain(trial.stderr.decode(errors="replace").strip()) if trial.returncode else None
+
+
+def missing_bubblewrap() -> str | None:
+    if sys.platform != "linux":
+        return "Local isolation needs Linux. Use the Docker backend here."
+    if shutil.which("bwrap"):
+        return None
+    command = next((line for manager, line in INSTALL.items() if shutil.which(manager)), INSTALL["apt-get"])
+    return f"Local isolation needs bubblewrap, which is not installed. Install it: {command}"
+
+
+def explain(failure: str) -> str:
+    """Add the likely cause to a complaint about namespaces."""
+    if not any(word in failure for word in ("namespace", "uid map", "RTM_NEWADDR", "unshare", "mount proc")):
+        return failure
+    if _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
+        cause = (
+            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Give bwrap an AppArmor profile that "
+            "allows them, or run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0"
+        )
+    elif _sysctl("kernel/unprivileged_userns_clone") == "0":
+        cause = "User namespaces are turned off. Run: sudo sysctl -w kernel.unprivileged_userns_clone=1"
+    elif _sysctl("user/max_user_namespaces") == "0":
+        cause = "User namespaces are turned off. Run: sudo sysctl -w user.max_user_namespaces=15000"
+    else:
+        cause = "User namespaces are not allowed here, as in most containers. Use the Docker or E2B backend."
+    return f"{failure}\n{cause}"
+
+
+def _namespaces() -> list[str]:
+    command = [
+        shutil.which("bwrap") or "bwrap",
+        *("--unshare-all", "--unshare-user", "--uid", UID, "--gid", UID, "--hostname", "sandbox"),
+        *("--cap-drop", "ALL", "--new-session", "--as-pid-1", "--die-with-parent"),
+        *("--proc", "/proc", "--dev", "/dev"),
+    ]
+    if os.geteuid() != 0:
+        return command
+    # Even without capabilities, root's processes own /proc/sys and the host's device nodes. bubblewrap cannot
+    # make a device read-only, but it keeps one so that already is.
+    protect_devices = ["/bin/sh", "-c", 'command -p mount -o remount,bind,ro /dev && exec "$@"', "sh"]
+    unshare = [shutil.which("unshare") or "unshare", "--map-root-user", "--mount"]
+    return [*unshare, *protect_devices, *command, "--remount-ro", "/proc"]
+
+
+def _system() -> list[str]:
+    command = []
+    for path in SYSTEM:
+        command += (
+            ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
+        )
+    return command
+
+
+def _sysctl(name: str) -> str:
+    path = Path("/proc/sys", name)
+    return path.read_text().strip() if path.exists() else ""

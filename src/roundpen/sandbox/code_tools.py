@@ -1,0 +1,177 @@
+"""The tools that a sandbox gives a model. Their descriptions are short, since every call pays for them."""
+
+import secrets
+from contextlib import suppress
+
+from pydantic import AliasChoices, Field
+
+from roundpen.core.errors import ToolError
+from roundpen.core.messages import Image
+from roundpen.core.record import Record
+from roundpen.core.text import clip, format_size
+from roundpen.core.tools import Tool, ToolContext, ToolResult
+from roundpen.sandbox.hints import hint_for
+from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox.results import CellResult, CommandResult
+from roundpen.sandbox.sandbox import MAX_IMAGE, Sandbox
+
+MAX_SHOWN = 16_000
+MAX_EDIT = 10 * 1024**2
+MAX_TIMEOUT = 3600.0
+IMAGES_SHOWN = 6
+SIGNATURES = {
+    b"\x89PNG": "image/png",
+    b"\xff\xd8\xff": "image/jpeg",
+    b"GIF8": "image/gif",
+    b"RIFF": "image/webp",
+}
+
+
+class Shell(Record):
+    command: str
+    timeout: float | None = Field(default=None, gt=0)
+
+
+class Python(Record):
+    code: str
+    timeout: float | None = Field(default=None, gt=0)
+
+
+class ViewImage(Record):
+    path: str
+
+
+class ReadFile(Record):
+    path: str
+    start_line: int = Field(default=1, ge=1)
+
+
+class WriteFile(Record):
+    path: str
+    content: str
+
+
+class EditFile(Record):
+    path: str
+    old: str = Field(min_length=1, validation_alias=AliasChoices("old", "old_string", "old_str", "old_text"))
+    new: str = Field(validation_alias=AliasChoices("new", "new_string", "new_str", "new_text"))
+
+
+async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
+    sandbox = sandbox_of(context)
+    timeout = _timeout(arguments.timeout, sandbox)
+    result = await sandbox.run_command(arguments.command, timeout=timeout)
+    if result.timed_out:
+        note = f"{_timed_out(result, timeout)} It was ended, with all that it started."
+    else:
+        cause = "Out of memory: a process was killed. " * result.out_of_memory
+        note = f"{cause}Exit code {result.exit_code}." * (result.exit_code != 0)
+    text = await _show(sandbox, result, [result.stdout, result.stderr], [note])
+    metadata = {"exit_code": result.exit_code, "timed_out": result.timed_out, "duration": result.duration}
+    return ToolResult(text, metadata, is_error=bool(note))
+
+
+async def python(arguments: Python, context: ToolContext) -> ToolResult:
+    sandbox = sandbox_of(context)
+    timeout = _timeout(arguments.timeout, sandbox)
+    cell = await sandbox.run_python(arguments.code, timeout=timeout)
+    died = cell.kernel_lost is not None and cell.kernel_lost == cell.error
+    notes = [
+        _timed_out(cell, timeout) + " Variables are kept." * (not died) if cell.timed_out else "",
+        "" if died else cell.kernel_lost or "",
+        f"Figures saved: {clip(', '.join(cell.figures), 1000)}" if cell.figures else "",
+        await hint_for(cell.error, arguments.code, sandbox.seat) if cell.error else "",
+    ]
+    text = await _show(sandbox, cell, [cell.stdout, cell.stderr, cell.value or "", cell.error or ""], notes)
+    metadata = {"figures": cell.figures, "timed_out": cell.timed_out, "duration": cell.duration}
+    return ToolResult(
+        [text, *cell.images[:IMAGES_SHOWN]], metadata, is_error=bool(cell.error or cell.timed_out)
+    )
+
+
+async def read_file(arguments: ReadFile, context: ToolContext) -> str:
+    files = SandboxFiles(sandbox_of(context).seat)
+    data = await files.excerpt(arguments.path, size=MAX_SHOWN + 1, skip_lines=arguments.start_line - 1)
+    if b"\0" in data:
+        raise ToolError(
+            f"{arguments.path} is not UTF-8 text. Open it with python, or view_image for a picture."
+        )
+    if len(data) <= MAX_SHOWN:
+        return data.decode("utf-8-sig", errors="replace") or "(empty)"
+    text = (data.rpartition(b"\n")[0] or data).decode("utf-8-sig", errors="replace")
+    next_line = arguments.start_line + text.count("\n") + 1
+    return f"{text}\n[... truncated: read on with start_line={next_line} ...]"
+
+
+async def write_file(arguments: WriteFile, context: ToolContext) -> str:
+    data = arguments.content.encode()
+    await sandbox_of(context).write_file_bytes(arguments.path, data)
+    return f"Wrote {arguments.path} ({format_size(len(data))})."
+
+
+async def edit_file(arguments: EditFile, context: ToolContext) -> str:
+    sandbox = sandbox_of(context)
+    data = await sandbox.read_file_bytes(arguments.path, max_bytes=MAX_EDIT)
+    old, new = arguments.old.encode(), arguments.new.encode()
+    if b"\r\n" in data and b"\r" not in old + new and data.count(b"\n") == data.count(b"\r\n"):
+        old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
+    if (count := data.count(old)) != 1:
+        advice = (
+            "Add lines around it until it is unique." if count else "Read the file and copy the text exactly."
+        )
+        raise ToolError(f"`old` is in {arguments.path} {count} times, so nothing was changed. {advice}")
+    await sandbox.write_file_bytes(arguments.path, data.replace(old, new))
+    return f"Edited {arguments.path}."
+
+
+async def view_image(arguments: ViewImage, context: ToolContext) -> ToolResult:
+    data = await sandbox_of(context).read_file_bytes(arguments.path, max_bytes=MAX_IMAGE)
+    media_type = next((kind for signature, kind in SIGNATURES.items() if data.startswith(signature)), None)
+    if media_type is None or (media_type == "image/webp" and data[8:12] != b"WEBP"):
+        raise ToolError(f"{arguments.path} is not a PNG, JPEG, GIF or WebP image. Convert it first.")
+    return ToolResult(
+        [f"Image {arguments.path}", Image(data=data, media_type=media_type, path=arguments.path)]
+    )
+
+
+CODE_TOOLS = (
+    Tool("shell", "Run a shell command. The directory and exports persist.", Shell, shell),
+    Tool("python", "Run Python. Variables persist. Plots and the last expression are shown.", Python, python),
+    Tool("read_file", "Read a text file.", ReadFile, read_file),
+    Tool("write_file", "Create or replace a text file.", WriteFile, write_file),
+    Tool("edit_file", "Replace the one place where `old` stands in a file with `new`.", EditFile, edit_file),
+    Tool("view_image", "Look at an image file.", ViewImage, view_image),
+)
+
+
+def sandbox_of(context: ToolContext) -> Sandbox:
+    if context.sandbox is None:
+        raise ToolError("This agent has no sandbox.")
+    return context.sandbox
+
+
+def _timeout(asked: float | None, sandbox: Sandbox) -> float:
+    usual = sandbox.seat.provider.timeout
+    return min(asked or usual, max(usual, MAX_TIMEOUT))
+
+
+def _timed_out(result: CommandResult | CellResult, timeout: float) -> str:
+    return f"Timed out: the timeout was {timeout:g} s, and it ran for {result.duration:.1f} s."
+
+
+async def _show(
+    sandbox: Sandbox, result: CommandResult | CellResult, outputs: list[str], notes: list[str]
+) -> str:
+    """The output and the notes on it. Too long an output is cut to its ends, and saved in the sandbox."""
+    text = "\n".join(output.rstrip("\n") for output in outputs if output.strip())
+    if len(text) > MAX_SHOWN:
+        path, where = f"{sandbox.seat.scratch}/output-{secrets.token_hex(3)}.txt", ""
+        with suppress(OSError):
+            await sandbox.write_file_bytes(path, text.encode())
+            where = f"; they are in {path}"
+        if result.truncated:
+            where += f"; {result.omitted_bytes:,} more bytes were not kept"
+        text = clip(text, MAX_SHOWN, note=f" (truncated{where})")
+    return (
+        "\n".join(part for part in (text, *(f"[{note}]" for note in notes if note)) if part) or "(no output)"
+    )

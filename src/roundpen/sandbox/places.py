@@ -1,0 +1,113 @@
+"""The two places that files can be, the host and a sandbox. Each can list, send and receive them."""
+
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import anyio
+
+from roundpen.guest import archive, tree, wire
+from roundpen.guest.tree import Entry
+from roundpen.sandbox.ignore import IgnoreRules
+from roundpen.sandbox.replies import FAILURES, LISTING
+from roundpen.sandbox.seat import Seat
+
+MAX_FILES = 200_000
+
+#: Absolute paths, each with its own entry and all those below it. It stops one entry past `MAX_FILES`.
+Listing = list[tuple[str, list[Entry]]]
+Send = Callable[[bytes], Awaitable[None]]
+#: Gives the contents of the files, as `guest.archive` has them, to the function that it is called with.
+Contents = Callable[[Send], Awaitable[None]]
+
+
+class HostFiles:
+    async def scan(self, patterns: Sequence[str], *, exact: bool = False) -> Listing:
+        """List what the patterns stand for. With `exact` nothing is ignored, and links are links."""
+
+        def scan() -> Listing:
+            listing, room = [], MAX_FILES + 1
+            for pattern in patterns:
+                for root in tree.expand(_expand_home(pattern), os.getcwd()):
+                    skip = (lambda *_: "") if exact else IgnoreRules(root)
+                    entries = list(islice(tree.walk(root, os.path.realpath(root), skip, exact), room))
+                    room -= len(entries)
+                    listing.append((root, entries))
+            return listing
+
+        return await anyio.to_thread.run_sync(scan, abandon_on_cancel=True)
+
+    async def pack(self, paths: Sequence[str], send: Send) -> None:
+        pieces = archive.pack(paths)
+        while piece := await anyio.to_thread.run_sync(next, pieces, b""):
+            await send(piece)
+
+    async def unpack(self, entries: Sequence[Entry], contents: Contents) -> dict[int, int]:
+        unpacker = await anyio.to_thread.run_sync(archive.Unpacker, entries, True)
+        try:
+            await contents(lambda data: anyio.to_thread.run_sync(unpacker.feed, data))
+        finally:
+            unpacker.close()
+        return {**unpacker.failures, **unpacker.missing}
+
+
+@dataclass(frozen=True)
+class SandboxFiles:
+    seat: Seat
+    user: str | None = None
+
+    async def scan(self, patterns: Sequence[str], *, exact: bool = False) -> Listing:
+        request = {"patterns": list(patterns), "exact": exact, "limit": MAX_FILES + 1, "user": self.user}
+        async with self.seat.call("files.scan", **request) as call:
+            listing = await call.receive_message(LISTING)
+            _check(listing, links_allowed=exact)
+        return listing
+
+    async def pack(self, paths: Sequence[str], send: Send) -> None:
+        async with self.seat.call("files.pack", paths=list(paths), user=self.user) as call:
+            while data := await call.receive():
+                await send(data)
+
+    async def unpack(self, entries: Sequence[Entry], contents: Contents) -> dict[int, int]:
+        async with self.seat.call("files.unpack", entries=list(entries), user=self.user) as call:
+            await contents(call.send)
+            return dict(await call.receive_message(FAILURES))
+
+    async def excerpt(self, path: str, *, size: int, skip_lines: int = 0) -> bytes:
+        async with self.seat.call("files.excerpt", path=path, size=size, skip=skip_lines) as call:
+            return await call.receive_all(size)
+
+    async def snapshot(self, *, exact: bool = False) -> dict[str, Entry]:
+        """Everything in the workspace, by relative path. An entry changes whenever its file does."""
+        try:
+            listing = await self.scan([self.seat.workspace], exact=exact)
+        except FileNotFoundError:
+            return {}
+        return {entry.path: entry for _, entries in listing for entry in entries if entry.path}
+
+
+Place = HostFiles | SandboxFiles
+
+
+def _expand_home(pattern: str) -> str:
+    return pattern if os.path.lexists(pattern) else os.path.expanduser(pattern)
+
+
+def _check(listing: Listing, *, links_allowed: bool) -> None:
+    """No path from a sandbox may climb out of the folder that it is joined to."""
+    kinds = {"file", "folder", "omitted", *(["link"] if links_allowed else [])}
+    for root, entries in listing:
+        if not (root.startswith("/") and (root == "/" or _is_plain(root[1:]))):
+            raise wire.ProtocolError(f"the path {root[:200]!r}")
+        for entry in entries:
+            is_sound = entry.kind in kinds and entry.size >= 0 and abs(entry.mtime_ns) < 2**63
+            if not is_sound or (entry.path and not _is_plain(entry.path)):
+                raise wire.ProtocolError(f"an entry for the path {entry.path[:200]!r}")
+
+
+def _is_plain(path: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(path) and {"", ".", ".."}.isdisjoint(path.split("/"))
+    except UnicodeEncodeError:
+        return False

@@ -1,0 +1,65 @@
+"""The shapes that the guest's replies must have."""
+
+from typing import Any, Literal, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter
+
+from roundpen.core.record import Record
+from roundpen.guest.tree import Entry
+
+T = TypeVar("T")
+
+
+class Folders(Record):
+    workspace: str
+    scratch: str
+
+
+class CommandReply(Record):
+    exit_code: int
+    timed_out: bool
+    omitted_bytes: int
+    out_of_memory: bool
+
+
+class KernelFacts(Record):
+    python: str
+    packages: list[str]
+
+
+class KernelLoss(Record):
+    cause: Literal["exited", "out_of_memory", "ignored_interrupt"]
+    exit_code: int | None
+    variables: list[str]
+
+    def __str__(self) -> str:
+        what = {
+            "exited": f"died with exit code {self.exit_code}",
+            "out_of_memory": "ran out of memory and was killed",
+            "ignored_interrupt": "ignored the interrupt and was killed",
+        }[self.cause]
+        names = f" ({', '.join(self.variables[-40:])})" if self.variables else ""
+        return f"The Python kernel {what}, and is restarted. All variables and imports are lost{names}; files are kept."
+
+
+class KernelReply(Record):
+    timed_out: bool
+    omitted_bytes: int
+    value: str | None = None
+    error: str | None = None
+    figures: tuple[str, ...] = ()
+    data: Any = None
+    lost: KernelLoss | None = None
+    lost_earlier: KernelLoss | None = None
+
+
+def _shape(kind: type[T]) -> TypeAdapter[T]:
+    return TypeAdapter(kind, config=None if isinstance(kind, type) else ConfigDict(defer_build=True))
+
+
+FOLDERS = _shape(Folders)
+COMMAND_REPLY = _shape(CommandReply)
+KERNEL_FACTS = _shape(KernelFacts)
+KERNEL_REPLY = _shape(KernelReply)
+LISTING = _shape(list[tuple[str, list[Entry]]])
+FAILURES = _shape(list[tuple[int, int]])

@@ -1,0 +1,74 @@
+"""One agent's place in a sandbox. This is for Roundpen's own use; programs use `Sandbox`."""
+
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from roundpen.core.errors import SandboxLostError
+from roundpen.sandbox.channel import CANCEL_WAIT, Call, Channel
+from roundpen.sandbox.replies import KERNEL_FACTS, KERNEL_REPLY, KernelFacts, KernelReply
+
+if TYPE_CHECKING:
+    from roundpen.sandbox.provider import CodeExecToolProvider
+
+MAX_OUTPUT = 10 * 1024 * 1024
+#: How much longer than its timeout a call may take: the guest has processes to end, or a kernel to start.
+COMMAND_SLACK = 30.0
+KERNEL_SLACK = 150.0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Seats of one sandbox share its files. Each has its own shell state and kernel."""
+
+    channel: Channel
+    provider: "CodeExecToolProvider"
+    details: Mapping[str, str]
+    workspace: str
+    scratch: str
+    number: int = 0
+    #: The host files that were uploaded, which no output may replace.
+    originals: set[str] = field(default_factory=set)
+    kernel_lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+
+    def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:
+        return self.channel.call(op, seat=self.number, **arguments)
+
+    async def do(self, op: str, **arguments: Any) -> None:
+        async with self.call(op, **arguments) as call:
+            await call.receive_all(0)
+
+    async def describe_python(self) -> KernelFacts:
+        """Start the kernel, and learn its version and its main packages."""
+        async with self.call("kernels.describe", patience=KERNEL_SLACK) as call:
+            return await call.receive_message(KERNEL_FACTS)
+
+    async def ask_kernel(self, action: str, timeout: float, **arguments: Any) -> tuple[str, str, KernelReply]:
+        patience = timeout + KERNEL_SLACK
+        async with (
+            self.kernel_lock,
+            self.call("kernels.ask", action=action, timeout=timeout, patience=patience, **arguments) as call,
+        ):
+            return (
+                await receive_output(call),
+                await receive_output(call),
+                await call.receive_message(KERNEL_REPLY),
+            )
+
+    @asynccontextmanager
+    async def another(self) -> AsyncIterator["Seat"]:
+        """A fresh seat in the same sandbox."""
+        seat = replace(self, number=secrets.randbits(48), kernel_lock=anyio.Lock(fast_acquire=True))
+        try:
+            yield seat
+        finally:
+            with anyio.move_on_after(CANCEL_WAIT, shield=True), suppress(SandboxLostError):
+                await seat.do("main.leave_seat")
+
+
+async def receive_output(call: Call) -> str:
+    return (await call.receive_blob(MAX_OUTPUT)).decode(errors="replace")

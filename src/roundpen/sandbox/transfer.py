@@ -1,0 +1,58 @@
+"""The one routine that moves files: between the host and a sandbox, or between two sandboxes."""
+
+import os
+
+import anyio
+
+from roundpen.core.errors import TransferLimitError
+from roundpen.sandbox.places import HostFiles, Place, SandboxFiles, Send
+from roundpen.sandbox.plans import Plan, plan_for_host
+from roundpen.sandbox.results import CopiedFile, Transfer
+from roundpen.sandbox.seat import Seat
+
+GROWTH_ALLOWED = 64 * 1024**2
+
+
+async def copy(plan: Plan, source: Place, destination: Place, *, strict: bool = False) -> Transfer:
+    """Stream a plan's files. One that fails is reported as omitted, or with `strict` is raised."""
+    files = [(path, entry) for path, entry in plan.items if entry.kind == "file"]
+    room = sum(2 * entry.size + 64 for _, entry in files) + GROWTH_ALLOWED
+
+    async def contents(send: Send) -> None:
+        async def send_within_limit(data: bytes) -> None:
+            nonlocal room
+            if (room := room - len(data)) < 0:
+                raise TransferLimitError("The files grew far past their listed size while they were copied.")
+            await send(data)
+
+        if files:
+            await source.pack([path for path, _ in files], send_within_limit)
+
+    failures = await destination.unpack([entry for _, entry in plan.items], contents) if plan.items else {}
+    transfer = Transfer(omitted=dict(plan.omitted), renamed=dict(plan.renamed))
+    for index, (path, entry) in enumerate(plan.items):
+        if index in failures:
+            number = failures[index] % 4096
+            if strict:
+                raise OSError(number, os.strerror(number), path, None, entry.path)
+            transfer.omitted[entry.path] = os.strerror(number)
+        elif entry.kind == "file":
+            transfer.files.append(CopiedFile(path, entry.path, entry.size))
+    return transfer
+
+
+async def upload(plan: Plan, source: Place, destination: SandboxFiles) -> Transfer:
+    """Copy inputs into a sandbox: all of them, or it is an error."""
+    if isinstance(source, HostFiles):
+        destination.seat.originals.update(path for path, _ in plan.items)
+    return await copy(plan, source, destination, strict=True)
+
+
+async def deliver(plan: Plan, source: SandboxFiles, folder: str, destination: Seat | None) -> Transfer:
+    """Copy outputs to a folder of the host, or of another sandbox: as many of them as can be."""
+    if destination:
+        return await copy(plan.under(folder), source, SandboxFiles(destination))
+    mounts = map(str, source.seat.provider.resolved_mounts().values())
+    folder = os.path.abspath(os.path.expanduser(folder))  # noqa: ASYNC240
+    plan = await anyio.to_thread.run_sync(plan_for_host, plan, folder, list(source.seat.originals), mounts)
+    return await copy(plan, source, HostFiles())

@@ -1,0 +1,40 @@
+"""Saving and restoring a kernel's variables. The host moves the pickles and never opens them."""
+
+from typing import Annotated
+
+from pydantic import StringConstraints, TypeAdapter, ValidationError
+
+from roundpen.core.record import Record
+from roundpen.sandbox.seat import Seat
+
+MAX_VARIABLE_BYTES = 2 * 1024**3
+TIMEOUT = 300.0
+
+Digest = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
+
+
+class SavedVariables(Record):
+    """`files` names each variable's file, by its SHA-256. `skipped` says why the others have none."""
+
+    python: str = ""
+    files: dict[str, Digest] = {}
+    skipped: dict[str, str] = {}
+    submodules: tuple[str, ...] = ()
+
+
+async def save_variables(seat: Seat, folder: str, *, max_bytes: int = MAX_VARIABLE_BYTES) -> SavedVariables:
+    """Write the variables to `folder` in the sandbox, in place of what it held."""
+    _, _, reply = await seat.ask_kernel("save_variables", TIMEOUT, folder=folder, max_bytes=max_bytes)
+    try:
+        return SavedVariables.model_validate(reply.data)
+    except ValidationError:
+        return SavedVariables(skipped={"all variables": str(reply.lost or reply.error)[-300:]})
+
+
+async def load_variables(seat: Seat, folder: str, saved: SavedVariables) -> dict[str, str]:
+    """Load the variables from `folder`, which is emptied. Returns those that are missing, with reasons."""
+    _, _, reply = await seat.ask_kernel("load_variables", TIMEOUT, folder=folder, saved=saved.model_dump())
+    try:
+        return saved.skipped | TypeAdapter(dict[str, str]).validate_python(reply.data)
+    except ValidationError:
+        return saved.skipped | dict.fromkeys(saved.files, str(reply.lost or reply.error)[-300:])
