@@ -1,3 +1,7 @@
+from .agent.agent import Agent as Agent
+from .agent.finish import FinishParams as FinishParams
+from .agent.result import RunResult as RunResult
+from .agent.session import Session as Session
 from .clients.aisuite import AISuiteClient as AISuiteClient
 from .clients.chat_completions import ChatCompletionsClient as ChatCompletionsClient
 from .clients.extractors import ExtractionError as ExtractionError
@@ -18,6 +22,7 @@ from .core.client import Reply as Reply
 from .core.client import Request as Request
 from .core.client import ToolSpec as ToolSpec
 from .core.errors import ContextOverflowError as ContextOverflowError
+from .core.errors import InputNotFoundError as InputNotFoundError
 from .core.errors import ModelError as ModelError
 from .core.errors import ModelStuckError as ModelStuckError
 from .core.errors import RoundpenError as RoundpenError
@@ -28,6 +33,7 @@ from .core.errors import SandboxStartError as SandboxStartError
 from .core.errors import SetupError as SetupError
 from .core.errors import ToolError as ToolError
 from .core.errors import TransferLimitError as TransferLimitError
+from .core.events import Event as Event
 from .core.messages import AssistantMessage as AssistantMessage
 from .core.messages import Image as Image
 from .core.messages import Message as Message

@@ -2,6 +2,7 @@
 
 RoundpenError
 ├── SetupError                  something has to be changed before a run can start
+│   └── InputNotFoundError      an input names nothing (a FileNotFoundError too)
 ├── SandboxError
 │   ├── SandboxStartError       it did not start (a SetupError too)
 │   ├── SandboxLostError        it died, or stopped making sense
@@ -19,6 +20,10 @@ class RoundpenError(Exception):
 
 class SetupError(RoundpenError, ValueError):
     """A setting, an input or the machine has to be changed before a run can start."""
+
+
+class InputNotFoundError(SetupError, FileNotFoundError):
+    """An input does not exist, or a glob matches nothing."""
 
 
 class SandboxError(RoundpenError):

@@ -3,6 +3,7 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
@@ -117,6 +118,13 @@ class Tool:
         else:
             call = partial(self.executor, *([parameters] if rest else []), **injected)
         return _as_result(await call_either(call, in_thread=in_thread))
+
+
+def check_unique(tools: Sequence[Tool]) -> None:
+    if repeated := [name for name, count in Counter(each.name for each in tools).items() if count > 1]:
+        raise SetupError(
+            f"Two tools are named {repeated[0]!r}. Rename one: a model could not tell them apart."
+        )
 
 
 class ToolProvider(ABC):

@@ -90,6 +90,18 @@ async def excerpt(guest: Guest, call: Call, request: dict[str, Any]) -> None:
         await call.send(file.read(request["size"]))
 
 
+async def make_folder(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    with guest.user_of(request):
+        os.makedirs(os.path.join(guest.workspace, request["path"]))
+
+
+async def remove(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    import shutil
+
+    with guest.user_of(request):
+        shutil.rmtree(os.path.join(guest.workspace, request["path"]), ignore_errors=True)
+
+
 async def _send(call: Call, pieces: Iterator[bytes], user: User) -> None:
     while True:
         with user:

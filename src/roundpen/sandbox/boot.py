@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -25,7 +25,7 @@ NOISE_KEPT = 2000
 
 @asynccontextmanager
 async def start_guest(provider: "CodeExecToolProvider", connection: Connection) -> AsyncIterator[Sandbox]:
-    settings = {
+    settings: dict[str, Any] = {
         "workspace": connection.workspace,
         "user": connection.user,
         "python": connection.python and list(connection.python),

@@ -17,6 +17,7 @@ MAX_FILES = 200_000
 
 #: Absolute paths, each with its own entry and all those below it. It stops one entry past `MAX_FILES`.
 Listing = list[tuple[str, list[Entry]]]
+Snapshot = dict[str, Entry]
 Send = Callable[[bytes], Awaitable[None]]
 #: Gives the contents of the files, as `guest.archive` has them, to the function that it is called with.
 Contents = Callable[[Send], Awaitable[None]]
@@ -78,7 +79,18 @@ class SandboxFiles:
         async with self.seat.call("files.excerpt", path=path, size=size, skip=skip_lines) as call:
             return await call.receive_all(size)
 
-    async def snapshot(self, *, exact: bool = False) -> dict[str, Entry]:
+    async def make_new_folder(self, path: str) -> bool:
+        """Returns False if the name is taken."""
+        try:
+            await self.seat.do("files.make_folder", path=path, user=self.user)
+        except FileExistsError:
+            return False
+        return True
+
+    async def remove(self, folder: str) -> None:
+        await self.seat.do("files.remove", path=folder, user=self.user)
+
+    async def snapshot(self, *, exact: bool = False) -> Snapshot:
         """Everything in the workspace, by relative path. An entry changes whenever its file does."""
         try:
             listing = await self.scan([self.seat.workspace], exact=exact)

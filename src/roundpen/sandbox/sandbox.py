@@ -87,7 +87,7 @@ class Sandbox:
             omitted_bytes=reply.omitted_bytes,
             figures=list(reply.figures),
             images=await self._read_figures(reply.figures[:MAX_IMAGES]),
-            kernel_lost=lost and str(lost),
+            kernel_lost=str(lost) if lost else None,
             duration=time.monotonic() - started,
         )
 
@@ -118,7 +118,7 @@ class Sandbox:
     ) -> Transfer:
         """Copy files, folders and globs in, each under its own name, from the host or from `source_env`."""
         source = SandboxFiles(source_env.seat) if source_env else HostFiles()
-        plan = plan_inputs(await source.scan(_texts(paths)))
+        plan = plan_inputs(await source.scan(as_texts(paths)))
         return await upload(plan.under(os.fspath(dest_dir)), source, SandboxFiles(self.seat, _name_of(user)))
 
     async def save_output_files(
@@ -131,8 +131,8 @@ class Sandbox:
     ) -> Transfer:
         """Copy files, folders and globs out, to the host or to `dest_env`, keeping their relative paths."""
         source = SandboxFiles(self.seat, _name_of(user))
-        plan = plan_outputs(await source.scan(_texts(paths)), self.workspace)
-        return await deliver(plan, source, os.fspath(output_dir), dest_env and dest_env.seat)
+        plan = plan_outputs(await source.scan(as_texts(paths)), self.workspace)
+        return await deliver(plan, source, os.fspath(output_dir), dest_env.seat if dest_env else None)
 
     def _timeout(self, asked: float | None) -> float:
         if asked is not None and not 0 < asked < math.inf:
@@ -147,7 +147,7 @@ class Sandbox:
         return images
 
 
-def _texts(paths: StrPath | Iterable[StrPath]) -> list[str]:
+def as_texts(paths: StrPath | Iterable[StrPath]) -> list[str]:
     return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 

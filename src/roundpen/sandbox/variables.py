@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import StringConstraints, TypeAdapter, ValidationError
+from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 
 from roundpen.core.record import Record
 from roundpen.sandbox.seat import Seat
@@ -17,8 +17,8 @@ class SavedVariables(Record):
     """`files` names each variable's file, by its SHA-256. `skipped` says why the others have none."""
 
     python: str = ""
-    files: dict[str, Digest] = {}
-    skipped: dict[str, str] = {}
+    files: dict[str, Digest] = Field(default_factory=dict)
+    skipped: dict[str, str] = Field(default_factory=dict)
     submodules: tuple[str, ...] = ()
 
 

@@ -67,7 +67,7 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
                 details = {"backend": "local", "isolation": self.isolation}
                 yield replace(connection, workspace=workspace, explain_loss=explain_loss, details=details)
         finally:
-            if folder.exists():  # the janitor never ran, or was killed
+            if folder.exists():  # noqa: ASYNC240 (the janitor never ran, or was killed)
                 with anyio.CancelScope(shield=True):
                     await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
 

@@ -1,0 +1,1 @@
+"""Agents, their sessions, and the loop. Start reading at `loop.py`."""

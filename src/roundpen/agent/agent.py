@@ -1,0 +1,130 @@
+"""An agent's settings."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import anyio
+
+from roundpen.agent.delegation import SandboxMode, SubAgent, check_tree
+from roundpen.agent.exchange import HostExchange
+from roundpen.agent.finish import DEFAULT_FINISH
+from roundpen.agent.result import RunResult
+from roundpen.agent.session import Session, Task
+from roundpen.agent.state import Tree
+from roundpen.core.budget import Budget
+from roundpen.core.client import LLMClient
+from roundpen.core.errors import SetupError
+from roundpen.core.events import Listener
+from roundpen.core.messages import ToolCall
+from roundpen.core.tools import Tool, ToolProvider, check_name, check_unique
+from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
+from roundpen.sandbox.code_tools import CODE_TOOLS
+from roundpen.sandbox.provider import CodeExecToolProvider
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Agent:
+    """A model and its tools. It holds settings only, so any number of its sessions can run at once.
+
+    - `tools`: tools, sub-agents, tool providers and at most one sandbox. None is an isolated local sandbox.
+    - `system_prompt`: your instructions, added to what the model is told of its conditions.
+    - `finish_tool`: a tool whose parameters are the typed result. It may refuse them by raising `ToolError`.
+    - `approve`: is given each call before it runs, sub-agents' too. True allows it; a string is the reason
+      for refusing.
+    - `context_summarization_cutoff`: the share of the context window past which older turns are summarised.
+    - `text_only_tool_responses`: send a tool's images in a user message, as most providers require.
+    """
+
+    client: LLMClient
+    name: str
+    _: KW_ONLY
+    tools: Sequence[Tool | ToolProvider] | None = None
+    system_prompt: str | None = None
+    max_turns: int = 30
+    finish_tool: Tool | None = None
+    budget: Budget | None = None
+    approve: Callable[[ToolCall], bool | str | Awaitable[bool | str]] | None = None
+    context_summarization_cutoff: float = 0.7
+    run_sync_in_thread: bool = True
+    text_only_tool_responses: bool = True
+
+    def __post_init__(self) -> None:
+        check_name("agent", self.name)
+        if not callable(getattr(self.client, "generate", None)):
+            raise SetupError(
+                f"{self.client!r} is not a model client. Pass one, such as ChatCompletionsClient(...)."
+            )
+        if not isinstance(self.max_turns, int) or self.max_turns < 1:
+            raise SetupError(f"max_turns must be a whole number, 1 or more. It is {self.max_turns!r}.")
+        if not 0 < self.context_summarization_cutoff <= 1:
+            raise SetupError("context_summarization_cutoff is a share of the window: above 0, and at most 1.")
+        tools = (LocalCodeExecToolProvider(),) if self.tools is None else tuple(self.tools)
+        object.__setattr__(self, "tools", tools)
+        _check_tools(tools, self.finish_tool or DEFAULT_FINISH)
+
+    @property
+    def sandbox(self) -> CodeExecToolProvider | None:
+        """The one among its tools, if there is one."""
+        return next((each for each in self.tools or () if isinstance(each, CodeExecToolProvider)), None)
+
+    def session(
+        self,
+        *,
+        input_files: StrPath | Iterable[StrPath] | None = None,
+        output_dir: StrPath | None = None,
+        on_event: Listener | None = None,
+        max_depth: int = 5,
+        max_children: int = 16,
+    ) -> Session:
+        """A conversation with a sandbox of its own, to use with `async with`.
+
+        `input_files` are paths, folders and globs. Sub-agents may be nested `max_depth` deep, and
+        `max_children` of them may be alive at each depth.
+        """
+        tree = Tree(max_depth, max_children, [on_event] if on_event else [])
+        check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
+        return Session(self, HostExchange(self.sandbox, input_files, output_dir), tree)
+
+    def run_sync(self, task: Task, **session_options: Any) -> RunResult:
+        """Open a session, run one task and close it. It has an event loop of its own, so it works anywhere."""
+        session = self.session(**session_options)
+
+        async def run() -> RunResult:
+            async with session:
+                return await session.run(task)
+
+        with anyio.from_thread.start_blocking_portal() as portal:
+            return portal.call(run)
+
+    def to_tool(
+        self,
+        *,
+        description: str | None = None,
+        system_prompt: str | None = None,
+        sandbox: SandboxMode = "own",
+        name: str | None = None,
+    ) -> Tool:
+        """This agent as a tool for another. `system_prompt` takes the place of its own.
+
+        With `sandbox="own"` it gets a fresh sandbox and the files that the caller names. With "shared" it works
+        on the caller's files. With "fork" it gets a copy of the caller's files and Python variables.
+        """
+        agent = self if system_prompt is None else replace(self, system_prompt=system_prompt)
+        return SubAgent.of(agent, name or self.name, description, sandbox)
+
+
+def _check_tools(tools: Sequence[object], finish: object) -> None:
+    for each in (*tools, finish):
+        if not isinstance(each, Tool | ToolProvider):
+            advice = "Pass agent.to_tool()." if isinstance(each, Agent) else "Decorate a function with @tool."
+            raise SetupError(f"{getattr(each, 'name', each)!r} is not a tool. {advice}")
+    sandboxes = sum(isinstance(each, CodeExecToolProvider) for each in tools)
+    if sandboxes > 1:
+        raise SetupError(
+            f"An agent has one sandbox, and this has {sandboxes}. Give the others to sub-agents."
+        )
+    check_unique([*(each for each in (*tools, finish) if isinstance(each, Tool)), *CODE_TOOLS * sandboxes])

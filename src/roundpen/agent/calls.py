@@ -1,0 +1,176 @@
+"""Running one turn's tool calls. Whatever happens, each call gets a result."""
+
+import difflib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import anyio
+from pydantic import ValidationError
+
+from roundpen.agent import reminders
+from roundpen.agent.finish import DEFAULT_FINISH, ending_for
+from roundpen.agent.result import Ending
+from roundpen.agent.state import State, logger
+from roundpen.core.client import Reply
+from roundpen.core.errors import SandboxLostError, ToolError, describe
+from roundpen.core.events import Outcome, ToolFinished, ToolStarted
+from roundpen.core.messages import ToolCall, ToolMessage, UserMessage
+from roundpen.core.text import clip
+from roundpen.core.tools import Tool, ToolResult, call_either
+
+
+class NotRun(Exception):
+    def __init__(self, outcome: Outcome, reason: str) -> None:
+        super().__init__(reason)
+        self.outcome = outcome
+
+
+@dataclass
+class Job:
+    call: ToolCall
+    tool: Tool | None
+    is_finish: bool
+    is_cut_off: bool
+    started: float | None = None
+    result: ToolResult | None = None
+    message: ToolMessage | None = None
+    ending: Ending | None = None
+
+
+async def run_calls(state: State, reply: Reply) -> Ending | None:
+    """Run the calls, add their results to the conversation in call order, and say whether one finished."""
+    calls, finish = reply.message.tool_calls, state.agent.finish_tool or DEFAULT_FINISH
+    # A server may close a call's brackets itself, so the last call of a reply that hit the limit is suspect.
+    cut = calls[-1] if reply.finish_reason == "length" and state.client_supports("tools") else None
+    jobs = [Job(call, state.tools.get(call.name), call.name == finish.name, call is cut) for call in calls]
+    try:
+        for batch in _batches(jobs):
+            await _run_together(state, batch)
+            if state.sandbox and state.sandbox.seat.channel.loss:
+                raise SandboxLostError(state.sandbox.seat.channel.loss)
+            if batch[0].ending:
+                return batch[0].ending
+    finally:
+        results = _add_results(state, jobs)
+    reminders.notice_repeats(state, calls, results)
+    return None
+
+
+def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """Calls in order, but the finish last. Neighbours that are safe to run at once share a batch."""
+    ordered = sorted(jobs, key=lambda job: job.is_finish)
+    for parallel, group in groupby(ordered, lambda job: job.tool and job.tool.parallel and not job.is_finish):
+        neighbours = list(group)
+        yield from [neighbours] if parallel else ([job] for job in neighbours)
+
+
+async def _run_together(state: State, batch: Sequence[Job]) -> None:
+    if len(batch) == 1:
+        await _run(state, batch[0])
+        return
+    async with anyio.create_task_group() as group:
+        for job in batch:
+            group.start_soon(_run, state, job)
+
+
+async def _run(state: State, job: Job) -> None:
+    job.started = time.monotonic()
+    state.emit(ToolStarted, call=job.call)
+    try:
+        tool, parameters = _understand(state, job)
+        if not job.is_finish:
+            await _get_permission(state, job.call)
+        ending = await ending_for(parameters, state.sandbox) if job.is_finish else None
+        result = await tool.execute(
+            parameters, state.context(job.call), in_thread=state.agent.run_sync_in_thread
+        )
+    except NotRun as reason:
+        _settle(state, job, ToolResult(str(reason), is_error=True), reason.outcome)
+        return
+    except ToolError as error:
+        result = ToolResult(str(error), is_error=True)
+    except (Exception, SystemExit) as error:
+        logger.debug("The tool %s raised %s.", job.call.name[:64], type(error).__name__)
+        result = ToolResult(f"{job.call.name} failed. {clip(describe(error), 4000)}", is_error=True)
+    else:
+        job.ending = None if result.is_error else ending
+    _settle(state, job, result, "error" if result.is_error else "ok")
+
+
+def _understand(state: State, job: Job) -> tuple[Tool, Any]:
+    call = job.call
+    if job.is_cut_off or call.malformed is not None:
+        logger.debug("A call of %s had arguments that were cut off or malformed.", call.name[:64])
+        raise NotRun(
+            "invalid",
+            "This call was not run: its arguments were cut off, or are not a valid JSON object. Send it again, "
+            "complete, and in smaller parts if it was long.",
+        )
+    if job.tool is None:
+        guess = "".join(
+            f" Did you mean {name}?" for name in difflib.get_close_matches(call.name, state.tools, 1)
+        )
+        raise NotRun(
+            "invalid", f"Unknown tool {call.name[:64]!r}.{guess} The tools are: {', '.join(state.tools)}."
+        )
+    try:
+        return job.tool, job.tool.validate(call.arguments)
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors()
+        ]
+        raise NotRun("invalid", f"Invalid arguments for {call.name}. {'; '.join(problems[:10])}.") from None
+
+
+async def _get_permission(state: State, call: ToolCall) -> None:
+    for approve in state.approvers:
+        verdict = await call_either(partial(approve, call), in_thread=state.agent.run_sync_in_thread)
+        if isinstance(verdict, str) or not verdict:
+            raise NotRun("refused", f"The user refused this call, so it was not run. {verdict or ''}".strip())
+    if not state.run.ledger.take_tool_call():
+        raise NotRun("refused", "This call was not run: the budget of tool calls is used up.")
+
+
+def _settle(state: State, job: Job, result: ToolResult, outcome: Outcome) -> None:
+    text, images = result.text, result.images
+    if images and not state.client_supports("images"):
+        text, images = f"{text}\n[Images are left out, as you cannot see them.]".strip(), ()
+    job.result = result
+    job.message = ToolMessage(
+        call_id=job.call.id,
+        name=job.call.name,
+        content=text or ("(an image)" if images else "(no output)"),
+        images=images,
+        is_error=result.is_error,
+    )
+    duration = time.monotonic() - job.started if job.started else 0.0
+    shown = job.message.model_copy(
+        update={"images": result.images}
+    )  # people can see them, if the model cannot
+    state.emit(ToolFinished, result=shown, outcome=outcome, duration=duration)
+
+
+def _add_results(state: State, jobs: Sequence[Job]) -> list[ToolMessage]:
+    for job in jobs:
+        if job.message is None:
+            text = (
+                "Interrupted: this call was cancelled as it ran." if job.started else "Interrupted: not run."
+            )
+            if job.started is None:
+                state.emit(ToolStarted, call=job.call)
+            _settle(state, job, ToolResult(text, is_error=True), "interrupted")
+        if job.tool and job.result:
+            returned = state.run.metadata.setdefault(job.tool.name, [])
+            returned += [] if job.result.metadata is None else [job.result.metadata]
+    results = [job.message for job in jobs if job.message]
+    set_apart = state.agent.text_only_tool_responses
+    for result in results:
+        state.conversation.add(result.model_copy(update={"images": ()}) if set_apart else result)
+    if set_apart and (images := tuple(image for result in results for image in result.images)):
+        names = ", ".join(image.path or "(unnamed)" for image in images)
+        state.add(UserMessage(content=f"Images from the tool results above: {names}", images=images))
+    return results

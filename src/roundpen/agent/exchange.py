@@ -1,0 +1,92 @@
+"""Where a session's sandbox and inputs come from, and where its outputs go."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import anyio
+
+from roundpen.core.errors import InputNotFoundError, RoundpenWarning, SetupError
+from roundpen.sandbox.places import HostFiles, Listing, Place, SandboxFiles
+from roundpen.sandbox.plans import Plan, plan_inputs
+from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.results import Transfer
+from roundpen.sandbox.sandbox import Sandbox, StrPath, as_texts
+from roundpen.sandbox.transfer import deliver, upload
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A sandbox with its inputs in it, and `notes` on it for the model."""
+
+    sandbox: Sandbox | None = None
+    inputs: Transfer = field(default_factory=Transfer)
+    notes: Sequence[str] = ()
+
+
+class Exchange(Protocol):
+    def open(self) -> AbstractAsyncContextManager[Opened]: ...
+
+    async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer: ...
+
+
+class HostExchange:
+    """The root of a tree: its inputs come from the host, and its outputs go back there."""
+
+    def __init__(
+        self,
+        provider: CodeExecToolProvider | None,
+        input_files: StrPath | Iterable[StrPath] | None,
+        output_dir: StrPath | None,
+    ) -> None:
+        self._provider = provider
+        self._patterns = [] if input_files is None else as_texts(input_files)
+        self._output_dir = None if output_dir is None else os.path.abspath(os.path.expanduser(output_dir))
+        if self._patterns and provider is None:
+            raise SetupError(
+                "There are input files but no sandbox to put them in. Add one to the agent's tools."
+            )
+        if provider and output_dir is None:
+            warning = "This session has no output_dir, so the files that the agent makes will be lost."
+            warnings.warn(warning, RoundpenWarning, stacklevel=3)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Opened]:
+        if self._provider is None:
+            yield Opened()
+            return
+        plan = plan_inputs(await find_inputs(HostFiles(), self._patterns))
+        if self._output_dir:
+            await anyio.to_thread.run_sync(_check_writable, self._output_dir)
+        async with self._provider.open() as sandbox:
+            try:
+                inputs = await upload(plan, HostFiles(), SandboxFiles(sandbox.seat))
+            except OSError as error:
+                raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
+            yield Opened(sandbox, inputs)
+
+    async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
+        return await deliver(outputs, source, self._output_dir, None) if self._output_dir else Transfer()
+
+
+async def find_inputs(place: Place, patterns: Sequence[str]) -> Listing:
+    if "" in patterns:
+        raise SetupError("An input's path is empty. For the whole folder, pass '.'.")
+    try:
+        return await place.scan(patterns) if patterns else []
+    except FileNotFoundError as error:
+        raise InputNotFoundError(f"No file matches the input {error.filename!r}.") from None
+
+
+def _check_writable(folder: str) -> None:
+    """Find out now, not when the run has been paid for."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise SetupError(f"Cannot use {folder} as the output folder: {reason}.") from None

@@ -1,0 +1,67 @@
+"""Calling the model, and keeping the books on it."""
+
+from collections.abc import Sequence
+
+from roundpen.agent.state import State
+from roundpen.clients.text_calls import recover_calls
+from roundpen.core.client import Reply, Request
+from roundpen.core.events import ModelReplied, ModelStarted, Purpose, TextStreamed
+from roundpen.core.messages import Message, UserMessage
+
+EMPTY = "(no reply)"
+
+
+async def ask_for_turn(state: State) -> Reply:
+    """Send the conversation, and add the reply to it."""
+    conversation, specs = state.conversation, [tool.spec for tool in state.tools.values()]
+    on_text = (lambda text: state.emit(TextStreamed, text=text)) if state.tree.listeners else None
+    reply = await _generate(state, "turn", Request(_visible(state), tools=specs, on_text=on_text))
+
+    message = reply.message if reply.message.tool_calls else recover_calls(reply.message, specs)
+    if not (message.tool_calls or message.content.strip()):
+        message = message.model_copy(
+            update={"content": EMPTY}
+        )  # providers reject an empty one in the history
+    reply = reply.model_copy(update={"message": message})
+
+    counted = max(reply.usage.input_tokens, reply.usage.cached_tokens)
+    if not reply.usage.cached_tokens and conversation.looks_cut(counted):
+        state.warn_user(
+            f"The server of {state.agent.client.model_slug} counts far fewer tokens than it is sent, so it is "
+            "probably truncating the prompt. Raise its context length (on Ollama: OLLAMA_CONTEXT_LENGTH or "
+            "num_ctx), or set the client's context_window to what it is."
+        )
+    conversation.calibrate(counted)
+    conversation.add(message)
+    _account_for(state, "turn", reply)
+    return reply
+
+
+async def ask_for_summary(state: State, prompt: str) -> str:
+    reply = await _generate(state, "summary", Request([UserMessage(content=prompt)]))
+    _account_for(state, "summary", reply)
+    return reply.message.content.strip()
+
+
+async def _generate(state: State, purpose: Purpose, request: Request) -> Reply:
+    state.emit(ModelStarted, purpose=purpose)
+    reply = await state.agent.client.generate(request)
+    if reply.usage.calls:
+        return reply
+    return reply.model_copy(update={"usage": reply.usage.model_copy(update={"calls": 1})})
+
+
+def _account_for(state: State, purpose: Purpose, reply: Reply) -> None:
+    state.run.ledger.record(state.path, reply.usage)
+    state.emit(ModelReplied, purpose=purpose, reply=reply)
+    if blind_spot := state.run.ledger.blind_spot(reply.usage):
+        state.warn_user(f"For {state.agent.client.model_slug}, the budget's {blind_spot}.")
+
+
+def _visible(state: State) -> Sequence[Message]:
+    messages = state.conversation.messages
+    if state.client_supports("images"):
+        return tuple(messages)
+    return [
+        each.model_copy(update={"images": ()}) if getattr(each, "images", ()) else each for each in messages
+    ]

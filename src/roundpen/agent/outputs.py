@@ -1,0 +1,48 @@
+"""Collecting a run's files, however it ended."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from roundpen.agent.exchange import Exchange
+from roundpen.agent.prompts import list_omissions
+from roundpen.agent.result import Ending
+from roundpen.agent.state import State
+from roundpen.core.errors import SandboxError, describe
+from roundpen.core.events import Notice
+from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox.plans import Plan, plan_changes, plan_outputs
+from roundpen.sandbox.results import Transfer
+
+
+async def collect(state: State, exchange: Exchange, ending: Ending) -> tuple[Ending, Transfer]:
+    """Hand the outputs over. A run whose sandbox took them with it did not finish, whatever the model said."""
+    if state.sandbox is None or state.run.baseline is None:
+        return ending, Transfer()
+    files = SandboxFiles(state.sandbox.seat)
+    try:
+        named = await _plan_named(files, ending.paths)
+        plan = named or plan_changes(state.run.baseline, await files.snapshot(), files.seat.workspace)
+        outputs = await exchange.hand_over(plan, files)
+    except (SandboxError, OSError) as error:
+        if ending.status != "error":
+            ending = replace(
+                ending,
+                status="error",
+                error=f"The outputs were not saved. {describe(error)}",
+                exception=error,
+            )
+        return ending, Transfer(omitted={".": str(error)})
+    if outputs.omitted:
+        state.emit(Notice, text=f"Left out of the outputs: {list_omissions(outputs.omitted)}")
+    for path, new in list(outputs.renamed.items())[:10]:
+        state.emit(
+            Notice, text=f"{path} is saved as {new}, so that it replaces no input and nothing under .git."
+        )
+    return ending, outputs
+
+
+async def _plan_named(files: SandboxFiles, paths: Sequence[str]) -> Plan | None:
+    with suppress(FileNotFoundError):  # gone since it was checked, so the changed files are the next best
+        return plan_outputs(await files.scan(paths), files.seat.workspace) if paths else None
+    return None

@@ -1,0 +1,66 @@
+"""What the model is told, unasked, to keep a run on course."""
+
+import math
+from collections.abc import Sequence
+
+from roundpen.agent.model import EMPTY
+from roundpen.agent.state import State
+from roundpen.core.client import Reply
+from roundpen.core.errors import ModelError, ModelStuckError
+from roundpen.core.messages import ToolCall, ToolMessage
+
+STUCK_AFTER = 5
+
+
+def warn_of_limits(state: State) -> None:
+    run, max_turns = state.run, state.agent.max_turns
+    left = max_turns - run.turn + 1
+    if left == 1 and run.turn > 1:
+        state.tell_model("This is your last turn. Finish now, with what you have.")
+    elif left == min(math.ceil(max_turns / 5), 5) and run.turn > 1:
+        state.tell_model(f"You have {left} turns left. Save your outputs and finish soon.")
+    if (spent := run.ledger.nearly_spent()) and run.first_time("budget"):
+        state.tell_model(f"The budget is nearly used up ({spent}). Save your outputs and finish now.")
+
+
+def objection_to(reply: Reply, state: State) -> str | None:
+    """Why a reply with no call is not the final answer, if it is not."""
+    if reply.finish_reason == "content_filter":
+        raise ModelError("The provider's content filter stopped the reply.")
+    if reply.finish_reason == "length":
+        return "Your reply was cut off at the length limit. Try again, more briefly."
+    if reply.message.content == EMPTY:
+        return "Your reply was empty. Go on with the task, or give your final answer."
+    if finish := state.agent.finish_tool:
+        return f"A reply in text does not end this task. When you are done, call `{finish.name}`."
+    if _is_guess(state) and state.run.first_time("guess"):
+        return "You have run no code on the input files yet. Write a python block that computes the answer."
+    return None
+
+
+def _is_guess(state: State) -> bool:
+    """Small models, which are the ones without native tools, state results that they never computed."""
+    is_at_risk = state.has_inputs and not state.client_supports("tools")
+    return is_at_risk and not any(
+        each.role == "tool" for stretch in state.conversation.history for each in stretch
+    )
+
+
+def notice_repeats(state: State, calls: Sequence[ToolCall], results: Sequence[ToolMessage]) -> None:
+    """Point out a turn that failed just as the last one did, and give up on a model that keeps at it."""
+    run = state.run
+    failure = [(call.name, call.arguments, call.malformed) for call in calls]
+    if not all(result.is_error for result in results):
+        run.failure, run.repeats = None, 0
+        return
+    run.failure, run.repeats = failure, run.repeats + 1 if failure == run.failure else 1
+    is_polling = any(call.name == "shell" and "command" in call.arguments for call in calls)
+    if run.repeats >= STUCK_AFTER and not is_polling:
+        raise ModelStuckError(
+            f"The model repeated the same failing call to {calls[0].name[:64]!r} {run.repeats} times: "
+            f"{results[0].content[-200:]}"
+        )
+    if run.repeats > 1:
+        state.tell_model(
+            "That is the same call as last time, and it failed again. Read the error and change it."
+        )

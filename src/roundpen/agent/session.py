@@ -1,0 +1,208 @@
+"""One conversation of one agent, from the start of its sandbox to the end."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+from pydantic import TypeAdapter
+
+from roundpen.agent.exchange import Exchange
+from roundpen.agent.ledger import Ledger
+from roundpen.agent.loop import take_turn
+from roundpen.agent.opening import as_sync_listener, open_agent
+from roundpen.agent.outputs import collect
+from roundpen.agent.result import Ending, RunResult
+from roundpen.agent.state import CallContext, Run, State, Tree
+from roundpen.core.errors import describe
+from roundpen.core.events import RunFinished, RunStarted
+from roundpen.core.messages import Message, UserMessage
+from roundpen.core.usage import Usage
+from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox.results import Transfer
+from roundpen.sandbox.sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from roundpen.agent.agent import Agent
+
+Task = str | Sequence[Message | Mapping[str, Any]]
+
+#: Seconds for saving the outputs of a run that was cancelled from outside.
+RESCUE_TIME = 60.0
+
+
+class Session:
+    """Made by `Agent.session`, and used with `async with`. `result` is that of the last run to end."""
+
+    def __init__(
+        self,
+        agent: "Agent",
+        exchange: Exchange,
+        tree: Tree,
+        *,
+        caller: CallContext | None = None,
+        label: str = "",
+    ) -> None:
+        parent = caller.state if caller else None
+        self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.result: RunResult | None = None
+        self._exchange, self._caller = exchange, caller
+        self._ledger = Ledger(agent.budget, parent.run.ledger if parent else None)
+        path = f"{parent.path}/{label}" if parent else agent.name
+        self._state = State(agent, path, tree, parent, Run(self._ledger))
+        self._stack = AsyncExitStack()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_open = self._is_running = self._is_cancelled = False
+        self._step_scope: anyio.CancelScope | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation as the model sees it now."""
+        return list(self._state.conversation.messages)
+
+    @property
+    def usage(self) -> Usage:
+        """Of all its runs so far, sub-agents included."""
+        return self._ledger.usage
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        return self._state.sandbox
+
+    async def __aenter__(self) -> Self:
+        if self._loop:
+            raise RuntimeError("A session is opened once. Call agent.session() for another.")
+        self._loop, tree = asyncio.get_running_loop(), self._state.tree
+        async with AsyncExitStack() as stack:
+            if self._caller is None:
+                tree.listeners = [
+                    await stack.enter_async_context(as_sync_listener(each)) for each in tree.listeners
+                ]
+            call = self._caller and self._caller.call
+            await open_agent(self._state, self._exchange, stack, call.id if call else None)
+            self._stack = stack.pop_all()
+        self._is_open = True
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._is_open = False
+        # What was opened is closed as if all were well, so that none of it wraps the user's exception.
+        async with self._stack:
+            await self._rescue()
+
+    async def run(self, task: Task) -> RunResult:
+        """Work on a task, given as text or as messages, until the run ends. A later run goes on from there."""
+        result = await self.step(task)
+        while result is None:
+            result = await self.step()
+        return result
+
+    async def step(self, task: Task | None = None) -> RunResult | None:
+        """Take one turn: the first of a new task, or the next of the current one. None means that it goes on."""
+        self._check_can_step(task)
+        messages = None if task is None else _as_messages(task)
+        self._step_scope, ending = anyio.CancelScope(), None
+        try:
+            if messages:
+                self._begin(messages)
+            ending = await self._take_turn(self._step_scope)
+            return await self._end(ending) if ending else None
+        except BaseException:
+            await self._rescue(ending)
+            raise
+        finally:
+            self._step_scope = None
+
+    def cancel(self) -> None:
+        """Stop the current run, which then returns with its outputs so far. Any thread may call this."""
+        if self._is_running and self._loop:
+            self._is_cancelled = True
+            if self._step_scope:
+                self._loop.call_soon_threadsafe(self._step_scope.cancel)
+
+    def _check_can_step(self, task: Task | None) -> None:
+        if not self._is_open:
+            raise RuntimeError(
+                "The session is not open. Use it inside `async with agent.session() as session:`."
+            )
+        if self._step_scope:
+            raise RuntimeError("A session runs one task at a time. Open another for work in parallel.")
+        if task is None and not self._is_running:
+            raise RuntimeError("No run is under way. Give the first step a task.")
+
+    def _begin(self, messages: Sequence[Message]) -> None:
+        state = self._state
+        if not self._is_running:
+            state.run = Run(Ledger(parent=self._ledger))
+            self._is_running, self._is_cancelled = True, False
+            state.emit(RunStarted, task=messages[-1].content, max_turns=state.agent.max_turns)
+        for message in messages:
+            state.add(message)
+        state.conversation.pin_task(messages)
+
+    async def _take_turn(self, scope: anyio.CancelScope) -> Ending | None:
+        state = self._state
+        with self._ledger.clock_running() as seconds_left, scope:
+            scope.deadline = anyio.current_time() + seconds_left
+            try:
+                if state.sandbox and state.run.baseline is None:
+                    state.run.baseline = await SandboxFiles(state.sandbox.seat).snapshot()
+                if not self._is_cancelled and ((ending := await take_turn(state)) or not self._is_cancelled):
+                    return ending
+            except Exception as error:
+                return Ending("error", error=describe(error), exception=error)
+        return self._interruption()
+
+    def _interruption(self) -> Ending:
+        reason = None if self._is_cancelled else self._state.run.ledger.exceeded()
+        return Ending("budget_exceeded", error=reason) if reason else Ending("cancelled")
+
+    async def _rescue(self, ending: Ending | None = None) -> None:
+        """End a run that is being left, with as many of its outputs as there is time for."""
+        ending = ending or self._interruption()
+        with anyio.move_on_after(RESCUE_TIME, shield=True):
+            if self._is_running:
+                await self._end(ending)
+        if self._is_running:
+            self._conclude(
+                ending, Transfer(omitted={".": f"not all saved within {RESCUE_TIME:g} s of the cancel"})
+            )
+
+    async def _end(self, ending: Ending) -> RunResult:
+        return self._conclude(*await collect(self._state, self._exchange, ending))
+
+    def _conclude(self, ending: Ending, outputs: Transfer) -> RunResult:
+        state, ledger = self._state, self._state.run.ledger
+        self._is_running = False
+        self.result = RunResult(
+            status=ending.status,
+            answer=ending.answer,
+            error=ending.error,
+            exception=ending.exception,
+            finish_params=ending.finish_params,
+            files=[Path(path) for path in outputs.paths],
+            omitted=outputs.omitted,
+            renamed=outputs.renamed,
+            usage=ledger.usage,
+            usage_by_agent=dict(ledger.by_agent),
+            history=state.conversation.history,
+            metadata={**state.run.metadata, "token_usage": ledger.usage},
+        )
+        facts = {"status": ending.status, "answer": ending.answer, "error": ending.error}
+        state.emit(RunFinished, files=tuple(outputs.paths), usage=ledger.usage, **facts)
+        return self.result
+
+
+def _as_messages(task: Task) -> list[Message]:
+    if not task or (isinstance(task, str) and not task.strip()):
+        raise ValueError("The task is empty. Say what the agent should do.")
+    if isinstance(task, str):
+        return [UserMessage(content=task)]
+    return TypeAdapter(list[Message]).validate_python(task)

@@ -1,0 +1,121 @@
+"""What happens in a session, as it happens. New kinds of event, and new fields, may be added."""
+
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import Field
+
+from roundpen.core.client import Reply, ToolSpec
+from roundpen.core.messages import Message, Text, ToolCall, ToolMessage
+from roundpen.core.record import Record
+from roundpen.core.usage import Usage
+
+Status = Literal["finished", "max_turns", "budget_exceeded", "cancelled", "error"]
+Outcome = Literal["ok", "error", "invalid", "refused", "interrupted"]
+Purpose = Literal["turn", "summary"]
+
+
+class Event(Record):
+    """`agent` is the agent's path in the tree, such as "lead/plotter-1". `time` is a Unix time."""
+
+    type: str
+    agent: str
+    time: float = Field(default_factory=time.time)
+
+
+Listener = Callable[[Event], object]
+
+
+class AgentStarted(Event):
+    """An agent's sandbox and tools are ready. A sub-agent was started by its parent's call `call_id`."""
+
+    type: Literal["agent_started"] = "agent_started"
+    model: str
+    tools: tuple[ToolSpec, ...]
+    sandbox: dict[str, str] | None
+    inputs: tuple[Text, ...]
+    call_id: str | None = None
+
+
+class RunStarted(Event):
+    type: Literal["run_started"] = "run_started"
+    task: Text
+    max_turns: int
+
+
+class MessageAdded(Event):
+    """A message joined the conversation, other than a model's reply or a tool's result."""
+
+    type: Literal["message_added"] = "message_added"
+    message: Message
+
+
+class TurnStarted(Event):
+    type: Literal["turn_started"] = "turn_started"
+    turn: int
+
+
+class ModelStarted(Event):
+    type: Literal["model_started"] = "model_started"
+    purpose: Purpose
+
+
+class TextStreamed(Event):
+    """A piece of the reply that is on its way."""
+
+    type: Literal["text_streamed"] = "text_streamed"
+    text: Text
+
+
+class ModelReplied(Event):
+    """Unless it is a summary, the reply's message joins the conversation."""
+
+    type: Literal["model_replied"] = "model_replied"
+    purpose: Purpose
+    reply: Reply
+
+
+class ToolStarted(Event):
+    type: Literal["tool_started"] = "tool_started"
+    call: ToolCall
+
+
+class ToolFinished(Event):
+    """A turn's results join the conversation in the order of its calls, whichever finished first."""
+
+    type: Literal["tool_finished"] = "tool_finished"
+    result: ToolMessage
+    outcome: Outcome
+    duration: float
+
+
+class ContextCompacted(Event):
+    """The conversation is now `messages`. Without a summary, long results were only shortened."""
+
+    type: Literal["context_compacted"] = "context_compacted"
+    messages: tuple[Message, ...]
+    summarised: bool
+
+
+class TurnFinished(Event):
+    type: Literal["turn_finished"] = "turn_finished"
+    turn: int
+
+
+class Notice(Event):
+    """Something that the user should know."""
+
+    type: Literal["notice"] = "notice"
+    text: Text
+
+
+class RunFinished(Event):
+    """`usage` includes the agent's sub-agents."""
+
+    type: Literal["run_finished"] = "run_finished"
+    status: Status
+    answer: Text | None
+    error: Text | None
+    files: tuple[Text, ...]
+    usage: Usage

@@ -1,0 +1,95 @@
+"""A model that says what it is told to."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import anyio
+
+from roundpen.core.client import Reply, Request
+from roundpen.core.errors import ModelError
+from roundpen.core.messages import AssistantMessage, ToolCall
+from roundpen.core.usage import Usage
+
+Line = (
+    str
+    | ToolCall
+    | Sequence[str | ToolCall]
+    | AssistantMessage
+    | Reply
+    | Exception
+    | Callable[[Request], Any]
+)
+
+
+def call(tool: str, /, **arguments: Any) -> ToolCall:
+    """A tool call for a script, such as `call("python", code="1 + 1")`."""
+    return ToolCall(name=tool, arguments=arguments)
+
+
+class ScriptedClient:
+    """An `LLMClient` that plays a script, one line for each turn, and keeps the `requests` that it gets.
+
+    A line is text, a `call(...)`, a list of those, a message, a reply, an exception to raise, or a function
+    (sync or async) from the request to any of these. Each conversation goes through the script by itself, so
+    one client serves many sessions at once. A request with no tools is answered with `summary`, if that is set.
+    """
+
+    def __init__(
+        self,
+        script: Sequence[Line],
+        *,
+        usage: Usage | None = None,
+        delay: float = 0,
+        summary: str | None = None,
+        model_slug: str = "scripted",
+        context_window: int = 128_000,
+        supports_images: bool = True,
+    ) -> None:
+        self.model_slug, self.context_window, self.supports_images = (
+            model_slug,
+            context_window,
+            supports_images,
+        )
+        self.requests: list[Request] = []
+        self._script, self._summary, self._delay = list(script), summary, delay
+        self._usage = usage or Usage(calls=1)
+
+    async def generate(self, request: Request) -> Reply:
+        self.requests.append(request)
+        await anyio.sleep(self._delay)
+        if self._summary is not None and not request.tools:
+            return Reply(message=AssistantMessage(content=self._summary), usage=self._usage)
+        # The place in the script rides on the last reply, which summaries usually leave in the conversation.
+        places = (
+            getattr(message, "provider_data", {}).get("script_line") for message in reversed(request.messages)
+        )
+        place = next((place for place in places if place), 0)
+        if place >= len(self._script):
+            raise ModelError(
+                f"The script has only {len(self._script)} lines, and the agent asked for another."
+            )
+        reply = await self._play(self._script[place], request)
+        if request.on_text and reply.message.content:
+            request.on_text(reply.message.content)
+        data = {**reply.message.provider_data, "script_line": place + 1}
+        return reply.model_copy(update={"message": reply.message.model_copy(update={"provider_data": data})})
+
+    async def _play(self, line: Any, request: Request) -> Reply:
+        if callable(line):
+            line = line(request)
+            line = await line if inspect.isawaitable(line) else line
+        if isinstance(line, Exception):
+            raise line
+        if isinstance(line, Reply):
+            return line
+        if not isinstance(line, AssistantMessage):
+            parts = [line] if isinstance(line, str | ToolCall) else line
+            calls = [
+                ToolCall(**part.model_dump(exclude={"id"})) for part in parts if isinstance(part, ToolCall)
+            ]
+            text = "".join(part for part in parts if isinstance(part, str))
+            line = AssistantMessage(content=text, tool_calls=tuple(calls))
+        return Reply(
+            message=line, usage=self._usage, finish_reason="tool_calls" if line.tool_calls else "stop"
+        )
