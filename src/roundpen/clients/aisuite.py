@@ -9,14 +9,15 @@ from typing import Any, Unpack
 
 from pydantic import BaseModel
 
-from roundpen.clients.base import BaseClient, ClientOptions
+from roundpen.clients.base import BaseClient
 from roundpen.clients.chat_format import Json, StreamedCompletion, read_completion, request_body
+from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
 from roundpen.clients.threaded import in_thread, stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.errors import SetupError, missing_extra
 
-# These hand their settings to an SDK of OpenAI's design. The others ignore `base_url`, or fail on `max_retries`.
+# These hand their settings to an SDK of OpenAI's design. Others ignore `base_url` or refuse `max_retries`.
 _OPENAI_ROUTES = ("openai", "ollama", "lmstudio", "openrouter")
 _CONFIGURABLE = (*_OPENAI_ROUTES, "anthropic", "groq", "cerebras")
 
@@ -36,7 +37,9 @@ class AISuiteClient(BaseClient[Any]):
             raise SetupError(f"{model!r} names no provider. Write PROVIDER:MODEL, such as openai:gpt-5.")
         self._provider, self._model = parts[1].lower(), parts[2]
         if self._endpoint.url and self._provider not in (*_CONFIGURABLE, "azure"):
-            raise SetupError(f"aisuite takes no base URL for {self._provider}. Use ChatCompletionsClient instead.")
+            raise SetupError(
+                f"aisuite takes no base URL for {self._provider}. Use ChatCompletionsClient instead."
+            )
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[Any]:
@@ -58,9 +61,13 @@ class AISuiteClient(BaseClient[Any]):
         if self._provider in _CONFIGURABLE:
             settings |= {"timeout": self._timeout, "max_retries": 0}
         try:
-            provider = ProviderFactory.create_provider(self._provider, {k: v for k, v in settings.items() if v is not None})
+            provider = ProviderFactory.create_provider(
+                self._provider, {k: v for k, v in settings.items() if v is not None}
+            )
         except ImportError as error:
-            raise SetupError(f"aisuite needs the SDK of {self._provider}. Install it. ({error.__context__})") from None
+            raise SetupError(
+                f"aisuite needs the SDK of {self._provider}. Install it. ({error.__context__})"
+            ) from None
         except (ValueError, OSError) as error:
             raise SetupError(f"aisuite cannot use {self._provider}: {error}") from None
         if type(provider).chat_completions_create_stream is Provider.chat_completions_create_stream:
@@ -72,12 +79,16 @@ class AISuiteClient(BaseClient[Any]):
         if self._provider == "openai" and not self._endpoint.url and "max_tokens" in arguments:
             arguments["max_completion_tokens"] = arguments.pop("max_tokens")
         if request.on_text is None:
-            completion = await in_thread(lambda: _plain(link.chat_completions_create(self._model, **arguments)))
+            completion = await in_thread(
+                lambda: _plain(link.chat_completions_create(self._model, **arguments))
+            )
             return read_completion(completion, request, self.model_slug)
         if self._provider in _OPENAI_ROUTES:
             arguments["stream_options"] = {"include_usage": True}
         stream = StreamedCompletion(request.on_text)
-        await stream_in_thread(lambda: map(_plain, link.chat_completions_create_stream(self._model, **arguments)), stream.add)
+        await stream_in_thread(
+            lambda: map(_plain, link.chat_completions_create_stream(self._model, **arguments)), stream.add
+        )
         return read_completion(stream.completion(), request, self.model_slug)
 
     def _find_listing(self) -> Listing | None:

@@ -1,21 +1,21 @@
-"""What every built-in client does the same way: options, connections, retries, text tool calling and cost."""
+"""What every built-in client does the same way: connections, retries, text tool calling and cost."""
 
 import asyncio
 import logging
-import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, TypeVar, Unpack
 
 import anyio
 
 from roundpen.clients.endpoint import Endpoint, clean_url
 from roundpen.clients.failures import RETRY_DELAYS, Failure
+from roundpen.clients.options import ClientOptions, check_options
 from roundpen.clients.prices import Listing, Prices, find_listing
 from roundpen.clients.text_calls import as_text_request, read_text_calls
 from roundpen.clients.thinking import AnswerStream
@@ -29,28 +29,6 @@ SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "ma
 
 logger = logging.getLogger("roundpen")
 Link = TypeVar("Link")
-
-
-class ClientOptions(TypedDict, total=False):
-    """The options of every built-in client. None means the default."""
-
-    base_url: str | None
-    api_key: str | None
-    api_key_env: str | None
-    context_window: int | None
-    tool_calling: Literal["native", "text"] | None
-    stream: bool | None
-    supports_images: bool | None
-    temperature: float | None
-    top_p: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    max_tokens: int | None
-    reasoning_effort: str | None
-    extra_body: Mapping[str, Any] | None
-    timeout: float | None
-    retry_delays: Sequence[float] | None
-    prices: Prices | Mapping[str, float] | None
 
 
 @dataclass
@@ -68,7 +46,7 @@ class BaseClient(ABC, Generic[Link]):
 
     def __init__(self, model: str, **options: Unpack[ClientOptions]) -> None:
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        _check(model, given)
+        check_options(model, given)
         self.model_slug = model.strip()
         self.supports_tools: bool = given.get("tool_calling") != "text"
         self.supports_images: bool = given.get("supports_images", True)
@@ -131,7 +109,7 @@ class BaseClient(ABC, Generic[Link]):
 
     def _adapt(self, failure: Failure, request: Request) -> bool:
         """Stop sending what the server has just refused, and say whether there was any such thing."""
-        if failure.rejects_images and any(getattr(message, "images", ()) for message in request.messages):
+        if failure.rejects_images and _has_images(request):
             self.supports_images = False
             return True
         return False
@@ -172,7 +150,11 @@ class BaseClient(ABC, Generic[Link]):
             except SetupError:
                 raise
             except Exception as error:
-                failure = Failure.of(error)
+                raised = error
+            failure = Failure.of(raised)
+            if failure.rejects_an_image and _has_images(attempt):
+                request = _without_images(request, "the server could not read it")
+                continue
             if adaptations < 4 and not failure.overflow and self._adapt(failure, attempt):
                 adaptations += 1
                 continue
@@ -185,17 +167,21 @@ class BaseClient(ABC, Generic[Link]):
             retries += 1
 
     def _attempt(self, request: Request) -> Request:
-        messages = request.messages if self.supports_images else list(map(_without_images, request.messages))
+        if not self.supports_images:
+            request = _without_images(request, "this model cannot see images")
         streams = self.supports_streaming and (self._always_stream or request.on_text is not None)
         on_text = AnswerStream(_guarded(request.on_text)) if streams else None
-        return replace(request, messages=messages, on_text=on_text)
+        return replace(request, on_text=on_text)
 
     def _who(self) -> str:
         return f"{self.model_slug} at {self._endpoint.public_url}" if self._endpoint.url else self.model_slug
 
     def _secrets(self) -> list[str]:
-        """The key, and any that an SDK may have read by itself. A placeholder such as "x" is in every word."""
-        keys = [self._endpoint.key or "", *(key for name, key in os.environ.items() if name.endswith("_API_KEY"))]
+        """The key, and any that an SDK may have read by itself, but no placeholder such as "none"."""
+        keys = [
+            self._endpoint.key or "",
+            *(key for name, key in os.environ.items() if name.endswith("_API_KEY")),
+        ]
         return [key.strip() for key in keys if len(key.strip()) > 6]
 
     def _priced(self, usage: Usage) -> Usage:
@@ -224,41 +210,15 @@ def _guarded(on_text: Callable[[str], None] | None) -> Callable[[str], None]:
     return call
 
 
-def _without_images(message: Message) -> Message:
-    if not isinstance(message, UserMessage | ToolMessage) or not message.images:
-        return message
-    content = f"{message.content}\n[An image is left out here: this model cannot see images.]"
-    return message.model_copy(update={"content": content, "images": ()})
+def _has_images(request: Request) -> bool:
+    return any(getattr(message, "images", ()) for message in request.messages)
 
 
-def _check(model: str, options: Mapping[str, Any]) -> None:
-    def number(value: Any, *, least: float = -math.inf) -> bool:
-        return isinstance(value, int | float) and not isinstance(value, bool) and least <= value < math.inf
+def _without_images(request: Request, reason: str) -> Request:
+    def strip(message: Message) -> Message:
+        if not isinstance(message, UserMessage | ToolMessage) or not message.images:
+            return message
+        content = f"{message.content}\n[An image is left out here: {reason}.]"
+        return message.model_copy(update={"content": content, "images": ()})
 
-    def fits(prices: Any) -> bool:
-        return {"input", "output"} <= set(prices) <= {"input", "output", "cached", "cache_write"}
-
-    if not isinstance(model, str) or not model.strip():
-        raise SetupError(f"A client needs the name of a model, such as 'gpt-5'. It got {model!r}.")
-    rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
-        "tool_calling": ("'native' or 'text'", lambda v: v in ("native", "text")),
-        "context_window max_tokens": ("a whole number above 0", lambda v: type(v) is int and v > 0),
-        "temperature top_p frequency_penalty presence_penalty": ("a number", number),
-        "timeout": ("a number of seconds above 0", lambda v: number(v) and v > 0),
-        "retry_delays": (
-            "a list of seconds, such as [1, 2, 4]",
-            lambda v: isinstance(v, list | tuple) and all(number(delay, least=0) for delay in v),
-        ),
-        "prices": (
-            "Prices(input=..., output=...), or a dict of its fields",
-            lambda v: isinstance(v, Prices) or (isinstance(v, Mapping) and fits(v)),
-        ),
-    }
-    for name in options.keys() - ClientOptions.__annotations__:
-        raise SetupError(
-            f"A client has no option {name!r}. It has: {', '.join(ClientOptions.__annotations__)}."
-        )
-    for names, (expected, accepts) in rules.items():
-        for name in options.keys() & names.split():
-            if not accepts(options[name]):
-                raise SetupError(f"{name} must be {expected}. It is {options[name]!r}.")
+    return replace(request, messages=list(map(strip, request.messages)))

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Unpack
 
-from roundpen.clients.base import ClientOptions
 from roundpen.clients.chat_format import Json, StreamedCompletion, cache_points, read_completion, request_body
 from roundpen.clients.failures import Failure
 from roundpen.clients.openai_sdk import OPENAI_URL, OpenAIClient, post
+from roundpen.clients.options import ClientOptions
 from roundpen.core.client import Reply, Request
 
 if TYPE_CHECKING:

@@ -50,7 +50,7 @@ def named_schema(response_format: ResponseFormat) -> Json:
 
 
 def cache_points(messages: list[Json]) -> list[Json]:
-    """Anthropic caches a prompt only up to a mark: one for the tools and system prompt, one for the history."""
+    """Anthropic caches a prompt only up to a mark: one for the system prompt, and one for the history."""
     system = [message for message in messages[:-1][:1] if message["role"] == "system"]
     return [message for message in (*system, *messages[-1:]) if message["content"]]
 

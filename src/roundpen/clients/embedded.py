@@ -14,9 +14,9 @@ from typing import IO, TYPE_CHECKING, Any, Unpack
 import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from roundpen.clients.base import ClientOptions
 from roundpen.clients.chat_completions import ChatCompletionsClient
 from roundpen.clients.endpoint import Endpoint
+from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Prices
 from roundpen.clients.threaded import in_thread
 from roundpen.core.errors import SetupError, describe, missing_extra
@@ -37,12 +37,15 @@ class EmbeddedClient(ChatCompletionsClient):
     def __init__(self, model: str, **options: Unpack[ClientOptions]) -> None:
         if options.get("base_url"):
             raise SetupError("A gguf/ model starts a server of its own. Leave out the base URL.")
-        options["base_url"] = "http://127.0.0.1"  # the port is known once the server runs
+        options["base_url"] = "http://127.0.0.1"  # so that no key is asked for
         super().__init__(model, **options)
+        self._endpoint = Endpoint(url=None)  # each start of the server makes its own
         if find_spec("xllamacpp") is None:
             raise missing_extra("A gguf/ model", "local")
         path = Path(self.model_slug).expanduser()
-        self._path = None if _ON_HUB.fullmatch(self.model_slug) and not path.exists() else _checked(path.absolute())
+        self._path = (
+            None if _ON_HUB.fullmatch(self.model_slug) and not path.exists() else _checked(path.absolute())
+        )
         self._wanted_window = self._window = self._window or EMBEDDED_CONTEXT_WINDOW
         self._chooses_tool_calling = options.get("tool_calling") is None
         self._prices = self._prices or Prices(input=0, output=0)
@@ -115,5 +118,7 @@ async def _serving(path: Path, context_window: int) -> AsyncIterator[Endpoint]:
 
 def _cause(log: IO[bytes]) -> str:
     log.seek(0)
-    lines = log.read().decode(errors="replace").splitlines() or ["it ended without a word. Is there enough memory?"]
+    lines = log.read().decode(errors="replace").splitlines() or [
+        "it ended without a word. Is there enough memory?"
+    ]
     return printable(next((line for line in lines if "error" in line.lower()), lines[-1]).strip())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from roundpen.clients.text_calls import recover_calls
+from roundpen.clients.text_calls import fenced_blocks, recover_calls
 from roundpen.clients.thinking import split_thinking
 from roundpen.core.client import Reply, ToolSpec
 from roundpen.core.errors import RoundpenError, SetupError
@@ -17,7 +17,6 @@ from roundpen.core.messages import AssistantMessage, ToolCall
 Source = Reply | AssistantMessage | str
 Model = TypeVar("Model", bound=BaseModel)
 
-_FENCED = re.compile(r"^[ \t]*```(?:json)?[ \t\r]*\n(.*?)\n[ \t]*```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*(?:[-\d"\[\]{]|true|false|null)')
 _THINKING = re.compile(r"^[ \t]*<(think|thinking)>(.*?)(?:</\1>|\Z)\s*", re.DOTALL | re.MULTILINE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -25,7 +24,7 @@ _FIELD_TYPES = ("str", "int", "float", "bool", "json")
 
 
 class ExtractionError(RoundpenError, ValueError):
-    """A reply does not hold what was asked for. The message says what did not match, in words for the model."""
+    """A reply does not hold what was asked for. The message says what did not match."""
 
 
 class Thinking(NamedTuple):
@@ -34,7 +33,7 @@ class Thinking(NamedTuple):
 
 
 def extract_thinking(source: Source) -> Thinking:
-    """The thinking, from the reasoning field or blocks and from `<think>` or `<thinking>` tags, and the answer."""
+    """The thinking, from the reasoning field and from `<think>` or `<thinking>` tags, and the answer."""
     message = _message(source)
     leading, rest = split_thinking(message.content.removeprefix("\ufeff"))
     thoughts = [message.reasoning, leading, *(found[2].strip() for found in _THINKING.finditer(rest))]
@@ -72,23 +71,32 @@ def extract_tool_calls(source: Source, tools: Sequence[ToolSpec] = ()) -> tuple[
     names = [tool.name for tool in tools]
     for call in calls:
         if call.malformed is not None:
-            raise ExtractionError(f"The arguments of {call.name} are not a JSON object: {call.malformed[:200]!r}")
+            raise ExtractionError(
+                f"The arguments of {call.name} are not a JSON object: {call.malformed[:200]!r}"
+            )
         if names and call.name not in names:
             raise ExtractionError(f"There is no tool {call.name!r}. The tools are: {', '.join(names)}.")
     return calls
 
 
 def extract_fields(
-    source: Source, patterns: Mapping[str, str | re.Pattern[str]], *, types: Mapping[str, type | str] | None = None
+    source: Source,
+    patterns: Mapping[str, str | re.Pattern[str]],
+    *,
+    types: Mapping[str, type | str] | None = None,
 ) -> dict[str, Any]:
-    """For each name, what its pattern first matches: the group of that name, the first group, or the whole match.
+    """What each pattern first matches: the group of the field's name, the first group, or the whole match.
 
     `types` gives a field the type str (the default), int, float, bool or "json".
     """
-    kinds = dict.fromkeys(patterns, "str") | {k: getattr(t, "__name__", str(t)) for k, t in (types or {}).items()}
+    kinds = dict.fromkeys(patterns, "str") | {
+        k: getattr(t, "__name__", str(t)) for k, t in (types or {}).items()
+    }
     for name, kind in kinds.items():
         if name not in patterns or kind not in _FIELD_TYPES:
-            raise SetupError(f"The field {name!r} needs a pattern, and one of the types {', '.join(_FIELD_TYPES)}.")
+            raise SetupError(
+                f"The field {name!r} needs a pattern, and one of the types {', '.join(_FIELD_TYPES)}."
+            )
     text, fields, problems = extract_thinking(source).answer.replace("\r\n", "\n"), {}, []
     for name, pattern in patterns.items():
         compiled = re.compile(pattern, re.MULTILINE) if isinstance(pattern, str) else pattern
@@ -138,7 +146,8 @@ def _json_candidates(text: str) -> list[str]:
     try:
         _loads(text)
     except (ValueError, RecursionError):
-        return _FENCED.findall(text) or sorted(_bracketed(text), key=len, reverse=True)
+        fenced = [block.body for block in fenced_blocks(text) if block.label in ("json", "")]
+        return fenced + sorted(_bracketed(text), key=len)[-1:]
     return [text]
 
 
@@ -171,7 +180,9 @@ def _validated(text: str, schema: type[BaseModel] | Mapping[str, Any] | None) ->
         except ValidationError as error:
             faults = [(fault["loc"], fault["msg"]) for fault in error.errors()]
     if faults:
-        listed = "; ".join(f"{'.'.join(map(str, path)) or 'the value'}: {why[:200]}" for path, why in faults[:10])
+        listed = "; ".join(
+            f"{'.'.join(map(str, path)) or 'the value'}: {why[:200]}" for path, why in faults[:10]
+        )
         raise ExtractionError(f"The JSON in the reply does not fit the schema. {listed}")
     return value
 
@@ -185,6 +196,8 @@ def _schema_faults(value: Any, schema: Mapping[str, Any]) -> list[tuple[Sequence
     try:
         validator.check_schema(schema)
         # An empty registry, or a `$ref` would be fetched from the network.
-        return [(f.absolute_path, f.message) for f in validator(schema, registry=Registry()).iter_errors(value)]
+        return [
+            (f.absolute_path, f.message) for f in validator(schema, registry=Registry()).iter_errors(value)
+        ]
     except (SchemaError, Unresolvable) as error:
         raise SetupError(f"The JSON schema is not valid: {str(error).splitlines()[0]}") from None

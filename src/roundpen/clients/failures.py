@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,9 @@ _NO_CREDIT = re.compile(
 _REFUSAL = r"(?:not |n't |un|only )support|not allowed|not a multimodal|no endpoints|unknown variant"
 _NO_IMAGES = re.compile(
     rf"(?=.*(?:image|vision|multi-?modal))(?=.*(?:{_REFUSAL}))", re.IGNORECASE | re.DOTALL
+)
+_BAD_IMAGE = re.compile(
+    r"(?:an unsupported|invalid|process|load|decode) image|image\S* exceed", re.IGNORECASE
 )
 _NO_TOOLS = re.compile(r"support tool|--jinja|--enable-auto-tool-choice|tools? (?:\w+ ){1,2}not supported")
 # By name, since each SDK brings its own HTTP library.
@@ -72,6 +76,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """Call this after the `except` block, where `sys.exception()` is what the caller was handling."""
         chain = list(_causes(error))
         lost = next((e for e in chain if _NETWORK_ERRORS & {t.__name__ for t in type(e).__mro__}), None)
         # A wrapper's status may be made up, so the innermost one counts.
@@ -92,7 +97,12 @@ class Failure:
 
     @property
     def rejects_images(self) -> bool:
-        return _NO_IMAGES.match(self.details) is not None
+        return _NO_IMAGES.match(self.details) is not None and not self.rejects_an_image
+
+    @property
+    def rejects_an_image(self) -> bool:
+        """The model can see, but one picture is damaged or too large."""
+        return _BAD_IMAGE.search(self.details) is not None
 
     @property
     def transient(self) -> bool:
@@ -140,7 +150,7 @@ class Failure:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     """An error and those that it wraps, but not one that the caller happened to be handling."""
     for _ in range(10):
-        if error is None or isinstance(error, ModelError):
+        if error is None or error is sys.exception():
             return
         yield error
         error = error.__cause__ or error.__context__

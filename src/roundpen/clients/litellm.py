@@ -1,17 +1,20 @@
 """Any provider that LiteLLM knows.
 
-Its blocking API is called in a thread. The async one keeps a logging task and HTTP sessions that belong to the
-first event loop to use them, and spends most of a second in that loop on its first call.
+Its blocking API is called in a thread. The async one keeps a logging task and HTTP sessions that belong to
+the first event loop to use them, and spends most of a second in that loop on its first call.
 """
 
 import os
+import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
-from roundpen.clients.base import BaseClient, ClientOptions
+from roundpen.clients.base import BaseClient
 from roundpen.clients.chat_format import Json, cache_points, read_completion, request_body
+from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
 from roundpen.clients.threaded import in_thread, stream_in_thread
 from roundpen.core.client import Reply, Request
@@ -29,7 +32,12 @@ _QUIET_IMPORT = (
 )
 
 
-class LiteLLMClient(BaseClient[Any]):
+class _Link(NamedTuple):
+    sdk: Any
+    http: Any
+
+
+class LiteLLMClient(BaseClient[_Link]):
     """A model by its LiteLLM name, such as "anthropic/claude-sonnet-4-5".
 
     LiteLLM reads the provider's usual variable for a key, unless there is a `base_url`.
@@ -41,29 +49,40 @@ class LiteLLMClient(BaseClient[Any]):
             raise missing_extra(f"The model {self.model_slug}", "litellm")
 
     @asynccontextmanager
-    async def _open(self) -> AsyncIterator[Any]:
-        yield await in_thread(self._load)
-
-    def _load(self) -> Any:
-        for name, value in _QUIET_IMPORT:
-            os.environ.setdefault(name, value)
-        import litellm
-
-        sdk: Any = litellm
-        sdk.suppress_debug_info = sdk.disable_hf_tokenizer_download = True
+    async def _open(self) -> AsyncIterator[_Link]:
+        link = await in_thread(self._load)
         try:
-            sdk.get_llm_provider(self.model_slug)
+            yield link
+        finally:
+            if link.http is not None:
+                link.http.close()
+
+    def _load(self) -> _Link:
+        sdk = _import_litellm()
+        try:
+            provider = sdk.get_llm_provider(self.model_slug)[1]
         except sdk.BadRequestError:
-            raise SetupError(f"LiteLLM knows no provider for {self.model_slug!r}. Write PROVIDER/MODEL.") from None
+            raise SetupError(
+                f"LiteLLM knows no provider for {self.model_slug!r}. Write PROVIDER/MODEL."
+            ) from None
         if not (self._endpoint.url or self._endpoint.key):
             missing = sdk.validate_environment(self.model_slug)["missing_keys"]
             if missing and all(name.endswith("_API_KEY") for name in missing):
                 raise SetupError(f"{self.model_slug} needs an API key. Set {' or '.join(missing)}.")
-        return sdk
+        return _Link(sdk, self._http_client(sdk, provider))
 
-    async def _call(self, link: Any, request: Request) -> Reply:
+    def _http_client(self, sdk: Any, provider: str) -> Any:
+        """One that we can close, where its kind is known. Other routes use LiteLLM's lasting pool."""
+        if provider == "openai":
+            import openai
+
+            url = self._endpoint.url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
+            return openai.OpenAI(base_url=url, api_key=self._endpoint.key_for_sdk, max_retries=0)
+        return sdk.HTTPHandler() if provider in ("anthropic", "gemini", "vertex_ai", "bedrock") else None
+
+    async def _call(self, link: _Link, request: Request) -> Reply:
         def complete(**more: Any) -> Any:
-            return link.completion(**self._arguments(request), **more)
+            return link.sdk.completion(client=link.http, **self._arguments(request), **more)
 
         if (on_text := request.on_text) is None:
             completion = await in_thread(complete)
@@ -75,8 +94,10 @@ class LiteLLMClient(BaseClient[Any]):
                 if chunk.choices and (piece := chunk.choices[0].delta.content):
                     on_text(well_formed(piece))
 
-            await stream_in_thread(lambda: complete(stream=True, stream_options={"include_usage": True}), on_chunk)
-            completion = await in_thread(lambda: link.stream_chunk_builder(chunks))
+            await stream_in_thread(
+                lambda: complete(stream=True, stream_options={"include_usage": True}), on_chunk
+            )
+            completion = await in_thread(lambda: link.sdk.stream_chunk_builder(chunks))
         return read_completion(completion and completion.model_dump(warnings=False), request, self.model_slug)
 
     def _arguments(self, request: Request) -> Json:
@@ -98,3 +119,14 @@ class LiteLLMClient(BaseClient[Any]):
     def _find_listing(self) -> Listing | None:
         provider, _, model = self.model_slug.partition("/")
         return find_listing(model or provider, provider=provider if model else None, url=self._endpoint.url)
+
+
+def _import_litellm() -> Any:
+    for name, value in _QUIET_IMPORT:
+        os.environ.setdefault(name, value)
+    # Pydantic warns about LiteLLM's own code in the middle of a stream.
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"litellm\.")
+    warnings.filterwarnings("ignore", "Items? .* on TypedDict class 'ChatCompletion")
+    sdk: Any = import_module("litellm")
+    sdk.suppress_debug_info = sdk.disable_hf_tokenizer_download = True
+    return sdk

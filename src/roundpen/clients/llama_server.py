@@ -1,14 +1,13 @@
 """A program that serves one GGUF file on loopback, for as long as the process that started it wants.
 
-It reads its settings as a line of JSON, and prints the server's address. More input, the end of its input or the
-death of its parent stops it. The server runs in a child, because no thread can act while a model loads.
+It reads its settings as a line of JSON, and prints the server's address. More input, the end of its input
+or the death of its parent stops it. The server runs in a child, which can be killed even while a model loads.
 """
 
 import json
 import os
 import select
 import signal
-import sys
 
 
 def serve(path: str, context_window: int, key: str) -> None:
@@ -29,7 +28,8 @@ def serve(path: str, context_window: int, key: str) -> None:
 
 def main() -> None:
     parent = os.getppid()
-    settings = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[attr-defined]
+    with open(0, "rb", buffering=0, closefd=False) as stdin:  # a buffer could swallow the order to stop
+        settings = json.loads(stdin.readline())
     if (server := os.fork()) == 0:
         serve(**settings)
     os.close(1)  # so that the parent sees the end of the output if the server dies

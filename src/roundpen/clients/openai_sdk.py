@@ -10,10 +10,11 @@ from urllib.parse import parse_qsl, urlsplit
 
 import anyio
 
-from roundpen.clients.base import BaseClient, ClientOptions
+from roundpen.clients.base import BaseClient
 from roundpen.clients.chat_format import Json
 from roundpen.clients.endpoint import Endpoint, clean_url
 from roundpen.clients.failures import Failure
+from roundpen.clients.options import ClientOptions
 from roundpen.core.client import Request
 from roundpen.core.errors import SetupError
 

@@ -1,10 +1,17 @@
-"""OpenAI's Responses API. Nothing is stored at the server: the history goes with each call, reasoning included."""
+"""OpenAI's Responses API. The server stores nothing: each call carries the history and its reasoning."""
 
 import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from roundpen.clients.chat_format import Json, kept_for, lift_images, named_schema, read_usage, with_unique_ids
+from roundpen.clients.chat_format import (
+    Json,
+    kept_for,
+    lift_images,
+    named_schema,
+    read_usage,
+    with_unique_ids,
+)
 from roundpen.clients.failures import ServerError
 from roundpen.clients.openai_sdk import OpenAIClient, post
 from roundpen.clients.thinking import split_thinking
@@ -17,13 +24,15 @@ if TYPE_CHECKING:
 
 
 class ResponsesClient(OpenAIClient):
-    """A model behind the Responses API, at OpenAI or at `base_url`. Keys work as for `ChatCompletionsClient`."""
+    """A model behind the Responses API. Keys and `base_url` work as for `ChatCompletionsClient`."""
 
     async def _call(self, link: "AsyncOpenAI", request: Request) -> Reply:
         items: list[Json] = []
         final: Json = {}
 
         def on_event(event: Json | None) -> None:
+            if event is None:
+                return
             match event:
                 case {"type": "response.output_text.delta", "delta": piece} if request.on_text:
                     request.on_text(well_formed(piece))
@@ -55,7 +64,9 @@ class ResponsesClient(OpenAIClient):
         if request.response_format == "json":
             body["text"] = {"format": {"type": "json_object"}}
         elif request.response_format is not None:
-            body["text"] = {"format": {"type": "json_schema", **named_schema(request.response_format), "strict": False}}
+            body["text"] = {
+                "format": {"type": "json_schema", **named_schema(request.response_format), "strict": False}
+            }
         if request.on_text:
             body["stream"] = True
         return body | self._extra_body
@@ -74,7 +85,7 @@ def _write(message: Message, origin: str) -> Iterator[Json]:
 
 
 def _write_assistant(message: AssistantMessage, items: list[Json]) -> Iterator[Json]:
-    """The items as they came, unless the message has been edited since. A call's id and arguments are ours."""
+    """The items as they came, unless the message was edited since. A call's id and arguments are ours."""
     calls = [
         {
             "type": "function_call",
@@ -102,7 +113,11 @@ def _read(response: Any, history: Sequence[Message], origin: str) -> Reply:
         for item in _of_type(items, "function_call")
     ]
     tagged, content = split_thinking(_text(items))
-    thoughts = [p.get("text", "") for i in _of_type(items, "reasoning") for p in i.get("summary") or i.get("content") or ()]
+    thoughts = [
+        p.get("text", "")
+        for i in _of_type(items, "reasoning")
+        for p in i.get("summary") or i.get("content") or ()
+    ]
     while items and items[-1].get("type") == "reasoning":  # refused as input without the item that it led to
         items.pop()
     message = AssistantMessage(

@@ -23,8 +23,11 @@ _CODE_TOOLS = {
 }
 _FILE_TOOLS = ("read_file", "write_file", "edit_file", "view_image")  # code does all that these do
 
-_OPENING_FENCE = re.compile(r"^([ \t]*)(`{3,})[ \t]*([^\s`]*)[^\n`]*$", re.MULTILINE)
-_TAG = re.compile(r"^[ \t]*(?:<tool_call>|<function=|\[TOOL_CALLS\])|<tool_call>(?=\n)", re.MULTILINE)
+_OPENING_FENCE = re.compile(r"(?:^([ \t]*)|(?<=[.:] ))(`{3,}+)[ \t]*+([^\s`]*+)[^\n`]*$", re.MULTILINE)
+_TAG = re.compile(
+    r"^[ \t]*(?:<tool_call>|<function=|\[TOOL_CALLS\])|<tool_call>(?=\n)|(?:(?<=[.!])|(?<=[.!] ))<tool_call>",
+    re.MULTILINE,
+)
 _TAGGED = re.compile(
     r"\s*(?:<tool_call>(.*?)(?:</tool_call>|\Z)|(<function=.*?(?:</function>|\Z))|\[TOOL_CALLS\](.*))",
     re.DOTALL,
@@ -62,7 +65,9 @@ def read_text_calls(message: AssistantMessage, tools: Sequence[ToolSpec]) -> Ass
     if message.tool_calls:
         return message
     offered = {tool.name: tool for tool in tools}
-    found = [(block, calls) for block in _blocks(message.content) if (calls := _block_calls(block, offered))]
+    found = [
+        (block, calls) for block in fenced_blocks(message.content) if (calls := _block_calls(block, offered))
+    ]
     if not found:
         return recover_calls(message, tools)
     return _with_calls(message, found[0][0].start, [call for _, calls in found for call in calls])
@@ -71,14 +76,14 @@ def read_text_calls(message: AssistantMessage, tools: Sequence[ToolSpec]) -> Ass
 def recover_calls(message: AssistantMessage, tools: Sequence[ToolSpec]) -> AssistantMessage:
     """Find the calls that a model wrote as text: in `<tool_call>` or `<function=...>` tags, or as bare JSON.
 
-    Tags count when they start a line outside a code block and nothing but calls follows. JSON counts when
-    it is the whole reply and names an offered tool. Anything else is prose about a call, and is left alone.
+    Tags count when they start a line or a sentence outside a code block, and nothing but calls follows. JSON
+    counts when it is the whole reply and names an offered tool. Anything else is prose, and is left alone.
     """
     if message.tool_calls or not tools:
         return message
     offered = {tool.name: tool for tool in tools}
     text = message.content.rstrip()
-    blocks = list(_blocks(text))
+    blocks = list(fenced_blocks(text))
     for tag in _TAG.finditer(text):
         if not any(block.start <= tag.start() < block.end for block in blocks):
             return _with_calls(message, tag.start(), _tagged_calls(text, tag.start(), offered))
@@ -159,7 +164,7 @@ def _as_block(call: ToolCall) -> str:
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     start: int
     end: int
     label: str
@@ -167,10 +172,10 @@ class _Block:
     closed: bool
 
 
-def _blocks(text: str) -> Iterator[_Block]:
+def fenced_blocks(text: str) -> Iterator[Block]:
     position = 0
     while opening := _OPENING_FENCE.search(text, position):
-        indent, fence, label = opening.groups()
+        indent, fence, label = opening.groups("")
         closer = re.compile(
             rf"^[ \t]{{0,{len(indent) + 3}}}{fence}`*[ \t\r]*$|(?<!`){fence}\s*\Z", re.MULTILINE
         )
@@ -178,10 +183,10 @@ def _blocks(text: str) -> Iterator[_Block]:
         body = text[opening.end() + 1 : closing.start() if closing else None]
         body = re.sub(f"(?m)^{indent}", "", body.replace("\r\n", "\n")).removesuffix("\n")
         position = closing.end() if closing else len(text)
-        yield _Block(opening.start(), position, label.lower(), body, closed=closing is not None)
+        yield Block(opening.start(), position, label.lower(), body, closed=closing is not None)
 
 
-def _block_calls(block: _Block, offered: Mapping[str, ToolSpec]) -> list[ToolCall]:
+def _block_calls(block: Block, offered: Mapping[str, ToolSpec]) -> list[ToolCall]:
     for name, (parameter, labels) in _CODE_TOOLS.items():
         if block.label in labels and name in offered and _takes_block(offered[name]):
             if not block.closed:

@@ -9,12 +9,12 @@ T = TypeVar("T")
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """A cancelled call is left to end by itself. A call may take minutes, so it takes no slot of the shared pool."""
+    """A call may take minutes, so it holds no slot of the shared pool. A cancelled one is left to end."""
     return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
 
 
 async def stream_in_thread(start: Callable[[], Iterable[T]], on_chunk: Callable[[T], None]) -> None:
-    """Read a stream in a thread, and call `on_chunk` in the event loop. A cancellation ends it at the next chunk."""
+    """Read a stream in a thread and call `on_chunk` in the event loop. Cancelled, it stops at the next chunk."""
     wanted = True
 
     def deliver(chunk: T) -> None:

@@ -1,0 +1,63 @@
+"""The options that every built-in client takes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from roundpen.clients.prices import Prices
+from roundpen.core.errors import SetupError
+
+
+class ClientOptions(TypedDict, total=False):
+    """None means the default."""
+
+    base_url: str | None
+    api_key: str | None
+    api_key_env: str | None
+    context_window: int | None
+    tool_calling: Literal["native", "text"] | None
+    stream: bool | None
+    supports_images: bool | None
+    temperature: float | None
+    top_p: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    max_tokens: int | None
+    reasoning_effort: str | None
+    extra_body: Mapping[str, Any] | None
+    timeout: float | None
+    retry_delays: Sequence[float] | None
+    prices: Prices | Mapping[str, float] | None
+
+
+def check_options(model: str, options: Mapping[str, Any]) -> None:
+    def number(value: Any, *, least: float = -math.inf) -> bool:
+        return isinstance(value, int | float) and not isinstance(value, bool) and least <= value < math.inf
+
+    def fits(prices: Any) -> bool:
+        return {"input", "output"} <= set(prices) <= {"input", "output", "cached", "cache_write"}
+
+    if not isinstance(model, str) or not model.strip():
+        raise SetupError(f"A client needs the name of a model, such as 'gpt-5'. It got {model!r}.")
+    rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
+        "tool_calling": ("'native' or 'text'", lambda v: v in ("native", "text")),
+        "context_window max_tokens": ("a whole number above 0", lambda v: type(v) is int and v > 0),
+        "temperature top_p frequency_penalty presence_penalty": ("a number", number),
+        "timeout": ("a number of seconds above 0", lambda v: number(v) and v > 0),
+        "retry_delays": (
+            "a list of seconds, such as [1, 2, 4]",
+            lambda v: isinstance(v, list | tuple) and all(number(delay, least=0) for delay in v),
+        ),
+        "prices": (
+            "Prices(input=..., output=...), or a dict of its fields",
+            lambda v: isinstance(v, Prices) or (isinstance(v, Mapping) and fits(v)),
+        ),
+    }
+    for name in options.keys() - ClientOptions.__annotations__:
+        raise SetupError(
+            f"A client has no option {name!r}. It has: {', '.join(ClientOptions.__annotations__)}."
+        )
+    for names, (expected, accepts) in rules.items():
+        for name in options.keys() & names.split():
+            if not accepts(options[name]):
+                raise SetupError(f"{name} must be {expected}. It is {options[name]!r}.")

@@ -1,0 +1,99 @@
+import time
+from email.utils import formatdate
+
+import pytest
+
+from roundpen import ContextOverflowError, ModelError, Request, UserMessage
+from roundpen.clients.failures import Failure, ServerError
+from tests.support.model_server import Fail, ModelServer
+
+
+async def failure_of(answer):
+    with ModelServer(default=answer) as server, pytest.raises(ModelError) as caught:
+        await server.client().generate(Request([UserMessage(content="Hello")]))
+    return caught.value, len(server.requests)
+
+
+@pytest.mark.parametrize(
+    ("message", "window", "prompt"),
+    [
+        (
+            "maximum context length is 8192 tokens. However, your messages resulted in 9000 tokens.",
+            8192,
+            9000,
+        ),
+        (
+            "maximum context length is 4096 tokens. However, you requested 5000 tokens "
+            "(4000 in the messages, 1000 in the completion).",
+            4096,
+            4000,
+        ),
+        (
+            "maximum context length is 4096 tokens. However, your request has 5000 input tokens.",
+            4096,
+            5000,
+        ),
+        ("prompt is too long: 210,000 tokens > 200,000 maximum", 200_000, 210_000),
+        ("input length and `max_tokens` exceed context limit: 190000 + 20000 > 200000", 200_000, 190_000),
+        (
+            "The input token count (1200000) exceeds the maximum number of tokens allowed (1048576).",
+            1_048_576,
+            1_200_000,
+        ),
+        ("Your input exceeds the context window of this model.", None, None),
+        ("Context size has been exceeded.", None, None),
+    ],
+)
+def test_overflow_is_recognised_by_its_words(message, window, prompt):
+    error = Failure.of(ServerError({"message": message, "code": 400})).as_error("m", attempts=1, secrets=[])
+    assert isinstance(error, ContextOverflowError)
+    assert (error.context_window, error.prompt_tokens) == (window, prompt)
+
+
+@pytest.mark.parametrize(
+    ("answer", "figures"),
+    [
+        (Fail.overflow(4096, 5000), (4096, 5000)),
+        (Fail(400, "No.", code="context_length_exceeded"), (None, None)),
+        (Fail(500, "Context size has been exceeded."), (None, None)),
+    ],
+)
+async def test_overflow_is_recognised_by_its_code_and_not_retried(answer, figures):
+    error, requests = await failure_of(answer)
+    assert (error.context_window, error.prompt_tokens, requests) == (*figures, 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"), [(408, 3), (409, 3), (500, 3), (529, 3), (402, 1), (422, 1), (501, 1)]
+)
+async def test_only_transient_statuses_are_retried(status, expected):
+    error, requests = await failure_of(Fail(status))
+    assert (type(error), requests) == (ModelError, expected)
+
+
+async def test_a_wait_too_long_to_sit_out_is_reported():
+    later = formatdate(time.time() + 3000, usegmt=True)
+    error, requests = await failure_of(Fail(429, headers={"Retry-After": later}))
+    assert requests == 1
+    assert "asks for a wait of" in str(error)
+
+
+async def test_a_model_without_tools_is_pointed_to_text_calls():
+    error, _ = await failure_of(Fail(400, "gemma:2b does not support tools"))
+    assert "--tool-calling text" in str(error)
+
+
+async def test_an_error_that_the_caller_is_handling_does_not_count():
+    try:
+        raise ConnectionError("maximum context length is 10")
+    except ConnectionError:
+        error, requests = await failure_of(Fail(400, "Bad"))
+    assert (type(error), requests) == (ModelError, 1)
+
+
+def test_delays_have_jitter_and_run_out():
+    failure = Failure.of(ConnectionError())
+    delays = {failure.delay([1, 4], 1) for _ in range(20)}
+    assert len(delays) > 1
+    assert all(3 <= delay <= 5 for delay in delays)
+    assert failure.delay([1, 4], 2) is None

@@ -1,0 +1,32 @@
+import pytest
+
+from roundpen import LiteLLMClient, Request, SetupError, SystemMessage, ToolMessage, ToolSpec, UserMessage
+from tests.support.anthropic_server import AnthropicServer
+from tests.support.model_server import Say, call, usage
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_anthropic_prompts_are_cached(stream):
+    billed = usage(130, 5, prompt_tokens_details={"cached_tokens": 100, "cache_write_tokens": 20})
+    tools = [ToolSpec(name="f", description="", parameters={"type": "object", "properties": {}})]
+    history = [SystemMessage(content="Rules"), UserMessage(content="Go")]
+    with AnthropicServer([call("f"), Say("Done", usage=billed)]) as server:
+        client = LiteLLMClient("anthropic/claude-haiku-4-5", base_url=server.origin, stream=stream)
+        message = (await client.generate(Request(history, tools=tools))).message
+        history += [message, ToolMessage(call_id=message.tool_calls[0].id, name="f", content="ok")]
+        used = (await client.generate(Request(history, tools=tools))).usage
+    body = server.requests[1]
+    marked = [body["system"][-1], *(message["content"][-1] for message in body["messages"])]
+    assert ["cache_control" in block for block in marked] == [True, False, False, True]
+    assert (used.input_tokens, used.cached_tokens, used.cache_write_tokens) == (130, 100, 20)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("anthropic/claude-haiku-4-5", "Set ANTHROPIC_API_KEY"), ("nobody/m", "knows no provider")],
+)
+async def test_a_fault_of_set_up_shows_on_connecting(model, message, capsys):
+    with pytest.raises(SetupError, match=message):
+        async with LiteLLMClient(model).connected():
+            pass
+    assert capsys.readouterr() == ("", "")
