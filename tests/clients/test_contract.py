@@ -298,7 +298,8 @@ async def test_a_history_with_calls_can_be_sent_without_tools(route, server):
 
 async def test_the_client_drives_a_whole_sandboxed_run(route, server, tmp_path):
     (tmp_path / "numbers.txt").write_text("19 23")
-    code = "total = sum(map(int, open('numbers.txt').read().split()))\nprint(total, file=open('sum.txt', 'w'))\ntotal * 1001"
+    code = "total = sum(map(int, open('numbers.txt').read().split()))\n"
+    code += "print(total, file=open('sum.txt', 'w'))\ntotal * 1001"
     server.script += [
         Say(calls=[call("python", code=code)], extra=route.reasoning),
         call("finish", answer="Summed.", paths=["sum.txt"]),

@@ -76,6 +76,7 @@ def test_prose_and_data_are_left_alone(text):
         '<tool_call>{"name": "shell", "arguments": {command: pwd}}</tool_call>',
         '{"name": "shell", "arguments": {"command": "rm -r a',
         "<function=shell><parameter=command>rm -r a",
+        "<function=shell><parameter=command>ls<parameter=timeout>5</parameter></function>",
     ],
 )
 def test_a_broken_attempt_is_malformed(text):

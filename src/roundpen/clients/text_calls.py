@@ -33,7 +33,9 @@ _TAGGED = re.compile(
     re.DOTALL,
 )
 _FUNCTION = re.compile(r"""<function=["']?([\w.-]+)["']?>(.*?)(</function>|\Z)""", re.DOTALL)
-_PARAMETER = re.compile(r"""<parameter=["']?([\w.-]+)["']?>\n?(.*?)\n?</parameter>""", re.DOTALL)
+_PARAMETER = re.compile(
+    r"""<parameter=["']?([\w.-]+)["']?>\n?((?:(?!<parameter=).)*?)\n?</parameter>""", re.DOTALL
+)
 _NAME = re.compile(r'"name"\s*:\s*"([\w.-]+)"')
 _ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:')
 
