@@ -22,6 +22,12 @@ from contextlib import suppress
 CLONE_NEWPID = 0x20000000
 SIOCSIFFLAGS = 0x8914
 
+TEMPLATES = {
+    "base": None,
+    "no-python": "rm /usr/bin/python3",
+    "with-venv": "python3 -m venv --without-pip /opt/venv",
+}
+
 # An overlay gives each sandbox a root of its own. Its upper layer is memory, which goes with the namespace.
 BOOT = """
 set -e
@@ -49,6 +55,7 @@ class Machine:
         self.account = account
         self.processes = {}
         self.attachments = 0
+        self.command_deadlines = []
         self.ended_by = None
         self.renew(request["timeout"])
         namespaces = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child"]
@@ -58,8 +65,8 @@ class Machine:
         )
         with self.holder.stdout as ready:
             self.init = int(ready.readline())
-        if request["templateID"] == "no-python":
-            os.unlink(f"/proc/{self.init}/root{sys.executable}")
+        if build := TEMPLATES[request["templateID"]]:
+            self.spawn({"cmd": "sh", "args": ["-c", build]}, user="root", stdin=False).run()
         start_thread(self.expire)
 
     def renew(self, seconds):

@@ -7,6 +7,7 @@ import base64
 import json
 import os
 import queue
+import random
 import re
 import signal
 import struct
@@ -19,9 +20,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from e2b_machines import Machine, start_thread
+from e2b_machines import TEMPLATES, Machine, start_thread
 
-TEMPLATES = ("base", "no-python")
 TEMPLATE_SIZE = {"cpuCount": 2, "memoryMB": 512}
 
 
@@ -120,7 +120,8 @@ class Handler(BaseHTTPRequestHandler):
         asked = {} if machine.account.ignores_size else machine.request
         size = {name: asked.get(name, default) for name, default in TEMPLATE_SIZE.items()}
         times = dict.fromkeys(["startedAt", "endAt"], time.strftime("%Y-%m-%dT%H:%M:%SZ"))
-        self.reply(200, summary(machine) | size | times | {"diskSizeMB": 1024, "state": "running"})
+        rest = {"diskSizeMB": 1024, "state": "running", "pausedRetentionSeconds": None, "expiresAt": None}
+        self.reply(200, summary(machine) | size | times | rest)
 
     def renew(self, sandbox_id):
         machine = self.running(sandbox_id)
@@ -161,6 +162,7 @@ class Handler(BaseHTTPRequestHandler):
         user = base64.b64decode(basic.split()[1]).decode().rstrip(":") if basic else "user"
         process = self.machine().spawn(request["process"], user=user, stdin=request.get("stdin"))
         if deadline := self.headers["Connect-Timeout-Ms"]:
+            process.machine.command_deadlines.append(int(deadline) / 1000)
             threading.Timer(int(deadline) / 1000, process.child.kill).start()
         events = process.listen()
         start_thread(process.run)
@@ -231,7 +233,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def state(self):
         account = {name: value for name, value in vars(self.account()).items() if name != "lock"}
-        shown = ("id", "request", "ended_by", "attachments")
+        shown = ("id", "request", "ended_by", "attachments", "command_deadlines")
         sandboxes = [{name: getattr(machine, name) for name in shown} for machine in self.machines()]
         self.reply(200, account | {"sandboxes": sandboxes})
 
@@ -283,7 +285,10 @@ class Server(ThreadingHTTPServer):
 if __name__ == "__main__":
     signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
     signal.alarm(60)  # for tests that die before they take hold of the lifeline
-    subprocess.run(["useradd", "--create-home", "--shell", "/bin/bash", "user"], check=True)
+    # Linux counts a user's processes across containers, so the id is one that no other is likely to use.
+    subprocess.run(
+        ["useradd", "--create-home", f"--uid={random.randrange(10_000, 60_000)}", "user"], check=True
+    )
     server = Server(int(sys.argv[1]))
     print("listening", flush=True)
     server.serve_forever()

@@ -28,8 +28,8 @@ async def machine_of(account):
 
 
 @asynccontextmanager
-async def relayed(account, *command, patience=30):
-    async with machine_of(account) as machine, connect_relay(machine, command, patience=patience) as stream:
+async def relayed(account, *command, **options):
+    async with machine_of(account) as machine, connect_relay(machine, command, **options) as stream:
         yield stream
 
 
@@ -127,7 +127,7 @@ async def test_output_dropped_from_a_stream_that_stays_open_is_asked_for_again()
 @docker
 async def test_a_connection_that_falls_silent_is_replaced():
     account = Account(mute_below=0)
-    async with relayed(account, "cat", patience=1.2) as stream:
+    async with relayed(account, "cat", silence=0.3) as stream:
         await echoed(stream, b"first")
         account.configure(mute_below=account.sandboxes()[0]["attachments"])
         assert await echoed(stream, b"second") == b"second"
@@ -137,9 +137,7 @@ async def test_a_connection_that_falls_silent_is_replaced():
 async def test_a_reader_that_waits_holds_the_writer_back():
     async with (
         machine_of(Account()) as machine,
-        connect_relay(
-            machine, ["sh", "-c", "head -c 6000000 /dev/zero; touch /tmp/done"], patience=30
-        ) as stream,
+        connect_relay(machine, ["sh", "-c", "head -c 6000000 /dev/zero; touch /tmp/done"]) as stream,
     ):
         first = await stream.receive()
         await anyio.sleep(0.5)

@@ -19,6 +19,8 @@ from roundpen.sandbox.provider import CodeExecToolProvider
 EVERY_ADDRESS = "0.0.0.0/0"
 HOST_NAME = re.compile(r"(\*\.)?[\w-]+(\.[\w-]+)*", re.ASCII)
 LEASE_MARGIN = 60.0
+# As PID 1 of a namespace, the guest cannot be killed from inside, and the relay is not even seen there.
+AS_PID_1 = 'own="unshare --pid --fork --mount-proc"; $own true 2>/dev/null && exec $own "$@"; exec "$@"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,14 +38,14 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
 
     template: str = "base"
     api_key: str | None = field(default=None, repr=False)
-    user: str = "user"
+    user: str | int = "user"
     lifetime: int = 120
     queue_timeout: float = 600.0
     sdk_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("lifetime", "cpus", "memory_mb"):
+        for name in ("lifetime", "cpus", "memory_mb", "max_processes"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and value >= 1 and value % 1 == 0):
                 raise SetupError(f"On E2B, {name} must be a whole number above 0. It is {value!r}.")
@@ -53,7 +55,8 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
             _check_host(host)
 
     def enforces(self) -> set[str]:
-        return {"network", "allow_list", "memory_mb", "cpus", "max_processes"}
+        is_root = str(self.user).partition(":")[0] in ("root", "0")  # whom the limit on processes exempts
+        return {"network", "allow_list", "memory_mb", "cpus", *(() if is_root else ["max_processes"])}
 
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[Connection]:
@@ -65,17 +68,20 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
 
         async with (
             rent(self._request(), queue_timeout=self.queue_timeout) as machine,
-            connect_relay(machine, self.guest_command(), patience=self.lifetime) as stream,
+            connect_relay(machine, self._command()) as stream,
         ):
             yield Connection(
                 stream,
                 workspace="/workspace",
-                user=self.user,
+                user=str(self.user),
                 lease=self.lifetime + LEASE_MARGIN,
-                watchdog=self.max_processes is not None,
                 explain_loss=stream.explain_loss,
-                details={"template": self.template, "sandbox_id": machine.sandbox_id},
+                details={"backend": "e2b", "template": self.template, "sandbox_id": machine.sandbox_id},
             )
+
+    def _command(self) -> list[str]:
+        limit = ["prlimit", f"--nproc={int(self.max_processes)}"] if self.max_processes else []
+        return ["/bin/sh", "-c", AS_PID_1, "sh", *limit, *self.guest_command()]
 
     def _allowed_hosts(self) -> list[str]:
         return [] if isinstance(self.network, str) else list(self.network or ())

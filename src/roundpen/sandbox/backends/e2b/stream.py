@@ -19,17 +19,21 @@ from roundpen.sandbox.backends.e2b.machine import backoff
 logger = logging.getLogger(__name__)
 
 BATCH = 1 << 20  # input for one request
+SMALLEST_BATCH = 1 << 14
+PATIENCE = 50.0  # with failures that do not stop; the channel would give up soon after, and know less
 SILENCE = 15.0  # without a beat for this long, a connection is taken for dead
+# The ENV lines of a Dockerfile hold while E2B builds a template, and cannot be counted on after that.
+USE_IMAGE_VENV = '[ -d /opt/venv/bin ] && PATH="/opt/venv/bin:$PATH"'
 
 Handle = e2b.AsyncCommandHandle[None]
 
 
 @asynccontextmanager
 async def connect_relay(
-    machine: e2b.AsyncSandbox, command: Sequence[str], *, patience: float
+    machine: e2b.AsyncSandbox, command: Sequence[str], *, patience: float = PATIENCE, silence: float = SILENCE
 ) -> AsyncIterator["RelayStream"]:
-    """Run `command` as root behind the relay. It is lost after `patience` seconds out of reach."""
-    stream = RelayStream(machine, patience)
+    """Run `command` as root behind the relay."""
+    stream = RelayStream(machine, patience, silence)
     await stream.start(command)
     try:
         async with in_background(stream.stay_attached, stream.deliver):
@@ -39,15 +43,23 @@ async def connect_relay(
             await stream.aclose()
 
 
+class Outage:
+    """A run of failures."""
+
+    def __init__(self) -> None:
+        self.began = anyio.current_time()
+        self.pauses = backoff()
+
+
 class RelayStream(ByteStream):
     """Input is acknowledged by the reply to the request that carried it, and output by lines of its own."""
 
     _handle: Handle
 
-    def __init__(self, machine: e2b.AsyncSandbox, patience: float) -> None:
+    def __init__(self, machine: e2b.AsyncSandbox, patience: float, silence: float) -> None:
         self._commands = machine.commands
         self._patience = patience
-        self._silence = min(SILENCE, patience)
+        self._silence = silence
         self._changed = anyio.Event()
         self._decoder = relay.Decoder()
         self._outbox = bytearray()
@@ -56,7 +68,7 @@ class RelayStream(ByteStream):
         self._consumed = 0
         self._acknowledged = 0
         self._missed_output = False
-        self._heard_at = anyio.current_time()
+        self._times_heard = 0
         self._stderr = ""
         self._ended: str | None = None
 
@@ -82,7 +94,7 @@ class RelayStream(ByteStream):
         return data
 
     async def send_eof(self) -> None:
-        self._end("it was closed")  # the guest needs no telling: its machine is about to be killed
+        self._end("It was closed.")  # the guest needs no telling: its machine is about to be killed
 
     async def aclose(self) -> None:
         await self.send_eof()
@@ -95,7 +107,7 @@ class RelayStream(ByteStream):
         source = await anyio.to_thread.run_sync(inspect.getsource, relay)
         try:
             self._handle = await self._commands.run(
-                "exec " + shlex.join(["python3", "-I", "-S", "-c", source, *command]),
+                f"{USE_IMAGE_VENV}; exec " + shlex.join(["python3", "-I", "-S", "-c", source, *command]),
                 shell=["/bin/sh", "-c"],
                 user="root",
                 cwd="/",
@@ -111,11 +123,11 @@ class RelayStream(ByteStream):
 
     async def stay_attached(self) -> None:
         """Follow the relay's output, and attach again whenever it breaks off."""
-        attached, pauses = True, backoff()
+        outage = None
         while self._ended is None:
-            heard_at = self._heard_at
+            times_heard = self._times_heard
             try:
-                if not attached:
+                if outage:
                     await self._attach()
                 await self._follow()
             except e2b.CommandExitException as error:
@@ -124,28 +136,25 @@ class RelayStream(ByteStream):
             except e2b.NotFoundException:
                 self._end(f"{self._stderr.strip()} (the relay is no longer running)")
             except Exception as error:  # the SDK also lets through those of three libraries, and a bare one
-                attached = False
                 await self._handle.disconnect()
-                if self._heard_at > heard_at:
-                    pauses = backoff()
-                self._judge(error, since=self._heard_at)
-                await anyio.sleep(next(pauses))
+                outage = outage if outage and self._times_heard == times_heard else Outage()
+                await self._sit_out(outage, error)
 
     async def deliver(self) -> None:
         """Send all that waits in one request, a request at a time."""
-        failing_since, pauses = None, backoff()
+        outage, size = None, BATCH
         while self._ended is None:
             ack_is_due = self._consumed - self._acknowledged >= relay.WINDOW // 4
             if not (self._outbox or self._missed_output or ack_is_due):
                 await self._changed.wait()
                 continue
             try:
-                await self._send_batch()
-                failing_since, pauses = None, backoff()
+                await self._send_batch(size)
+                outage, size = None, min(2 * size, BATCH)
             except Exception as error:
-                failing_since = failing_since or anyio.current_time()
-                self._judge(error, since=failing_since)
-                await anyio.sleep(next(pauses))
+                # On a slow link, a request of the same size would only time out again.
+                outage, size = outage or Outage(), max(size // 4, SMALLEST_BATCH)
+                await self._sit_out(outage, error)
 
     async def _attach(self) -> None:
         self._decoder = relay.Decoder()
@@ -166,19 +175,19 @@ class RelayStream(ByteStream):
         waiting = asyncio.ensure_future(self._handle.wait())
         try:
             while True:
-                heard_at = self._heard_at
+                times_heard = self._times_heard
                 await asyncio.wait([waiting], timeout=self._silence)
                 if waiting.done():
                     waiting.result()
                     raise e2b.NotFoundException("The relay exited.")
-                if self._heard_at == heard_at:
+                if self._times_heard == times_heard:
                     raise TimeoutError("the sandbox fell silent")
         finally:
             waiting.cancel()
             waiting.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-    async def _send_batch(self) -> None:
-        data, consumed = bytes(self._outbox[:BATCH]), self._consumed
+    async def _send_batch(self, size: int) -> None:
+        data, consumed = bytes(self._outbox[:size]), self._consumed
         missed, self._missed_output = self._missed_output, False
         lines = b"\n"  # ends what a failed request may have left half written
         lines += relay.encode(relay.ACK, consumed)
@@ -200,10 +209,10 @@ class RelayStream(ByteStream):
         return self._consumed + len(self._inbox)
 
     def _hear(self, text: str) -> None:
-        self._heard_at = anyio.current_time()
+        self._times_heard += 1
         for kind, offset, data in self._decoder.feed(text.encode()):
             if kind == relay.DATA and len(self._inbox) > relay.WINDOW:
-                self._end("it sent more than the host had room for")
+                self._end("It sent more than the host had room for.")
             elif kind == relay.DATA:
                 self._inbox += relay.unseen(self._received, offset, data)
             elif offset > self._received:
@@ -215,14 +224,17 @@ class RelayStream(ByteStream):
     def _keep_stderr(self, text: str) -> None:
         self._stderr = (self._stderr + text)[-relay.LAST_WORDS :]
 
-    def _judge(self, error: Exception, *, since: float) -> None:
-        """End the stream, unless the trouble that began at `since` may still pass."""
+    async def _sit_out(self, outage: Outage, error: Exception) -> None:
+        """Pause before the next try, or end the stream if there is no point in one."""
         if isinstance(error, e2b.SandboxNotRunningException):
-            self._end("E2B no longer has it: it was killed, or reached the longest life that the plan allows")
-        elif anyio.current_time() - since > self._patience + 2 * self._silence:
-            self._end(f"E2B was out of reach for {anyio.current_time() - since:.0f} s ({describe(error)})")
+            self._end(
+                "E2B no longer has it: it was killed, it expired, or it reached the plan's longest life."
+            )
+        elif anyio.current_time() - outage.began > self._patience:
+            self._end(f"E2B was out of reach for {self._patience:g} s ({describe(error)}).")
         else:
             logger.debug("Trying E2B again after %s", describe(error))
+            await anyio.sleep(next(outage.pauses))
 
     def _end(self, reason: str) -> None:
         if self._ended is None:
