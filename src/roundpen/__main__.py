@@ -1,0 +1,3 @@
+from roundpen.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""The commands, and how their errors become exit statuses."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import roundpen
+from roundpen.cli.demo import demo
+from roundpen.cli.doctor import doctor
+from roundpen.cli.execute import DID_NOT_FINISH, WRONG_SETUP
+from roundpen.cli.run import run
+from roundpen.core.errors import RoundpenError, SetupError
+from roundpen.core.text import printable
+
+app = typer.Typer(
+    help="Run LLM agents that write and run code in a sandbox.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run)
+app.command()(demo)
+app.command()(doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"roundpen {roundpen.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None: ...
+
+
+def main() -> None:
+    try:
+        app(prog_name="roundpen")
+    except (RoundpenError, OSError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(WRONG_SETUP if isinstance(error, SetupError) else DID_NOT_FINISH)

@@ -1,0 +1,91 @@
+"""`roundpen demo`."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import typer
+
+from roundpen.agent.agent import Agent
+from roundpen.cli import options
+from roundpen.cli.execute import execute, live_view, print_result
+from roundpen.clients.registry import create_client
+from roundpen.core.client import Request
+from roundpen.core.errors import SetupError
+from roundpen.core.messages import ToolCall
+from roundpen.report.console import ConsoleView
+from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
+from roundpen.sandbox.profiles import load_sandbox
+from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.testing.scripted import Line, ScriptedClient, call
+
+DATA = files("roundpen.cli") / "demo_data"
+TASK = (
+    "Which region's revenue grew fastest from the first half of the year to the second? "
+    "Save a chart of the monthly revenue by region, and write your findings to report.md."
+)
+
+
+def demo(
+    output_dir: options.OutputDir = Path("demo-output"),
+    model: options.Model = None,
+    base_url: options.BaseUrl = None,
+    api_key_env: options.ApiKeyEnv = None,
+    tool_calling: options.ToolCalling = None,
+    sandbox: options.SandboxName = None,
+    image: options.ImageName = None,
+    as_json: options.Json = False,
+) -> None:
+    """Analyse a small table of made-up sales. It needs no key: with no model, stored turns are played."""
+    with live_view() as view:
+        if model:
+            client = create_client(
+                model, base_url=base_url, api_key_env=api_key_env, tool_calling=tool_calling
+            )
+        else:
+            view.note(
+                "No model is set, so stored model turns are played. Their code really runs. Try --model."
+            )
+            client = ScriptedClient(_stored_turns(), model_slug="stored turns")
+        provider = _sandbox(sandbox, image, view, code_is_ours=not model)
+        agent = Agent(client, "analyst", tools=[provider])
+        session = agent.session(input_files=str(DATA / "sales.csv"), output_dir=output_dir, on_event=view)
+        status = execute(session, lambda: session.run(TASK), view)
+    print_result(session.result, as_json=as_json)
+    raise typer.Exit(status)
+
+
+def _sandbox(
+    name: str | None, image: str | None, view: ConsoleView, *, code_is_ours: bool
+) -> CodeExecToolProvider:
+    try:
+        return load_sandbox(name or {}, image=image)
+    except SetupError as error:
+        if name or image or not code_is_ours:
+            raise
+        view.note(
+            f"{error}\nThe stored turns are Roundpen's own code, so this demo alone runs without isolation."
+        )
+        return LocalCodeExecToolProvider(isolation="none")
+
+
+def _stored_turns() -> list[Line]:
+    def cell(name: str) -> ToolCall:
+        return call("python", code=(DATA / f"{name}.txt").read_text(encoding="utf-8"))
+
+    def chart(request: Request) -> Line:
+        has_matplotlib = "matplotlib" in request.messages[0].content
+        return ["A line for each region will show it.", cell("plot" if has_matplotlib else "draw")]
+
+    def finish(request: Request) -> Line:
+        results = [message for message in request.messages if message.role == "tool"]
+        if failed := [result for result in results if result.is_error]:
+            return RuntimeError(f"A stored turn failed: {failed[0].content}")
+        return call("finish", answer=results[-1].content, paths=["chart.*", "report.md"])
+
+    return [
+        ["First, the table and its flaws.", cell("load")],
+        ["Now each region's two halves.", cell("growth")],
+        chart,
+        ["Last, the report.", cell("report")],
+        finish,
+    ]

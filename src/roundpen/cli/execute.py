@@ -1,0 +1,101 @@
+"""Seeing a session through from the command line: progress to standard error, the answer to standard output."""
+
+import json
+import logging
+import os
+import signal
+import warnings
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import anyio
+from rich.console import Console
+
+from roundpen.core.errors import RoundpenWarning
+from roundpen.core.tasks import in_background
+from roundpen.core.text import printable
+from roundpen.report.console import ConsoleView
+
+if TYPE_CHECKING:
+    from roundpen.agent.result import RunResult
+    from roundpen.agent.session import Session
+
+
+FINISHED, DID_NOT_FINISH, WRONG_SETUP, INTERRUPTED = 0, 1, 2, 130
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Progress(logging.Handler):
+    def __init__(self, view: ConsoleView) -> None:
+        super().__init__(logging.INFO)
+        self._view = view
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._view.note(record.getMessage(), "dim" if record.levelno == logging.INFO else "yellow")
+
+
+@contextmanager
+def live_view() -> Iterator[ConsoleView]:
+    """A view on standard error, which also shows the library's warnings and progress."""
+    logger = logging.getLogger("roundpen")
+    with ConsoleView(Console(stderr=True, highlight=False)) as view, warnings.catch_warnings():
+        warnings.simplefilter("always", RoundpenWarning)
+        warnings.showwarning = lambda message, *_: view.note(str(message))
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler := _Progress(view))
+        try:
+            yield view
+        finally:
+            logger.removeHandler(handler)
+
+
+async def until_interrupted(work: Callable[[], Awaitable[object]], view: ConsoleView) -> bool:
+    """Do `work`, which Ctrl-C or SIGTERM cancels. A second one does not wait for the clean-up."""
+
+    async def watch() -> None:
+        with anyio.open_signal_receiver(*STOP_SIGNALS) as signals:
+            listening.set()
+            await anext(signals)
+            view.note("Stopping, and saving the outputs so far. Press Ctrl-C again to leave without them.")
+            scope.cancel()
+            await anext(signals)
+            view.__exit__(None, None, None)
+            os._exit(INTERRUPTED)  # the sandboxes end with their channels
+
+    scope, listening = anyio.CancelScope(), anyio.Event()
+    async with in_background(watch):
+        await listening.wait()
+        with scope:
+            await work()
+    return scope.cancel_called
+
+
+def execute(session: "Session", work: Callable[[], Awaitable[object]], view: ConsoleView) -> int:
+    """Open the session and do `work` in it. Returns the exit status."""
+
+    async def in_session() -> None:
+        async with session:
+            await work()
+
+    if anyio.run(partial(until_interrupted, in_session, view)):
+        return INTERRUPTED
+    return FINISHED if session.result and session.result.status == "finished" else DID_NOT_FINISH
+
+
+def print_result(result: "RunResult | None", *, as_json: bool) -> None:
+    if result is None:
+        return
+    if as_json:
+        summary = {
+            "status": result.status,
+            "answer": result.answer,
+            "error": result.error,
+            "files": [str(path) for path in result.files],
+            "usage": result.usage.model_dump(),
+            "run_dir": None,
+        }
+        print(json.dumps(summary))
+    elif result.answer:
+        print(printable(result.answer))

@@ -1,0 +1,68 @@
+"""The flags that several commands have."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from roundpen.core.budget import Budget
+from roundpen.core.errors import SetupError
+
+Inputs = Annotated[
+    list[str] | None, Option("--input", "-i", metavar="PATH", help="A file, folder or glob. Repeat for more.")
+]
+OutputDir = Annotated[Path | None, Option("--output-dir", "-o", metavar="DIR", help="Where the outputs go.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+Model = Annotated[
+    str | None,
+    Option(
+        "--model", "-m", metavar="NAME", envvar="ROUNDPEN_MODEL", help="Such as openai/gpt-5 or ollama/qwen3."
+    ),
+]
+BaseUrl = Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")]
+ApiKeyEnv = Annotated[
+    str | None, Option(metavar="NAME", help="The variable that holds the key for --base-url.")
+]
+ToolCalling = Annotated[
+    Literal["native", "text"] | None,
+    Option(help="With text, fenced code blocks are the calls: for small models."),
+]
+ContextWindow = Annotated[int | None, Option(min=1, metavar="N", help="The model's window, in tokens.")]
+
+SandboxName = Annotated[
+    str | None,
+    Option(
+        "--sandbox",
+        metavar="NAME",
+        help="local, docker, e2b or a profile. The default is local, else Docker.",
+    ),
+]
+ImageName = Annotated[str | None, Option("--image", metavar="NAME", help="A Docker image.")]
+Network = Annotated[
+    Literal["none", "open"] | None, Option(help="The sandbox's network. The default is none.")
+]
+AllowHost = Annotated[
+    list[str] | None, Option(metavar="HOST", help="Let the sandbox reach this host alone. Repeat for more.")
+]
+
+MaxTurns = Annotated[int | None, Option(min=1, metavar="N", help="The default is 30.")]
+BudgetTokens = Annotated[
+    int | None, Option(metavar="N", help="Stop after this many tokens, sub-agents included.")
+]
+BudgetCost = Annotated[float | None, Option(metavar="USD", help="Stop at this cost.")]
+BudgetSeconds = Annotated[float | None, Option(metavar="S", help="Stop after this long.")]
+BudgetToolCalls = Annotated[int | None, Option(metavar="N", help="Stop after this many tool calls.")]
+
+
+def budget_from(
+    tokens: int | None, cost: float | None, seconds: float | None, tool_calls: int | None
+) -> Budget | None:
+    budget = Budget(tokens=tokens, cost=cost, seconds=seconds, tool_calls=tool_calls)
+    return budget if budget.limits else None
+
+
+def sandbox_overrides(image: str | None, network: str | None, allow_host: list[str] | None) -> dict[str, Any]:
+    if network and allow_host:
+        raise SetupError("Give --network or --allow-host, not both.")
+    return {"image": image, "network": allow_host or network}

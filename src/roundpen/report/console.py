@@ -1,0 +1,204 @@
+"""A run as it happens: code and output scroll by, above a live tree of the agents at work.
+
+Off a terminal there are only the lines. Text from a model or a sandbox is never markup or a control sequence.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.spinner import Spinner
+from rich.syntax import Syntax
+from rich.text import Text
+
+from roundpen.core import events
+from roundpen.core.messages import ToolCall
+from roundpen.core.text import clip, printable
+from roundpen.core.usage import Usage
+
+CODE = {"python": ("code", "python"), "shell": ("command", "bash")}
+OUTPUT_LINES = 14
+CODE_LINES = 60
+ROWS_SHOWN = 16
+
+
+@dataclass
+class Row:
+    """An agent in the tree."""
+
+    max_turns: int
+    turn: int = 0
+    usage: Usage = field(default_factory=Usage)
+    activity: str = "starting"
+    status: str | None = None
+    streamed: str = ""
+    spinner: Spinner = field(default_factory=lambda: Spinner("dots", style="cyan"))
+
+
+class ConsoleView:
+    """A listener, to use inside `with view:`."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._rows: dict[str, Row] = {}
+        self._noted: set[str] = set()
+        self._started = time.monotonic()
+        self._live = Live(
+            console=console,
+            get_renderable=self._tree,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=8,
+        )
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._live.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the terminal alone, so that the user can be asked something."""
+        self._live.stop()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def note(self, text: str, style: str = "yellow") -> None:
+        """Say something, once."""
+        if text not in self._noted:
+            self._noted.add(text)
+            self._print(_text(text, style))
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted):
+            self._rows[event.agent] = Row(event.max_turns)
+        row = self._rows.get(event.agent) or Row(0)
+        match event:
+            case events.Notice():
+                self.note(event.text)
+            case events.AgentStarted() if "/" not in event.agent:
+                self._print(_text(f"Model {event.model}, {_describe_sandbox(event.sandbox)}.", "dim"))
+            case events.TurnStarted():
+                row.turn = event.turn
+            case events.ModelStarted():
+                row.activity = "thinking" if event.purpose == "turn" else "summarising"
+            case events.TextStreamed():
+                row.streamed = (row.streamed + event.text)[-200:]
+            case events.ModelReplied():
+                self._show_reply(event, row)
+            case events.ToolStarted():
+                row.activity = event.call.name
+                self._show_call(event.agent, event.call)
+            case events.ToolFinished():
+                self._show_result(event)
+            case events.RunFinished():
+                row.status = event.status
+                self._show_end(event)
+
+    def _show_reply(self, event: events.ModelReplied, row: Row) -> None:
+        row.usage, row.streamed = row.usage + event.reply.usage, ""
+        step = f"turn {row.turn}/{row.max_turns}" if event.purpose == "turn" else "summarised older turns"
+        self._print(
+            _text(event.agent, "bold cyan") + _text(f" · {step} · {describe_usage(row.usage)}", "dim")
+        )
+        message = event.reply.message
+        if message.content and message.tool_calls:
+            self._print(_text(_ends(message.content, OUTPUT_LINES), "italic"), indent=2)
+
+    def _show_call(self, agent: str, call: ToolCall) -> None:
+        parameter, language = CODE.get(call.name, ("", ""))
+        code, title = call.arguments.get(parameter), _text(f"{self._owner(agent)}{call.name}", "bold")
+        if not isinstance(code, str):
+            arguments = call.malformed or json.dumps(call.arguments, ensure_ascii=False)
+            self._print(title + _text(f" {arguments[:300]}", "not bold"), indent=2)
+            return
+        self._print(title, indent=2)
+        code = printable(_ends(code, CODE_LINES))
+        highlighted = Syntax(code, language, theme="ansi_dark", word_wrap=True, background_color="default")
+        self._print(highlighted if self._console.is_terminal else Text(code), indent=4)
+
+    def _show_result(self, event: events.ToolFinished) -> None:
+        outcome = f"{self._owner(event.agent)}{event.outcome} in {event.duration:.2f} s"
+        self._print(_text(outcome, "green" if event.outcome == "ok" else "red"), indent=2)
+        self._print(_text(_ends(event.result.content, OUTPUT_LINES), "dim"), indent=4)
+
+    def _show_end(self, event: events.RunFinished) -> None:
+        style = "bold green" if event.status == "finished" else "bold red"
+        self._print(
+            _text(f"{event.agent} {event.status}", style) + _text(f" · {describe_usage(event.usage)}", "dim")
+        )
+        if event.error:
+            self._print(_text(clip(event.error, 2000), "red"), indent=2)
+        for path in event.files[:ROWS_SHOWN]:
+            self._print(_text(f"saved {path}"), indent=2)
+        if len(event.files) > ROWS_SHOWN:
+            self._print(_text(f"and {len(event.files) - ROWS_SHOWN:,} more files"), indent=2)
+
+    def _owner(self, agent: str) -> str:
+        return f"{agent}: " if len(self._rows) > 1 else ""
+
+    def _print(self, content: RenderableType, indent: int = 0) -> None:
+        if isinstance(content, Text):  # unwrapped, so that a path can be copied whole
+            for line in content.split():
+                self._console.print(Text(" " * indent) + line, soft_wrap=True)
+        else:
+            self._console.print(Padding.indent(content, indent))
+
+    def _tree(self) -> RenderableType:
+        rows = sorted(
+            self._rows.copy().items(), key=lambda item: item[0].split("/")
+        )  # drawn in another thread
+        if len(rows) > ROWS_SHOWN:
+            rows = [(path, row) for path, row in rows if row.status is None][:ROWS_SHOWN]
+        total = sum((row.usage for row in self._rows.copy().values()), Usage())
+        footer = _text(f"{time.monotonic() - self._started:.0f} s · {describe_usage(total)}", "dim")
+        return Group(*(_branch(path, row) for path, row in rows), footer)
+
+
+def describe_usage(usage: Usage) -> str:
+    cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
+    return f"{usage.total_tokens:,} tokens" + (f" · {cost}" if usage.total_tokens else "")
+
+
+def _describe_sandbox(details: dict[str, str] | None) -> str:
+    if details is None:
+        return "no sandbox"
+    kind = details.get("image") or details.get("template") or details.get("isolation")
+    return f"{details.get('backend', 'custom')} sandbox" + (f" ({kind})" if kind else "")
+
+
+def _branch(path: str, row: Row) -> Text:
+    depth = path.count("/")
+    frame = row.spinner.render(time.monotonic())
+    mark = (
+        Text("✓" if row.status == "finished" else "✗") if row.status or not isinstance(frame, Text) else frame
+    )
+    line = Text("   " * (depth - 1) + "└─ " * (depth > 0), no_wrap=True, overflow="ellipsis") + mark
+    line += _text(f" {path.rpartition('/')[2]}", "bold")
+    line += _text(f" · turn {row.turn}/{row.max_turns} · {row.usage.total_tokens:,} tokens · ", "dim")
+    return line + _text(" ".join(f"{row.status or row.activity} {row.streamed[-60:]}".split()))
+
+
+def _ends(text: str, lines: int) -> str:
+    kept = clip(text.strip("\n"), 200 * lines).split("\n")
+    if len(kept) > lines + 1:
+        kept[lines // 2 : -lines // 2] = [f"... {len(kept) - lines:,} more lines ..."]
+    return "\n".join(kept)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text.assemble((printable(text), style))
