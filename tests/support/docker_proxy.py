@@ -8,6 +8,8 @@ import threading
 from contextlib import contextmanager, suppress
 from urllib.parse import parse_qsl, urlsplit
 
+import pytest
+
 from tests.support.docker import base_image, engine
 
 
@@ -109,3 +111,15 @@ def engine_proxy(tls=None):
             proxy.release.set()
             proxy.shutdown()
             thread.join()
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """An `EngineProxy` as DOCKER_HOST. What it was asked to pull is untagged afterwards."""
+    with engine_proxy() as proxy:
+        monkeypatch.setenv("DOCKER_HOST", proxy.url)
+        yield proxy
+        if proxy.pulled and not proxy.pull_error:
+            with engine() as client:
+                for name in set(proxy.pulled):
+                    client.api.remove_image(name)

@@ -19,17 +19,12 @@ from roundpen import DockerCodeExecToolProvider, SandboxLostError, SandboxStartE
 from roundpen.sandbox.backends.docker import provider
 from roundpen.sandbox.backends.docker.engine import docker_problem
 from roundpen.sandbox.backends.docker.stream import AttachedStream
+from tests.support import docker_proxy
 from tests.support.docker import base_image, engine
 from tests.support.docker_proxy import engine_proxy
 
 needs_docker = pytest.mark.docker
-
-
-@pytest.fixture
-def proxy(monkeypatch):
-    with engine_proxy() as proxy:
-        monkeypatch.setenv("DOCKER_HOST", proxy.url)
-        yield proxy
+proxy = docker_proxy.proxy
 
 
 async def assert_files_make_the_round_trip():

@@ -10,20 +10,11 @@ import pytest
 
 from roundpen import DockerCodeExecToolProvider, SandboxStartError, SetupError
 from roundpen.sandbox.backends.docker.context import BuildContext
+from tests.support import docker_proxy
 from tests.support.docker import base_image, data_image, engine
-from tests.support.docker_proxy import engine_proxy
 
 needs_docker = pytest.mark.docker
-
-
-@pytest.fixture
-def proxy(monkeypatch):
-    with engine_proxy() as proxy:
-        monkeypatch.setenv("DOCKER_HOST", proxy.url)
-        yield proxy
-        with engine() as client:
-            for name in proxy.pulled if not proxy.pull_error else ():
-                client.api.remove_image(name)
+proxy = docker_proxy.proxy
 
 
 @pytest.fixture
