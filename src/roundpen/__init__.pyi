@@ -1,4 +1,6 @@
 from .agent.agent import Agent as Agent
+from .agent.config.load import load_config as load_config
+from .agent.config.schema import AgentConfig as AgentConfig
 from .agent.finish import FinishParams as FinishParams
 from .agent.result import RunResult as RunResult
 from .agent.session import Session as Session

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 
@@ -23,6 +23,9 @@ from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.provider import CodeExecToolProvider
 
+if TYPE_CHECKING:
+    from roundpen.agent.config import ConfigSource
+
 StrPath = str | os.PathLike[str]
 
 
@@ -37,6 +40,7 @@ class Agent:
       for refusing.
     - `context_summarization_cutoff`: the share of the context window past which older turns are summarised.
     - `text_only_tool_responses`: send a tool's images in a user message, as most providers require.
+    - `redaction`: what its sessions leave out of their records, unless they are told otherwise.
     """
 
     client: LLMClient
@@ -51,6 +55,7 @@ class Agent:
     context_summarization_cutoff: float = 0.7
     run_sync_in_thread: bool = True
     text_only_tool_responses: bool = True
+    redaction: Literal["none", "metadata_only", "strict"] | None = None
 
     def __post_init__(self) -> None:
         check_name("agent", self.name)
@@ -65,6 +70,17 @@ class Agent:
         tools = (LocalCodeExecToolProvider(),) if self.tools is None else tuple(self.tools)
         object.__setattr__(self, "tools", tools)
         _check_tools(tools, self.finish_tool or DEFAULT_FINISH)
+
+    @staticmethod
+    def from_config(source: "ConfigSource", /, **overrides: Any) -> "Agent":
+        """The agent that a YAML, JSON or TOML file or a mapping describes.
+
+        `overrides` win over it. They are its keys, and what no file can hold: `client`, `approve`, `ask`,
+        `finish_tool`, and objects for `sandbox` and `tools`.
+        """
+        from roundpen.agent.config import agent_from_config
+
+        return agent_from_config(source, overrides)
 
     @property
     def sandbox(self) -> CodeExecToolProvider | None:

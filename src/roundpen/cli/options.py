@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from roundpen.core.budget import Budget
 from roundpen.core.errors import SetupError
@@ -13,6 +13,11 @@ Inputs = Annotated[
 ]
 OutputDir = Annotated[Path | None, Option("--output-dir", "-o", metavar="DIR", help="Where the outputs go.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Config = Annotated[
+    Path | None,
+    Option("--config", metavar="FILE", help="The agent, in YAML, JSON or TOML. Flags win over it."),
+]
+Confirm = Annotated[bool, Option("--confirm", help="Ask before each tool call.")]
 
 Model = Annotated[
     str | None,
@@ -53,6 +58,12 @@ BudgetTokens = Annotated[
 BudgetCost = Annotated[float | None, Option(metavar="USD", help="Stop at this cost.")]
 BudgetSeconds = Annotated[float | None, Option(metavar="S", help="Stop after this long.")]
 BudgetToolCalls = Annotated[int | None, Option(metavar="N", help="Stop after this many tool calls.")]
+
+
+def is_from_environment(context: Context, parameter: str) -> bool:
+    """A variable is a standing default, so unlike a flag it gives way to a config."""
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name == "ENVIRONMENT"
 
 
 def budget_from(

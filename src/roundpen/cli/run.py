@@ -4,18 +4,19 @@ from typing import Annotated
 
 import typer
 
-from roundpen.agent.agent import Agent
+from roundpen.agent.config import build_agent, load_config
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result
-from roundpen.clients.registry import create_client
+from roundpen.cli.questions import Questions
 from roundpen.core.errors import SetupError
-from roundpen.sandbox.profiles import load_sandbox
 
 
 def run(
+    context: typer.Context,
     task: Annotated[str, typer.Argument(help="What the agent should do.")],
     inputs: options.Inputs = None,
     output_dir: options.OutputDir = None,
+    config_file: options.Config = None,
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     api_key_env: options.ApiKeyEnv = None,
@@ -30,26 +31,35 @@ def run(
     budget_cost: options.BudgetCost = None,
     budget_seconds: options.BudgetSeconds = None,
     budget_tool_calls: options.BudgetToolCalls = None,
+    confirm: options.Confirm = False,
     as_json: options.Json = False,
 ) -> None:
     """Give an agent a task and files, and get its answer and its files."""
     if not task.strip():
         raise SetupError("The task is empty. Say what the agent should do.")
-    if not model:
+    config = load_config(config_file or {})
+    if config.model.name and options.is_from_environment(context, "model"):
+        model = None
+    config = load_config(
+        config,
+        model={
+            "name": model,
+            "base_url": base_url,
+            "api_key_env": api_key_env,
+            "tool_calling": tool_calling,
+            "context_window": context_window,
+        },
+        sandbox={"profile": sandbox, **options.sandbox_overrides(image, network, allow_host)},
+        budget=options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls),
+        max_turns=max_turns,
+    )
+    if not config.model.name:
         raise SetupError(
             "Name a model with --model or ROUNDPEN_MODEL, such as openai/gpt-5. Or try: roundpen demo"
         )
     with live_view() as view:
-        client = create_client(
-            model,
-            base_url=base_url,
-            api_key_env=api_key_env,
-            tool_calling=tool_calling,
-            context_window=context_window,
-        )
-        provider = load_sandbox(sandbox or {}, **options.sandbox_overrides(image, network, allow_host))
-        budget = options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls)
-        agent = Agent(client, "agent", tools=[provider], max_turns=max_turns or 30, budget=budget)
+        questions = Questions(view)
+        agent = build_agent(config, ask=questions.ask, approve=questions.confirm if confirm else None)
         session = agent.session(input_files=inputs, output_dir=output_dir, on_event=view)
         status = execute(session, lambda: session.run(task), view)
     print_result(session.result, as_json=as_json)

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import os
-import tomllib
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
@@ -11,6 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from roundpen.core.documents import parse_table, read_text
 from roundpen.core.errors import SetupError
 from roundpen.core.plugins import find_plugins, load_plugin
 from roundpen.sandbox.provider import CodeExecToolProvider, StrPath
@@ -67,20 +67,7 @@ def profile_names() -> list[str]:
 
 
 def _read(path: Path) -> Settings:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_PROFILE_BYTES + 1)
-        if len(content) > MAX_PROFILE_BYTES:
-            raise SetupError("A profile can be 1 MiB at most.")
-        if not (profile := tomllib.loads(content.decode("utf-8-sig"))):
-            raise SetupError("The profile is empty.")
-        return profile
-    except OSError as error:
-        raise SetupError(f"Cannot read the profile: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise SetupError("The profile is not UTF-8 text. Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SetupError(f"The profile is not valid TOML: {error}.") from error
+    return parse_table(read_text(path, "profile", MAX_PROFILE_BYTES), "TOML", "profile")
 
 
 def _build(profile: Settings, overrides: Settings, folder: Path) -> CodeExecToolProvider:

@@ -1,0 +1,208 @@
+"""From an `AgentConfig` to the agent, its client, its sandbox and its tools."""
+
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from roundpen.agent.agent import Agent
+from roundpen.agent.config.layers import Table, overlay_model, overlay_sandbox
+from roundpen.agent.config.load import ConfigSource, Place, load_config
+from roundpen.agent.config.schema import AgentConfig
+from roundpen.agent.config.secrets import expand
+from roundpen.clients.registry import create_client, list_providers
+from roundpen.core.budget import Budget
+from roundpen.core.client import LLMClient
+from roundpen.core.errors import SetupError, describe
+from roundpen.core.tools import Tool, ToolProvider, tool
+from roundpen.sandbox.profiles import load_sandbox
+from roundpen.sandbox.provider import CodeExecToolProvider
+
+AS_THEY_ARE = ("system_prompt", "max_turns", "context_summarization_cutoff", "text_only_tool_responses")
+NOT_DATA = ("client", "ask", "approve", "finish_tool", "run_sync_in_thread")
+STRICTNESS = ("none", "metadata_only", "strict")
+
+
+def agent_from_config(source: ConfigSource, overrides: dict[str, Any]) -> Agent:
+    """Sort `overrides` into what a config can hold and what only a program can give."""
+    objects = {name: overrides.pop(name) for name in NOT_DATA if name in overrides}
+    if isinstance(overrides.get("sandbox"), CodeExecToolProvider):
+        objects["sandbox"] = overrides.pop("sandbox")
+    if isinstance(tools := overrides.get("tools"), list | tuple):
+        overrides["tools"] = [each for each in tools if isinstance(each, str)]
+        objects["tools"] = [each for each in tools if not isinstance(each, str)]
+    return build_agent(load_config(source, **overrides), **objects)
+
+
+def build_agent(
+    config: AgentConfig,
+    *,
+    client: LLMClient | None = None,
+    sandbox: CodeExecToolProvider | None = None,
+    tools: Sequence[Tool | ToolProvider] = (),
+    ask: Callable[[str], Any] | None = None,
+    **options: Any,
+) -> Agent:
+    """`client` and `sandbox` stand in for the config's, `tools` join its tools, and `options` go to `Agent`.
+
+    `ask` answers the questions of `ask_user`.
+    """
+    sandbox = sandbox or next((each for each in tools if isinstance(each, CodeExecToolProvider)), None)
+    top = _Inherited(config.model.given(), config.sandbox, client, sandbox)
+    if redaction := _strictest_redaction(config):
+        options.setdefault("redaction", redaction)
+    extra = [each for each in tools if each is not sandbox]
+    return _Builder(ask).agent(config, _place_of(config), top, extra, options)
+
+
+def build_client(config: AgentConfig) -> LLMClient:
+    with (_place_of(config) / "model").blamed():
+        return _client(config.model.given())
+
+
+def build_sandbox(config: AgentConfig) -> CodeExecToolProvider | None:
+    with (_place_of(config) / "sandbox").blamed():
+        return _sandbox(config.sandbox)
+
+
+@dataclass(frozen=True)
+class _Inherited:
+    """An agent's model and sandbox: their settings, and the objects where those exist already."""
+
+    model: Table
+    sandbox: Table | bool
+    client: LLMClient | None
+    provider: CodeExecToolProvider | None
+
+    def under(self, child: AgentConfig) -> "_Inherited":
+        model = overlay_model(self.model, child.model.given())
+        sandbox = overlay_sandbox(self.sandbox, child.sandbox)
+        client = self.client if model == overlay_model(self.model, {}) else None
+        return _Inherited(model, sandbox, client, self.provider if sandbox == self.sandbox else None)
+
+
+@dataclass
+class _Builder:
+    ask: Callable[[str], Any] | None
+    #: Agents with the same model share a client, and so its connections or its embedded server.
+    clients: list[tuple[Table, LLMClient]] = field(default_factory=list)
+
+    def agent(
+        self,
+        config: AgentConfig,
+        place: Place,
+        given: _Inherited,
+        extra: Sequence[Tool | ToolProvider] = (),
+        options: Table | None = None,
+    ) -> Agent:
+        with (place / "model").blamed():
+            client = given.client or self.client(given.model)
+        with (place / "sandbox").blamed():
+            sandbox = given.provider or _sandbox(given.sandbox)
+        tools = [*([sandbox] if sandbox else []), *self.tools(config, place), *extra]
+        own = _Inherited(given.model, given.sandbox, client, sandbox)
+        for index, child in enumerate(config.sub_agents):
+            agent = self.agent(child, _place_of(child, place / "sub_agents" / index), own.under(child))
+            tools.append(agent.to_tool(description=child.description, sandbox=child.sandbox_mode))
+        settings = config.model_dump(include=set(AS_THEY_ARE), exclude_none=True) | (options or {})
+        budget = Budget(**limits) if (limits := config.budget.given()) else None
+        with place.blamed():
+            return Agent(client, config.name, tools=tools, budget=budget, **settings)
+
+    def client(self, model: Table) -> LLMClient:
+        if not any(known == model for known, _ in self.clients):
+            self.clients.append((model, _client(model)))
+        return next(client for known, client in self.clients if known == model)
+
+    def tools(self, config: AgentConfig, place: Place) -> list[Tool | ToolProvider]:
+        tools = []
+        for index, reference in enumerate(config.tools):
+            with (place / "tools" / index).blamed():
+                tools.append(self.tool(reference))
+        for name, server in config.mcpServers.items():
+            if not server.disabled:
+                from roundpen.tools.mcp_client import MCPToolProvider
+
+                settings = server.model_dump(exclude={"type", "disabled"}, exclude_none=True)
+                with (place / "mcpServers" / name).blamed():
+                    tools.append(MCPToolProvider(name, **expand(settings)))
+        if config.skills:
+            from roundpen.tools.skills import Skills
+
+            with (place / "skills").blamed():
+                tools.append(Skills(*config.skills))
+        return tools
+
+    def tool(self, reference: str) -> Tool | ToolProvider:
+        if reference == "fetch_page":
+            from roundpen.tools.web import fetch_page
+
+            return fetch_page()
+        if reference == "ask_user":
+            from roundpen.tools.ask import ask_user
+
+            return ask_user(self.ask)  # type: ignore[arg-type]  # it says what is missing
+        found = _import(reference)
+        if isinstance(found, Tool | ToolProvider):
+            return found
+        if not callable(found) or isinstance(found, type):
+            raise SetupError(f"{reference} is not a Tool, a ToolProvider or a function.")
+        return tool(found)
+
+
+def _place_of(config: AgentConfig, within: Place | None = None) -> Place:
+    return Place((Path(config.source),)) if config.source else within or Place()
+
+
+def _client(model: Table) -> LLMClient:
+    options = expand(model)
+    provider, name = options.pop("provider", None), options.pop("name", None)
+    if not name:
+        raise SetupError("No model is named. Give one, such as openai/gpt-5.")
+    if provider and options.get("base_url") and not {provider, provider.lower()} & {*list_providers()}:
+        raise SetupError(f"Unknown provider {provider!r}. For an OpenAI-compatible server, leave it out.")
+    return create_client(f"{provider}/{name}" if provider else name, **options)
+
+
+def _sandbox(table: Table | bool) -> CodeExecToolProvider | None:
+    if not isinstance(table, dict):
+        return None
+    settings = expand(table)
+    if "profile" in settings:
+        return load_sandbox(str(settings.pop("profile")), **settings)
+    return load_sandbox(settings)
+
+
+def _strictest_redaction(config: AgentConfig) -> str | None:
+    """A tree of agents writes one record, so what any of them asks for holds for all."""
+    levels = filter(None, [config.redaction, *map(_strictest_redaction, config.sub_agents)])
+    return max(levels, key=STRICTNESS.index, default=None)
+
+
+def _import(reference: str) -> Any:
+    place, _, attribute = reference.rpartition(":")
+    try:
+        if not place.endswith(".py"):
+            return resolve_name(reference)
+        name = f"roundpen_tools_{hashlib.sha256(place.encode() + Path(place).read_bytes()).hexdigest()[:12]}"
+        if name not in sys.modules:
+            _run_as_module(name, place)
+        return getattr(sys.modules[name], attribute)
+    except Exception as error:
+        raise SetupError(f"Cannot load {reference}: {describe(error)}.") from error
+
+
+def _run_as_module(name: str, path: str) -> None:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise

@@ -1,0 +1,94 @@
+"""Reading settings from YAML, JSON and TOML. Errors leave it to the caller to name the file."""
+
+import json
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from roundpen.core.errors import SetupError
+from roundpen.core.text import format_size
+
+MAX_EXPANDED = 2**20
+
+
+def read_text(path: Path, what: str, limit: int) -> str:
+    """A UTF-8 file of at most `limit` bytes. `what` is the word for it, such as "profile"."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise SetupError(f"A {what} can be {format_size(limit).replace('.0', '')} at most.")
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise SetupError(f"Cannot read the {what}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise SetupError(f"The {what} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def parse_table(text: str, language: str, what: str) -> dict[str, Any]:
+    """The keys and values in "YAML", "JSON" or "TOML" text. A key that is given twice is an error."""
+    try:
+        table = text.strip() and {"YAML": _yaml, "JSON": _json, "TOML": tomllib.loads}[language](text)
+    except RecursionError:
+        raise SetupError(f"The {what} is not valid {language}: it is nested too deep.") from None
+    except ValueError as error:
+        raise SetupError(f"The {what} is not valid {language}: {error}.") from None
+    if not table:
+        raise SetupError(f"The {what} is empty.")
+    if not isinstance(table, dict):
+        raise SetupError(f"The {what} must be keys with values, not a list or a single value.")
+    return table
+
+
+def _json(text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(table := dict(pairs)) < len(pairs):
+            raise ValueError(
+                f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice"
+            )
+        return table
+
+    return json.loads(text, object_pairs_hook=unique)
+
+
+def _yaml(text: str) -> Any:
+    """YAML 1.2, in which `no` and `22:30` are text. Errors quote no value, since it may be a secret."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.composer.warn_double_anchors = False
+    try:
+        if (root := yaml.compose(text)) is None:
+            return None
+        _check_nodes(root)
+        return yaml.constructor.construct_document(root)
+    except MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
+        advice = ". Indent with spaces" if "'\\t'" in error.problem else ""
+        raise ValueError(f"{error.problem} (at {where}){advice}") from None
+    except (YAMLError, TypeError, KeyError, AssertionError) as error:
+        raise ValueError(str(error).partition("\n")[0]) from None
+
+
+def _check_nodes(root: Any) -> None:
+    """Walk the document as its aliases would expand it, before anything is built."""
+    pending, size = [root], 0
+    while pending:
+        node = pending.pop()
+        size += len(node.value) + 4
+        if size > MAX_EXPANDED:
+            raise ValueError("its aliases expand to more than 1 MiB")
+        if node.id == "sequence":
+            pending += node.value
+        elif node.id == "mapping":
+            seen = set()
+            for key, value in node.value:
+                if key.id != "scalar" or key.value in seen:
+                    fault = (
+                        f"the key {key.value!r} is given twice" if key.id == "scalar" else "a key is not text"
+                    )
+                    raise ValueError(f"{fault} (at line {key.start_mark.line + 1})")
+                seen.add(key.value)
+                pending += (key, value)

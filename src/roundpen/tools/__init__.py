@@ -1,0 +1,1 @@
+"""Optional tools: MCP servers, skills, web pages and questions for the user."""
