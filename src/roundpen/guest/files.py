@@ -59,10 +59,17 @@ async def unpack(guest: Guest, call: Call, request: dict[str, Any]) -> list[tupl
 
 async def read(guest: Guest, call: Call, request: dict[str, Any]) -> None:
     path, user = os.path.join(guest.workspace, request["path"]), guest.user_of(request)
-    with user:
-        if os.stat(path).st_size > request["limit"]:
-            raise OSError(errno.EFBIG, f"File is over the limit of {request['limit']:,} bytes", path)
-    await _send(call, archive.read_file(path), user)
+
+    def within_limit() -> Iterator[bytes]:
+        """What is read counts too: a file may grow, and those of /proc say that they are empty."""
+        listed, size = os.stat(path).st_size, 0
+        for piece in archive.read_file(path):
+            size += len(piece)
+            if max(listed, size) > request["limit"]:
+                raise OSError(errno.EFBIG, f"File is over the limit of {request['limit']:,} bytes", path)
+            yield piece
+
+    await _send(call, within_limit(), user)
 
 
 async def write(guest: Guest, call: Call, request: dict[str, Any]) -> None:
