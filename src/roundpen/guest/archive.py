@@ -77,8 +77,8 @@ def write_all(fd: int, data: bytes | bytearray) -> None:
 class Unpacker:
     """Creates `entries` at their paths, taking the files' contents from the stream.
 
-    `failures` has an errno for the index of each entry that could not be read or written. With `atomic`, a
-    file appears only when it is whole.
+    `failures` has an errno for the index of each entry that could not be read or written. A file is
+    replaced only by a whole one, and with `atomic` a new one too appears only when it is whole.
     """
 
     def __init__(self, entries: Sequence[Entry], atomic: bool) -> None:
@@ -141,7 +141,8 @@ class Unpacker:
     def _write(self, entry: Entry, data: bytearray, last: bool) -> None:
         if self._fd is None:
             folder = os.path.dirname(entry.path)
-            self._written = f"{folder}/.roundpen-{os.urandom(8).hex()}" if self._atomic else entry.path
+            aside = self._atomic or os.path.lexists(entry.path)
+            self._written = f"{folder}/.roundpen-{os.urandom(8).hex()}" if aside else entry.path
             mode = 0o777 if entry.mode & 0o100 else 0o666
             self._fd = open_regular(self._written, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         write_all(self._fd, data)
@@ -149,7 +150,7 @@ class Unpacker:
             if entry.mtime_ns:
                 with suppress(PermissionError):
                     os.utime(self._fd, ns=(entry.mtime_ns, entry.mtime_ns))
-            if self._atomic:
+            if self._written != entry.path:
                 os.replace(self._written, entry.path)
             os.close(self._fd)
             self._fd = None
