@@ -60,15 +60,13 @@ def _harden() -> None:
     os.chdir("/")
     os.umask(0o022)
     # Handlers, unlike SIG_IGN, are not passed on to children.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, lambda *_: None)
+    for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM"):
+        signal.signal(signal.Signals[f"SIG{name}"], lambda *_: None)
     if sys.platform == "linux":
         import ctypes
 
         prctl = ctypes.CDLL(None).prctl
-        prctl(
-            PR_SET_DUMPABLE, 0, 0, 0, 0
-        )  # which keeps the channel in /proc/1/fd out of the children's reach
+        prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # which keeps the channel in /proc/1/fd from the children
         prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
