@@ -118,7 +118,7 @@ async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, ob
         "exit_code": exit_code,
         "timed_out": not in_time,
         "omitted_bytes": job.stdout.omitted + job.stderr.omitted,
-        "out_of_memory": exit_code != 0 and guest.limits.ran_out_of_memory(),
+        **await guest.limits.report(),
     }
 
 
@@ -127,14 +127,14 @@ def _starting_folder(guest: Guest, cwd: str, asked: str | None) -> str:
         folder = os.path.join(guest.workspace, asked)
         os.stat(os.path.join(folder, "."))
         return folder
-    if not os.access(cwd, os.X_OK):
+    if not os.access(os.path.join(cwd, "."), os.X_OK):
         os.makedirs(guest.workspace, exist_ok=True)
         return guest.workspace
     return cwd
 
 
 def _script(command: str, cwd: str, env: Iterable[str], exports: bytes, extra: Mapping[str, str]) -> bytes:
-    lines = [b"{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null", b"cd " + _quote(cwd)]
+    lines = [b"{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null", b"cd %b || exit 126" % _quote(cwd)]
     if exports:
         names = " ".join(name for name in env if name.isidentifier())
         lines += [
