@@ -51,18 +51,16 @@ class Sandbox:
 
         `cwd`, `env` and `user` hold for this call alone, and then nothing carries over.
         """
-        if "\0" in command:
-            raise ValueError("A command cannot hold a NUL character.")
         if bad := [name for name in env or () if not (name.isidentifier() and name.isascii())]:
             raise ValueError(f"{bad[0]!r} is not a name that a shell variable can have.")
         timeout, started = self._timeout(timeout), time.monotonic()
         async with self.seat.call(
             "commands.run",
-            command=command,
+            command=_without_nul(command, "A command"),
             timeout=timeout,
             patience=timeout + COMMAND_SLACK,
-            cwd=cwd and os.fspath(cwd),
-            env=dict(env or {}),
+            cwd=cwd and _path(cwd),
+            env={name: _without_nul(str(value), "A variable") for name, value in (env or {}).items()},
             has_input=input is not None,
             user=_name_of(user),
         ) as call:
@@ -85,6 +83,8 @@ class Sandbox:
             error=error and well_formed(error),
             timed_out=reply.timed_out,
             omitted_bytes=reply.omitted_bytes,
+            out_of_memory=reply.out_of_memory,
+            too_many_processes=reply.too_many_processes,
             figures=list(reply.figures),
             images=await self._read_figures(reply.figures[:MAX_IMAGES]),
             kernel_lost=str(lost) if lost else None,
@@ -96,16 +96,14 @@ class Sandbox:
     ) -> bytes:
         """A whole file. One over `max_bytes` is an `OSError`; `save_output_files` streams any size."""
         async with self.seat.call(
-            "files.read", path=os.fspath(path), limit=max_bytes, user=_name_of(user)
+            "files.read", path=_path(path), limit=max_bytes, user=_name_of(user)
         ) as call:
             return await call.receive_all(max_bytes)
 
     async def write_file_bytes(self, path: StrPath, data: bytes, *, user: str | int | None = None) -> None:
         """Create or replace a file, and the folders that it needs."""
         size = memoryview(data).nbytes
-        async with self.seat.call(
-            "files.write", path=os.fspath(path), size=size, user=_name_of(user)
-        ) as call:
+        async with self.seat.call("files.write", path=_path(path), size=size, user=_name_of(user)) as call:
             await call.send(data)
             await call.receive_all(0)
 
@@ -119,7 +117,7 @@ class Sandbox:
         """Copy files, folders and globs in, each under its own name, from the host or from `source_env`."""
         source = SandboxFiles(source_env.seat) if source_env else HostFiles()
         plan = plan_inputs(await source.scan(as_texts(paths)))
-        return await upload(plan.under(os.fspath(dest_dir)), source, SandboxFiles(self.seat, _name_of(user)))
+        return await upload(plan.under(_path(dest_dir)), source, SandboxFiles(self.seat, _name_of(user)))
 
     async def save_output_files(
         self,
@@ -132,7 +130,7 @@ class Sandbox:
         """Copy files, folders and globs out, to the host or to `dest_env`, keeping their relative paths."""
         source = SandboxFiles(self.seat, _name_of(user))
         plan = plan_outputs(await source.scan(as_texts(paths)), self.workspace)
-        return await deliver(plan, source, os.fspath(output_dir), dest_env.seat if dest_env else None)
+        return await deliver(plan, source, _path(output_dir), dest_env.seat if dest_env else None)
 
     def _timeout(self, asked: float | None) -> float:
         if asked is not None and not 0 < asked < math.inf:
@@ -148,8 +146,18 @@ class Sandbox:
 
 
 def as_texts(paths: StrPath | Iterable[StrPath]) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return [_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def _name_of(user: str | int | None) -> str | None:
     return None if user is None else str(user)
+
+
+def _path(path: StrPath) -> str:
+    return _without_nul(os.fspath(path), "A path")
+
+
+def _without_nul(text: str, what: str) -> str:
+    if "\0" in text:
+        raise ValueError(f"{what} cannot hold a NUL character.")
+    return text
