@@ -4,6 +4,8 @@ from .agent.config.schema import AgentConfig as AgentConfig
 from .agent.finish import FinishParams as FinishParams
 from .agent.result import RunResult as RunResult
 from .agent.session import Session as Session
+from .agent.step_agent import StepAgent as StepAgent
+from .agent.step_agent import StepTrace as StepTrace
 from .clients.aisuite import AISuiteClient as AISuiteClient
 from .clients.chat_completions import ChatCompletionsClient as ChatCompletionsClient
 from .clients.extractors import ExtractionError as ExtractionError
@@ -60,5 +62,9 @@ from .sandbox.results import CellResult as CellResult
 from .sandbox.results import CommandResult as CommandResult
 from .sandbox.results import Transfer as Transfer
 from .sandbox.sandbox import Sandbox as Sandbox
+from .tools.ask import ask_user as ask_user
+from .tools.mcp_client import MCPToolProvider as MCPToolProvider
+from .tools.skills import Skills as Skills
+from .tools.web import fetch_page as fetch_page
 
 __version__: str

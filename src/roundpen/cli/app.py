@@ -9,6 +9,7 @@ import roundpen
 from roundpen.cli.demo import demo
 from roundpen.cli.doctor import doctor
 from roundpen.cli.execute import DID_NOT_FINISH, WRONG_SETUP
+from roundpen.cli.mcp import mcp
 from roundpen.cli.run import run
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(demo)
 app.command()(doctor)
+app.command()(mcp)
 
 
 def _show_version(asked: bool) -> None:
