@@ -35,6 +35,7 @@ class Repl:
         self._main = sys.modules["__main__"] = ModuleType("__main__")
         self.namespace = vars(self._main)
         self.namespace["__builtins__"] = builtins
+        self._workspace = workspace
         self._figures = Figures(workspace)
         self._cells = 0
         self._interruptible = False
@@ -62,7 +63,7 @@ class Repl:
             except BaseException as error:
                 self._interruptible = False
                 if not (isinstance(error, SystemExit) and not error.code):
-                    reply.setdefault("error", _shorten(_format(error)))
+                    reply.setdefault("error", _shorten(_format(error, self._workspace)))
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
@@ -104,6 +105,7 @@ class Repl:
 def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")
+    signal.signal(signal.SIGURG, _reap)
     os.set_inheritable(requests.fileno(), False)
     os.set_inheritable(9, False)
     pid, replies = os.getpid(), open(9, "w")  # noqa: SIM115
@@ -130,18 +132,24 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     os._exit(0)
 
 
-def _format(error: BaseException) -> str:
-    """A traceback of the cells' frames and the innermost one. A library's insides would only cost tokens."""
+def _reap(*_: object) -> None:
+    """The guest asks for this when a limit has ended children of ours, which would stay in the process table."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _format(error: BaseException, workspace: str) -> str:
+    """A traceback of the agent's own frames and the innermost one. A library's insides would only cost tokens."""
     import traceback
 
     report = link = traceback.TracebackException.from_exception(error)
     seen = set()
     while link is not None and id(link) not in seen:
         seen.add(id(link))
-        frames = [frame for frame in link.stack if not frame.filename.startswith("<roundpen_guest")]
-        while frames and not frames[0].filename.startswith("<cell") and link is report:
-            del frames[0]
-        link.stack[:] = [f for f in frames if "-packages/" not in f.filename or f is frames[-1]]
+        own = [frame for frame in link.stack if frame.filename.startswith(("<cell", workspace))]
+        innermost = link.stack[-1:] if own and link.stack[-1].filename.startswith("/") else []
+        link.stack[:] = own + [frame for frame in innermost if frame not in own]
         link = link.__cause__ or link.__context__  # type: ignore[assignment]
     return "".join(report.format()).rstrip()
 

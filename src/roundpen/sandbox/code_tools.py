@@ -1,6 +1,7 @@
 """The tools that a sandbox gives a model. Their descriptions are short, since every call pays for them."""
 
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pydantic import AliasChoices, Field
@@ -64,8 +65,7 @@ async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
     if result.timed_out:
         note = f"{_timed_out(result, timeout)} It was ended, with all that it started."
     else:
-        cause = "Out of memory: a process was killed. " * result.out_of_memory
-        note = f"{cause}Exit code {result.exit_code}." * (result.exit_code != 0)
+        note = f"Exit code {result.exit_code}." * (result.exit_code != 0)
     text = await _show(sandbox, result, [result.stdout, result.stderr], [note])
     metadata = {"exit_code": result.exit_code, "timed_out": result.timed_out, "duration": result.duration}
     return ToolResult(text, metadata, is_error=bool(note))
@@ -82,7 +82,10 @@ async def python(arguments: Python, context: ToolContext) -> ToolResult:
         f"Figures saved: {clip(', '.join(cell.figures), 1000)}" if cell.figures else "",
         await hint_for(cell.error, arguments.code, sandbox.seat) if cell.error else "",
     ]
-    text = await _show(sandbox, cell, [cell.stdout, cell.stderr, cell.value or "", cell.error or ""], notes)
+    outputs = [cell.stdout, cell.stderr, cell.value or "", cell.error or ""]
+    if not any(outputs + notes):
+        notes.append("It ran, with no output. To see a value, print it.")
+    text = await _show(sandbox, cell, outputs, notes)
     metadata = {"figures": cell.figures, "timed_out": cell.timed_out, "duration": cell.duration}
     return ToolResult(
         [text, *cell.images[:IMAGES_SHOWN]], metadata, is_error=bool(cell.error or cell.timed_out)
@@ -159,10 +162,23 @@ def _timed_out(result: CommandResult | CellResult, timeout: float) -> str:
     return f"Timed out: the timeout was {timeout:g} s, and it ran for {result.duration:.1f} s."
 
 
+def _breaches(result: CommandResult | CellResult, sandbox: Sandbox) -> Iterator[str]:
+    provider = sandbox.seat.provider
+    if result.out_of_memory:
+        limit = f" The limit is {provider.memory_mb} MB." if provider.memory_mb else ""
+        yield f"Out of memory: a process was killed.{limit} Work on less data at a time."
+    if result.too_many_processes:
+        yield (
+            f"Too many processes: the limit is {provider.max_processes}, threads included, and a job that "
+            "reaches it is ended. Run fewer at once."
+        )
+
+
 async def _show(
     sandbox: Sandbox, result: CommandResult | CellResult, outputs: list[str], notes: list[str]
 ) -> str:
     """The output and the notes on it. Too long an output is cut to its ends, and saved in the sandbox."""
+    notes = [*_breaches(result, sandbox), *notes]
     text = "\n".join(output.rstrip("\n") for output in outputs if output.strip())
     if len(text) > MAX_SHOWN:
         path, where = f"{sandbox.seat.scratch}/output-{secrets.token_hex(3)}.txt", ""
