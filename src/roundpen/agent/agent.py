@@ -10,6 +10,7 @@ import anyio
 from roundpen.agent.delegation import SandboxMode, SubAgent, check_tree
 from roundpen.agent.exchange import HostExchange
 from roundpen.agent.finish import DEFAULT_FINISH
+from roundpen.agent.recorder import Recorder
 from roundpen.agent.result import RunResult
 from roundpen.agent.session import Session, Task
 from roundpen.agent.state import Tree
@@ -19,6 +20,7 @@ from roundpen.core.errors import SetupError
 from roundpen.core.events import Listener
 from roundpen.core.messages import ToolCall
 from roundpen.core.tools import Tool, ToolProvider, check_name, check_unique
+from roundpen.runs.manifest import Redaction
 from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.provider import CodeExecToolProvider
@@ -92,6 +94,10 @@ class Agent:
         *,
         input_files: StrPath | Iterable[StrPath] | None = None,
         output_dir: StrPath | None = None,
+        runs_dir: StrPath | None = None,
+        redaction: Redaction | None = None,
+        trace_redaction: Redaction = "metadata_only",
+        checkpoints: bool = True,
         on_event: Listener | None = None,
         max_depth: int = 5,
         max_children: int = 16,
@@ -100,10 +106,26 @@ class Agent:
 
         `input_files` are paths, folders and globs. Sub-agents may be nested `max_depth` deep, and
         `max_children` of them may be alive at each depth.
+
+        With `runs_dir` it writes a run bundle there, less what `redaction` leaves out. Spans get the stricter
+        of that and `trace_redaction`.
         """
-        tree = Tree(max_depth, max_children, [on_event] if on_event else [])
+        modes: dict[str, Any] = {
+            "redaction": redaction or self.redaction or "none",
+            "trace_redaction": trace_redaction,
+        }
+        recorder = Recorder(**modes)
+        if runs_dir is not None:
+            from roundpen.agent.recording import BundleRecorder
+
+            recorder = BundleRecorder(runs_dir, checkpoints=checkpoints, **modes)
+        tree = Tree(max_depth, max_children, [on_event] if on_event else [], recorder)
         check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
-        return Session(self, HostExchange(self.sandbox, input_files, output_dir), tree)
+        return Session(
+            self,
+            HostExchange(self.sandbox, input_files, output_dir, is_recorded=bool(recorder.run_dir)),
+            tree,
+        )
 
     def run_sync(self, task: Task, **session_options: Any) -> RunResult:
         """Open a session, run one task and close it. It has an event loop of its own, so it works anywhere."""

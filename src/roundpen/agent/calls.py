@@ -48,6 +48,7 @@ async def run_calls(state: State, reply: Reply) -> Ending | None:
     cut = calls[-1] if reply.finish_reason == "length" and state.client_supports("tools") else None
     jobs = [Job(call, state.tools.get(call.name), call.name == finish.name, call is cut) for call in calls]
     try:
+        await state.tree.recorder.before_calls(state)
         for batch in _batches(jobs):
             await _run_together(state, batch)
             if state.sandbox and state.sandbox.seat.channel.loss:
@@ -99,6 +100,7 @@ async def _run(state: State, job: Job) -> None:
     else:
         job.ending = None if result.is_error else ending
     _settle(state, job, result, "error" if result.is_error else "ok")
+    await state.tree.recorder.after_call(state, job.call, result)
 
 
 def _understand(state: State, job: Job) -> tuple[Tool, Any]:

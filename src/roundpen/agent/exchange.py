@@ -42,6 +42,8 @@ class HostExchange:
         provider: CodeExecToolProvider | None,
         input_files: StrPath | Iterable[StrPath] | None,
         output_dir: StrPath | None,
+        *,
+        is_recorded: bool = False,
     ) -> None:
         self._provider = provider
         self._patterns = [] if input_files is None else as_texts(input_files)
@@ -50,7 +52,7 @@ class HostExchange:
             raise SetupError(
                 "There are input files but no sandbox to put them in. Add one to the agent's tools."
             )
-        if provider and output_dir is None:
+        if provider and output_dir is None and not is_recorded:
             warning = "This session has no output_dir, so the files that the agent makes will be lost."
             warnings.warn(warning, RoundpenWarning, stacklevel=3)
 

@@ -8,21 +8,22 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import anyio
 
 from roundpen.agent.conversation import Conversation
-from roundpen.agent.exchange import Exchange
+from roundpen.agent.exchange import Exchange, Opened
 from roundpen.agent.finish import DEFAULT_FINISH
 from roundpen.agent.prompts import list_omissions, system_prompt
-from roundpen.agent.state import State, logger
+from roundpen.agent.state import State, Tree
 from roundpen.core.errors import SandboxError, SandboxStartError
 from roundpen.core.events import AgentStarted, Event, Listener, Notice
-from roundpen.core.messages import SystemMessage
+from roundpen.core.messages import SystemMessage, ToolCall
 from roundpen.core.tasks import in_background
 from roundpen.core.tools import Tool, ToolProvider, check_unique
+from roundpen.runs.settings import backend_of, settings_of
 from roundpen.sandbox.provider import CodeExecToolProvider
 
 LISTENER_WAIT = 10.0
 
 
-async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, call_id: str | None) -> None:
+async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, call: ToolCall | None) -> None:
     """Open the client, the sandbox and the tools on `stack`, and start the conversation."""
     agent = state.agent
     if connected := getattr(agent.client, "connected", None):
@@ -42,19 +43,29 @@ async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, ca
     tools.append(agent.finish_tool or DEFAULT_FINISH)
     check_unique(tools)
     state.tools = {tool.name: tool for tool in tools}
+    state.conversation = Conversation([tool.spec for tool in tools] if state.client_supports("tools") else ())
+    await state.tree.recorder.agent_opened(state, opened)
+    if state.tree.recorder.past_of(state) is None:
+        await _introduce(state, opened, notes, call)
 
+
+async def _introduce(state: State, opened: Opened, notes: list[str], call: ToolCall | None) -> None:
     try:
         prompt = SystemMessage(content=await system_prompt(state, opened.inputs, notes))
     except SandboxError as error:
         raise SandboxStartError(str(error)) from error
-    state.conversation = Conversation([tool.spec for tool in tools] if state.client_supports("tools") else ())
+    provider = opened.sandbox and opened.sandbox.seat.provider
+    called_as = state.parent.tools.get(call.name) if state.parent and call else None
     state.emit(
         AgentStarted,
-        model=agent.client.model_slug,
-        tools=tuple(tool.spec for tool in tools),
+        model=state.agent.client.model_slug,
+        tools=tuple(tool.spec for tool in state.tools.values()),
         sandbox=opened.sandbox and dict(opened.sandbox.seat.details),
         inputs=tuple(opened.inputs.paths),
-        call_id=call_id,
+        call_id=call and call.id,
+        handoff=getattr(called_as, "mode", None),
+        backend=provider and backend_of(provider),
+        settings=settings_of(provider) if provider else {},
     )
     if opened.inputs.omitted:
         state.emit(Notice, text=f"Left out of the inputs: {list_omissions(opened.inputs.omitted)}")
@@ -62,7 +73,7 @@ async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, ca
 
 
 @asynccontextmanager
-async def as_sync_listener(listener: Listener) -> AsyncIterator[Listener]:
+async def as_sync_listener(listener: Listener, tree: Tree) -> AsyncIterator[Listener]:
     """An async listener gets its events in order, from a queue, so that it never holds up the run."""
     if not (inspect.iscoroutinefunction(listener) or inspect.iscoroutinefunction(type(listener).__call__)):
         yield listener
@@ -74,8 +85,8 @@ async def as_sync_listener(listener: Listener) -> AsyncIterator[Listener]:
         async for event in receive:
             try:
                 await listener(event)  # type: ignore[misc]
-            except Exception:
-                logger.exception("A listener failed on a %s event. The run goes on.", event.type)
+            except Exception as error:
+                tree.log_failure(event, error)
         drained.set()
 
     with send, receive:

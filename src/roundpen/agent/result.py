@@ -31,6 +31,7 @@ class RunResult:
     - `finish_params`: the finish tool's validated arguments, or None if the run did not finish.
     - `files`: the outputs. `omitted` says why a path is not among them, and `renamed` gives the new name of
       each that would have replaced an input.
+    - `run_dir`: the session's run bundle, if it keeps one.
     - `usage`: of this run, sub-agents and summaries included. `usage_by_agent` splits it by path in the tree.
     - `history`: the conversation so far, one list for each stretch between summaries.
     - `metadata`: for each tool that was called, the metadata that its calls returned; and `token_usage`.
@@ -48,6 +49,7 @@ class RunResult:
     exception: Exception | None = field(repr=False)
     history: list[list[Message]] = field(repr=False)
     metadata: dict[str, Any] = field(repr=False)
+    run_dir: Path | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.finish_params, self.history, self.metadata))

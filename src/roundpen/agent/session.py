@@ -1,8 +1,6 @@
 """One conversation of one agent, from the start of its sandbox to the end."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -49,7 +47,7 @@ class Session:
         label: str = "",
     ) -> None:
         parent = caller.state if caller else None
-        self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.run_id, self.run_dir = tree.recorder.run_id, tree.recorder.run_dir
         self.result: RunResult | None = None
         self._exchange, self._caller = exchange, caller
         self._ledger = Ledger(agent.budget, parent.run.ledger if parent else None)
@@ -81,10 +79,13 @@ class Session:
         async with AsyncExitStack() as stack:
             if self._caller is None:
                 tree.listeners = [
-                    await stack.enter_async_context(as_sync_listener(each)) for each in tree.listeners
+                    await stack.enter_async_context(as_sync_listener(each, tree)) for each in tree.listeners
                 ]
-            call = self._caller and self._caller.call
-            await open_agent(self._state, self._exchange, stack, call.id if call else None)
+                self._exchange = await stack.enter_async_context(
+                    tree.recorder.open(self._state, self._exchange)
+                )
+            call = self._caller.call if self._caller else None
+            await open_agent(self._state, self._exchange, stack, call)
             self._stack = stack.pop_all()
         self._is_open = True
         return self
@@ -144,7 +145,7 @@ class Session:
             self._is_running, self._is_cancelled = True, False
             state.emit(RunStarted, task=messages[-1].content, max_turns=state.agent.max_turns)
         for message in messages:
-            state.add(message)
+            state.add(message, is_task=True)
         state.conversation.pin_task(messages)
 
     async def _take_turn(self, scope: anyio.CancelScope) -> Ending | None:
@@ -154,8 +155,11 @@ class Session:
             try:
                 if state.sandbox and state.run.baseline is None:
                     state.run.baseline = await SandboxFiles(state.sandbox.seat).snapshot()
-                if not self._is_cancelled and ((ending := await take_turn(state)) or not self._is_cancelled):
-                    return ending
+                async with state.tree.recorder.turn(state):
+                    if not self._is_cancelled and (
+                        (ending := await take_turn(state)) or not self._is_cancelled
+                    ):
+                        return ending
             except Exception as error:
                 return Ending("error", error=describe(error), exception=error)
         return self._interruption()
@@ -176,7 +180,9 @@ class Session:
             )
 
     async def _end(self, ending: Ending) -> RunResult:
-        return self._conclude(*await collect(self._state, self._exchange, ending))
+        result = self._conclude(*await collect(self._state, self._exchange, ending))
+        await self._state.tree.recorder.run_ended(self._state)
+        return result
 
     def _conclude(self, ending: Ending, outputs: Transfer) -> RunResult:
         state, ledger = self._state, self._state.run.ledger
@@ -190,13 +196,14 @@ class Session:
             files=[Path(path) for path in outputs.paths],
             omitted=outputs.omitted,
             renamed=outputs.renamed,
+            run_dir=self.run_dir,
             usage=ledger.usage,
             usage_by_agent=dict(ledger.by_agent),
             history=state.conversation.history,
             metadata={**state.run.metadata, "token_usage": ledger.usage},
         )
         facts = {"status": ending.status, "answer": ending.answer, "error": ending.error}
-        state.emit(RunFinished, files=tuple(outputs.paths), usage=ledger.usage, **facts)
+        state.emit(RunFinished, files=tuple(outputs.paths), named=ending.paths, usage=ledger.usage, **facts)
         return self.result
 
 

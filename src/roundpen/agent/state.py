@@ -11,6 +11,7 @@ import anyio
 
 from roundpen.agent.conversation import Conversation
 from roundpen.agent.ledger import Ledger
+from roundpen.agent.recorder import Recorder
 from roundpen.core.errors import RoundpenWarning, SetupError
 from roundpen.core.events import Event, Listener, MessageAdded, Notice
 from roundpen.core.messages import Message, ToolCall, UserMessage
@@ -28,10 +29,13 @@ logger.addHandler(logging.NullHandler())
 class Tree:
     """What an agent shares with all the sub-agents below it."""
 
-    def __init__(self, max_depth: int, max_children: int, listeners: list[Listener]) -> None:
+    def __init__(
+        self, max_depth: int, max_children: int, listeners: list[Listener], recorder: Recorder | None = None
+    ) -> None:
         if max_depth < 0 or max_children < 1:
             raise SetupError("max_depth must be 0 or more, and max_children 1 or more.")
         self.listeners = listeners
+        self.recorder = recorder or Recorder()
         self.warned: set[str] = set()
         # A pool for each depth cannot deadlock: who holds a place only ever waits for a deeper one.
         self.places: dict[int, anyio.Semaphore] = defaultdict(lambda: anyio.Semaphore(max_children))
@@ -40,8 +44,14 @@ class Tree:
         for listener in self.listeners:
             try:
                 listener(event)
-            except Exception:
-                logger.exception("A listener failed on a %s event. The run goes on.", event.type)
+            except Exception as error:
+                self.log_failure(event, error)
+
+    def log_failure(self, event: Event, error: Exception) -> None:
+        """An exception may quote the event, so a redacted session logs only its type."""
+        details = error if self.recorder.redactor.mode == "none" else None
+        message = "A listener failed on a %s event, with %s. The run goes on."
+        logger.error(message, event.type, type(error).__name__, exc_info=details)
 
 
 @dataclass
@@ -95,9 +105,9 @@ class State:
         if self.tree.listeners:
             self.tree.emit(kind(agent=self.path, **fields))
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Message, *, is_task: bool = False) -> None:
         self.conversation.add(message)
-        self.emit(MessageAdded, message=message)
+        self.emit(MessageAdded, message=message, is_task=is_task)
 
     def tell_model(self, text: str) -> None:
         self.add(UserMessage(content=text))

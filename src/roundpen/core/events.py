@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -28,7 +28,10 @@ Listener = Callable[[Event], object]
 
 
 class AgentStarted(Event):
-    """An agent's sandbox and tools are ready. A sub-agent was started by its parent's call `call_id`."""
+    """An agent's sandbox and tools are ready. The last of `tools` is the one that finishes.
+
+    A sub-agent was started by its parent's call `call_id`, and `handoff` is "own", "shared" or "fork".
+    """
 
     type: Literal["agent_started"] = "agent_started"
     model: str
@@ -36,12 +39,25 @@ class AgentStarted(Event):
     sandbox: dict[str, str] | None
     inputs: tuple[Text, ...]
     call_id: str | None = None
+    handoff: str | None = None
+    backend: str | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class AgentResumed(Event):
+    """In place of `AgentStarted`, for an agent that goes on from its record in a new sandbox."""
+
+    type: Literal["agent_resumed"] = "agent_resumed"
+    model: str
+    sandbox: dict[str, str] | None
+    call_id: str | None = None
 
 
 class RunStarted(Event):
     type: Literal["run_started"] = "run_started"
     task: Text
     max_turns: int
+    resumed: bool = False
 
 
 class MessageAdded(Event):
@@ -49,6 +65,7 @@ class MessageAdded(Event):
 
     type: Literal["message_added"] = "message_added"
     message: Message
+    is_task: bool = False
 
 
 class TurnStarted(Event):
@@ -90,6 +107,34 @@ class ToolFinished(Event):
     duration: float
 
 
+class FilesWritten(Event):
+    """A call created or changed these files of the workspace. Only a recorded session looks."""
+
+    type: Literal["files_written"] = "files_written"
+    turn: int
+    tool: Text
+    call_id: str
+    paths: tuple[Text, ...]
+
+
+class CallRedone(Event):
+    """A resumed session ran a finished call again, because no checkpoint held its effects."""
+
+    type: Literal["call_redone"] = "call_redone"
+    call: ToolCall
+    outcome: Outcome
+    duration: float
+
+
+class NetworkRefused(Event):
+    """The sandbox tried to reach a host that its allow-list does not let it."""
+
+    type: Literal["network_refused"] = "network_refused"
+    host: Text
+    port: int
+    reason: Text
+
+
 class ContextCompacted(Event):
     """The conversation is now `messages`. Without a summary, long results were only shortened."""
 
@@ -111,11 +156,12 @@ class Notice(Event):
 
 
 class RunFinished(Event):
-    """`usage` includes the agent's sub-agents."""
+    """`usage` includes the agent's sub-agents. `named` are the outputs as the model named them."""
 
     type: Literal["run_finished"] = "run_finished"
     status: Status
     answer: Text | None
     error: Text | None
     files: tuple[Text, ...]
+    named: tuple[Text, ...] = ()
     usage: Usage

@@ -1,0 +1,100 @@
+"""The points at which a session lets a record be kept of it."""
+
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+
+from roundpen.core.errors import SetupError
+from roundpen.core.messages import ToolCall
+from roundpen.core.tools import ToolResult
+from roundpen.runs import otlp
+from roundpen.runs.manifest import Redaction
+from roundpen.runs.redaction import Redactor, check_redaction, stricter
+from roundpen.runs.tracing import Tracer
+
+if TYPE_CHECKING:
+    from roundpen.agent.agent import Agent
+    from roundpen.agent.exchange import Exchange, Opened
+    from roundpen.agent.state import State
+    from roundpen.runs.transcript import Transcript
+
+#: Seconds that the end of a session waits for a collector to take the last spans.
+EXPORT_WAIT = 5.0
+
+
+class Recorder:
+    """Serves one tree of agents. This one only sends spans, if asked to; `BundleRecorder` writes a bundle."""
+
+    def __init__(
+        self, *, redaction: Redaction = "none", trace_redaction: Redaction = "metadata_only"
+    ) -> None:
+        check_redaction(redaction, trace_redaction)
+        self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.run_dir: Path | None = None
+        self.redactor = Redactor(redaction)
+        self._for_spans = Redactor(
+            stricter(redaction, trace_redaction), self.redactor.keys, self.redactor.tools
+        )
+
+    @asynccontextmanager
+    async def open(self, root: "State", exchange: "Exchange") -> AsyncIterator["Exchange"]:
+        """Around all else in the session. Yields the exchange that the root is to use."""
+        async with AsyncExitStack() as stack:
+            if otlp.is_asked_for():
+                self.redactor.add_keys(keys_of(root.agent))
+                tracer = Tracer(self.run_id, self._for_spans)
+                await self._export(tracer, root, stack)
+                root.tree.listeners.insert(0, tracer)
+            yield exchange
+
+    async def agent_opened(self, state: "State", opened: "Opened") -> None:
+        """An agent's sandbox and tools are ready, and nothing has run."""
+        self.redactor.tools.update(state.tools)
+
+    def past_of(self, state: "State") -> "Transcript | None":
+        """What this agent did before the session was resumed."""
+        return None
+
+    @asynccontextmanager
+    async def turn(self, state: "State") -> AsyncIterator[None]:
+        """Around each turn."""
+        yield
+
+    async def before_calls(self, state: "State") -> None:
+        """The model has replied, and its calls are about to run."""
+
+    async def after_call(self, state: "State", call: ToolCall, result: ToolResult) -> None:
+        """A tool has run."""
+
+    async def run_ended(self, state: "State") -> None:
+        """The run's last event is out."""
+
+    async def _export(self, tracer: Tracer, root: "State", stack: AsyncExitStack) -> None:
+        try:
+            exporter = await anyio.to_thread.run_sync(otlp.Exporter)
+        except SetupError as error:  # the variables may be meant for another program
+            root.warn_user(f"No spans are sent. {error}")
+            return
+        tracer.sinks.append(exporter)
+
+        @stack.push_async_callback
+        async def close() -> None:
+            with anyio.move_on_after(EXPORT_WAIT, shield=True):
+                await anyio.to_thread.run_sync(exporter.close, abandon_on_cancel=True)
+
+
+def keys_of(agent: "Agent") -> Iterator[str]:
+    """Every API key that a tree of agents may know."""
+    yield from (key for name, key in os.environ.items() if name.upper().endswith(("_API_KEY", "_API_TOKEN")))
+    for holder in (agent.client, *(agent.tools or ())):
+        yield from getattr(holder, "_secrets", list)()
+        if isinstance(key := getattr(holder, "api_key", None), str):
+            yield key
+        if hasattr(child := getattr(holder, "agent", None), "client"):
+            yield from keys_of(child)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""The run bundle: writing one as a run goes, and reading one back."""

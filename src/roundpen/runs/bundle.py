@@ -1,0 +1,141 @@
+"""Reading a run bundle. It may be someone else's, so nothing in it leads to a file outside it."""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from roundpen.core import events
+from roundpen.core.errors import SetupError
+from roundpen.core.events import Event, ModelReplied
+from roundpen.core.usage import Usage
+from roundpen.runs.manifest import FORMAT_VERSION, Manifest
+from roundpen.sandbox.ignore import IGNORE_FILE
+
+MANIFEST, JOURNAL, AUDIT, TRACE = "manifest.json", "events.jsonl", "audit.jsonl", "trace.jsonl"
+ARTIFACTS, CHECKPOINTS = "artifacts", "checkpoints"
+
+KINDS: dict[str, type[Event]] = {
+    kind.model_fields["type"].default: kind
+    for kind in vars(events).values()
+    if isinstance(kind, type) and issubclass(kind, Event) and kind is not Event
+}
+
+
+@dataclass(frozen=True)
+class RunBundle:
+    """The record of one session, which may still be running or may have been killed."""
+
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """`path` is the bundle's folder, or its manifest. Anything wrong with it is a `SetupError`."""
+        folder = Path(os.path.abspath(os.path.expanduser(path)))
+        folder = folder.parent if folder.name in (MANIFEST, JOURNAL) and folder.is_file() else folder
+        bundle = cls(folder, _read_manifest(folder))
+        return cls(folder, bundle._brought_up_to_date()) if bundle.manifest.status == "running" else bundle
+
+    def events(self) -> Iterator[Event]:
+        """The journal, less a last line that was cut short and any kind of event that this version lacks."""
+        if (journal := self.file(JOURNAL)) is None:
+            return
+        with journal.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    fields = json.loads(line)
+                    if kind := KINDS.get(fields["type"]):
+                        yield kind.model_validate(fields)
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    if line.endswith(b"\n") and line.strip():
+                        raise SetupError(f"Line {number} of {journal} is damaged.") from None
+
+    @property
+    def artifacts(self) -> dict[str, Path]:
+        """The outputs, by their relative paths."""
+        folder = self.path / ARTIFACTS
+        found = (path for path in sorted(folder.rglob("*")) if not path.name.startswith(".roundpen-"))
+        names = (str(path.relative_to(folder)) for path in found)
+        return {name: path for name in names if (path := self.file(f"{ARTIFACTS}/{name}"))}
+
+    def file(self, name: str) -> Path | None:
+        """A regular file of the bundle. None if there is none, or if a link or a ".." is on the way to it."""
+        return _plain_file(self.path, name)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether this user's Roundpen wrote it right here, and its request has not been edited since."""
+        with suppress(OSError):
+            return self.manifest.origin == origin_of(self.path, self.manifest.request)
+        return False
+
+    def _brought_up_to_date(self) -> Manifest:
+        """A manifest is rewritten only when a run starts or ends. In between, the journal knows better."""
+        by_agent: dict[str, Usage] = defaultdict(Usage)
+        for event in self.events():
+            if isinstance(event, ModelReplied):
+                by_agent[event.agent] += event.reply.usage
+        status = "running" if self._is_being_written() else "interrupted"
+        usage = {"usage": sum(by_agent.values(), Usage()), "usage_by_agent": dict(by_agent)}
+        return self.manifest.model_copy(update={"status": status, **usage})
+
+    def _is_being_written(self) -> bool:
+        try:
+            if journal := self.file(JOURNAL):
+                with journal.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        return False
+
+
+def origin_of(folder: Path, request: dict[str, Any] | None) -> str:
+    """A mark that no copy keeps: whoever makes one cannot choose a file's inode or its time of change."""
+    status = (folder / IGNORE_FILE).lstat()
+    facts = [status.st_ino, status.st_ctime_ns, status.st_uid == os.geteuid(), request]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def sha256_of(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _plain_file(folder: Path, name: str) -> Path | None:
+    with suppress(ValueError, OSError):
+        if os.path.realpath(folder / name) == f"{folder.resolve()}/{name}" and (folder / name).is_file():
+            return folder / name
+    return None
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    if (path := _plain_file(folder, MANIFEST)) is None:
+        inside = sorted(folder.glob(f"*/{MANIFEST}"))
+        advice = f"Name one in it, such as {inside[-1].parent}" if inside else "Name a folder under runs/."
+        raise SetupError(f"{folder} is not a run: it has no {MANIFEST}. {advice}")
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise SetupError(
+                f"{folder} has format version {version}, and this Roundpen reads up to version "
+                f"{FORMAT_VERSION}. Upgrade Roundpen."
+            )
+        return Manifest.model_validate(fields)
+    except SetupError:
+        raise
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise SetupError(f"{path} is damaged: its {field} is missing or wrong.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise SetupError(f"{path} is damaged, or is not the manifest of a run.") from None

@@ -1,0 +1,87 @@
+"""Keeping content, and keys, out of what is written."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from roundpen.core.errors import SetupError
+from roundpen.runs.manifest import Redaction
+
+MODES: tuple[Redaction, ...] = get_args(Redaction)
+SHORTEST_KEY = 8
+
+# A text is redacted unless its field is listed, so a field that is added later starts out safe.
+#: Roundpen's own words, and the program's.
+STRUCTURE = frozenset(
+    {"type", "agent", "role", "id", "call_id", "status", "outcome", "purpose", "finish_reason", "media_type"}
+    | {"model", "tool", "handoff", "backend", "sandbox", "versions", "sha256", "config_hash", "redaction"}
+    | {"run_id", "trace_id", "span_id", "started_at", "finished_at", "resumed_at"}
+)
+NAMES = frozenset({"name", "path", "paths", "named", "inputs", "files", "host"})
+#: Objects whose keys are content too.
+FREE_FORM = frozenset({"arguments", "parameters", "settings"})
+DROPPED: dict[str, Any] = {"provider_data": {}, "images": [], "request": None, "origin": None}
+
+
+def check_redaction(*modes: str) -> None:
+    for mode in modes:
+        if mode not in MODES:
+            raise SetupError(f"Redaction must be 'none', 'metadata_only' or 'strict'. It is {mode!r}.")
+
+
+def stricter(*modes: Redaction) -> Redaction:
+    return max(modes, key=MODES.index)
+
+
+@dataclass
+class Redactor:
+    """Redacted records keep their shape, so every reader still opens them. `tools` are names that stay."""
+
+    mode: Redaction
+    keys: set[bytes] = field(default_factory=set)
+    tools: set[str] = field(default_factory=set)
+
+    def add_keys(self, keys: Iterable[str]) -> None:
+        self.keys.update(
+            key.strip().encode(errors="replace") for key in keys if len(key.strip()) >= SHORTEST_KEY
+        )
+
+    def redact(self, value: Any, name: str = "") -> Any:
+        """`value` is JSON data, and `name` the field that holds it."""
+        if self.mode == "none" or name in STRUCTURE:
+            return value
+        if name in DROPPED:
+            return DROPPED[name]
+        if isinstance(value, list):
+            return [self.redact(each, name) for each in value]
+        if isinstance(value, dict) and name in FREE_FORM:
+            if self.mode == "strict":
+                return {"sha256": _hash(value)}
+            return {key: self._stand_in(each) for key, each in value.items()}
+        if isinstance(value, dict):
+            return {key: self.redact(each, key) for key, each in value.items()}
+        is_kept = not (value and isinstance(value, str)) or (name == "name" and value in self.tools)
+        return value if is_kept or (name in NAMES and self.mode != "strict") else self._stand_in(value)
+
+    def encode(self, data: Any, *, indent: int | None = None) -> bytes:
+        """JSON and a newline, with no key in it."""
+        text = json.dumps(data, ensure_ascii=False, indent=indent, separators=None if indent else (",", ":"))
+        encoded = text.encode(errors="backslashreplace")  # which is how JSON spells a lone surrogate
+        for key in sorted(self.keys, key=len, reverse=True):
+            encoded = encoded.replace(key, b"[key]")
+        return encoded + b"\n"
+
+    def _stand_in(self, value: Any) -> str:
+        if self.mode == "strict":
+            return f"sha256:{_hash(value)}"
+        return f"[redacted: {len(_as_text(value))} characters]"
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(_as_text(value).encode(errors="backslashreplace")).hexdigest()
