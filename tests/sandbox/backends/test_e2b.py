@@ -9,8 +9,9 @@ import sys
 import anyio
 import pytest
 
-from roundpen import E2BCodeExecToolProvider, SandboxLostError, SandboxStartError, SetupError
+from roundpen import Agent, E2BCodeExecToolProvider, SandboxLostError, SandboxStartError, SetupError
 from roundpen.sandbox.backends.e2b.provider import e2b_problem
+from roundpen.testing import ScriptedClient, call
 from tests.support.e2b_stand_in import Account
 
 docker = pytest.mark.docker
@@ -153,12 +154,19 @@ async def test_a_service_that_does_not_answer_is_a_start_error():
 
 
 @docker
-async def test_the_sandbox_is_renewed_while_nothing_is_asked_of_it():
-    account = Account(failing_renewals=1)
-    async with account.provider(lifetime=3).open() as sandbox:
-        await sandbox.run_python("kept = 41")
+async def test_the_sandbox_is_renewed_while_the_model_thinks(tmp_path):
+    async def think(request):
         await anyio.sleep(4)
-        assert (await sandbox.run_python("kept + 1")).value == "42"
+        return call("python", code="kept + 1")
+
+    account = Account(failing_renewals=1)
+    client = ScriptedClient(
+        [call("python", code="kept = 41"), think, lambda request: request.messages[-1].content]
+    )
+    agent = Agent(client, "analyst", tools=[account.provider(lifetime=3)])
+    async with agent.session(output_dir=tmp_path) as session:
+        result = await session.run("Count.")
+    assert (result.status, result.answer) == ("finished", "42")
     assert account.sandboxes()[0]["command_deadlines"] == []  # by default the SDK's is 60 s
     assert endings(account) == ["request"]
 
@@ -179,10 +187,25 @@ async def test_a_sandbox_that_is_gone_fails_every_call_and_a_failing_command_doe
     async with account.provider().open() as sandbox:
         assert (await sandbox.run_command("touch script; ./script")).exit_code == 126
         account.kill()
-        for call in (sandbox.run_command, sandbox.run_python, sandbox.read_file_bytes):
+        for method in (sandbox.run_command, sandbox.run_python, sandbox.read_file_bytes):
             with pytest.raises(SandboxLostError, match="E2B no longer has it"):
-                await call("script")
+                await method("script")
     assert len(account.sandboxes()) == 1
+
+
+@docker
+async def test_a_run_whose_sandbox_is_gone_stops_at_once_with_that_error(tmp_path):
+    def kill(request):
+        account.kill()
+        return call("shell", command="echo 3")
+
+    account = Account()
+    calls = [call("shell", command=f"echo {number}") for number in range(22)]
+    client = ScriptedClient([*calls[:2], kill, *calls[2:]])
+    async with Agent(client, "analyst", tools=[account.provider()]).session(output_dir=tmp_path) as session:
+        result = await session.run("Count.")
+    assert (result.status, len(client.requests), len(account.sandboxes())) == ("error", 3, 1)
+    assert "E2B no longer has it" in str(result.error)
 
 
 @docker
