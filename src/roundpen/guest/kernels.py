@@ -40,6 +40,7 @@ class Kernel:
         self.mourned = False
         self._guest = guest
         self._line = bytearray()
+        self._breaches = dict(guest.limits.breaches)  # as of when it was last known to live
         self._start_errors = Capture()
         with guest.user:
             requests, replies, stdout, stderr = (os.pipe() for _ in range(4))
@@ -77,22 +78,31 @@ class Kernel:
         self._redirect([capture.add for capture in outputs])
         mark = self._guest.processes.new_mark()
         self._tell({**request, "mark": mark})
-        in_time = await until(lambda: self._is_idle() or call.cancelled, request["timeout"])
+        limits = self._guest.limits
+        in_time = await until(
+            lambda: self._is_idle() or call.cancelled or limits.ended_mark == mark, request["timeout"]
+        )
         if not self._is_idle():
             await self._interrupt(mark)
         self._replies.drain()
         self._redirect([discard, discard])
         reply = self.said.get("done", {})
         self.variables = reply.pop("variables", self.variables)
-        if not reply:
+        breaches = await limits.report()
+        if not reply or self.child.ended:
             reply = {"lost": self.obituary(killed=not in_time)}
             self.mourned = not call.cancelled
-        return {**reply, "timed_out": not in_time}
+        else:
+            self._breaches = dict(limits.breaches)
+        return {**reply, **breaches, "timed_out": not in_time}
 
     def obituary(self, killed: bool = False) -> dict[str, object]:
         self._requests.close()
-        out_of_memory = self._guest.limits.ran_out_of_memory()
-        cause = "ignored_interrupt" if killed else "out_of_memory" if out_of_memory else "exited"
+        breached = [
+            name for name, count in self._guest.limits.breaches.items() if count > self._breaches[name]
+        ]
+        by_a_limit = breached and self.child.exit_code == 128 + signal.SIGKILL
+        cause = "ignored_interrupt" if killed else breached[0] if by_a_limit else "exited"
         return {"cause": cause, "exit_code": self.child.exit_code, "variables": self.variables}
 
     def stop(self) -> None:
@@ -146,6 +156,7 @@ async def describe(guest: Guest, call: Call, request: dict[str, Any]) -> dict[st
 async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
     """Pass a request to the seat's kernel, or to a new one if that has died."""
     seat = request["seat"]
+    await guest.limits.check()  # in case a limit has killed the kernel since its last cell
     await call.wait(lambda: not _kernel_of(guest, seat).busy)
     kernel, earlier = guest.kernels[seat], None
     if kernel.child.ended or kernel.mourned:

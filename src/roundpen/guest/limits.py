@@ -1,24 +1,108 @@
-"""Telling when a limit was what ended a process."""
+"""Noticing that a limit was reached, so that it costs one job and is reported as that.
+
+A cgroup stops a job at its limit, and we read its counters. Where there is none, we measure for ourselves.
+"""
 
 from __future__ import annotations
 
+import os
+import sys
+import time
 from contextlib import suppress
 
-_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+from .loop import sleep, until
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .state import Guest
+
+WATCHDOG_INTERVAL = 0.05
+COUNTER_INTERVAL = 0.25
+
+
+class Counter:
+    """One line of a cgroup's file, wherever v2 or v1 has it. It is read after every call, so it stays open."""
+
+    def __init__(self, key: bytes, *names: str) -> None:
+        self._key, self._fd = key, -1
+        for name in names:
+            with suppress(OSError):
+                self._fd = os.open(f"/sys/fs/cgroup/{name}", os.O_RDONLY)
+                break
+        self._seen = self._read()
+
+    def has_risen(self) -> bool:
+        before, self._seen = self._seen, self._read()
+        return self._seen > before
+
+    def _read(self) -> int:
+        try:
+            words = os.pread(self._fd, 1024, 0).split() if self._fd >= 0 else []
+        except OSError:
+            return 0
+        return int(words[words.index(self._key) + 1]) if self._key in words else 0
 
 
 class Limits:
-    def __init__(self) -> None:
-        self._oom_kills = _count_oom_kills()
+    """`breaches` counts how often each limit has cost a process. `ended_mark` is the last job that one ended."""
 
-    def ran_out_of_memory(self) -> bool:
-        """Whether a process was killed for want of memory since this was last asked."""
-        before, self._oom_kills = self._oom_kills, _count_oom_kills()
-        return self._oom_kills > before
+    def __init__(self, guest: Guest) -> None:
+        self.breaches = {"out_of_memory": 0, "too_many_processes": 0}
+        self.ended_mark = 0
+        self._guest = guest
+        self._reported = dict(self.breaches)
+        self._oom_kills = Counter(b"oom_kill", "memory.events", "memory/memory.oom_control")
+        self._failed_forks = Counter(b"max", "pids.events", "pids/pids.events")
+        self._memory = self._processes = 0
+        self._busy = False
 
+    def enforce(self, memory_mb: float | None, max_processes: int | None, watchdog: bool) -> None:
+        self._memory, self._processes = int((memory_mb or 0) * 2**20), max_processes or 0
+        if sys.platform == "linux" and (max_processes or (watchdog and memory_mb)):
+            self._guest.loop.start(self._watch(watchdog))
 
-def _count_oom_kills() -> int:
-    for path in _OOM_COUNTERS:
-        with suppress(OSError), open(path, "rb") as file:
-            return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
-    return 0
+    async def report(self) -> dict[str, bool]:
+        """Which limits were reached since the last report. By then there is room for the next call."""
+        await self.check()
+        before, self._reported = self._reported, dict(self.breaches)
+        return {name: count > before[name] for name, count in self.breaches.items()}
+
+    async def check(self, measure: bool = False) -> None:
+        while self._busy:
+            await until(lambda: not self._busy)
+        self._busy = True
+        try:
+            self.breaches["out_of_memory"] += self._oom_kills.has_risen()
+            if self._processes and ((refused := self._failed_forks.has_risen()) or measure):
+                await self._check_processes(refused)
+            if self._memory and measure:
+                await self._check_memory()
+        finally:
+            self._busy = False
+
+    async def _watch(self, measure: bool) -> None:
+        pause = WATCHDOG_INTERVAL if measure else COUNTER_INTERVAL
+        while True:
+            await sleep(pause)
+            started = time.process_time()
+            with suppress(MemoryError, OSError):
+                await self.check(measure)
+            if measure:  # with much to measure, look less often
+                pause = min(max(WATCHDOG_INTERVAL, 20 * (time.process_time() - started)), COUNTER_INTERVAL)
+
+    async def _check_processes(self, refused: bool) -> None:
+        from . import watchdog
+
+        tasks = watchdog.count_tasks()
+        self.breaches["too_many_processes"] += refused or sum(tasks.values()) > self._processes
+        # A burst that was refused may be over already, and then nothing has to end.
+        if sum(tasks.values()) > self._processes * (0.75 if refused else 1):
+            await watchdog.end_greediest(self._guest, tasks)
+            self._failed_forks.has_risen()  # its last tries are no news
+
+    async def _check_memory(self) -> None:
+        from . import watchdog
+
+        if usage := watchdog.memory_if_over(self._memory):
+            self.breaches["out_of_memory"] += 1
+            await watchdog.end_greediest(self._guest, usage)

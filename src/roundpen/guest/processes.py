@@ -91,11 +91,11 @@ class Processes:
     async def end_all(self) -> None:
         for child in list(self._children.values()):
             send(-child.pid, signal.SIGKILL)
-        await self._kill(lambda: set(descendants()))
+        await self.kill(lambda: set(descendants()))
 
     def marked(self, mark: int, leader: int | None = None) -> set[int]:
         """The live processes that bear a mark or are in `leader`'s session."""
-        return {pid for pid, session in descendants().items() if session == leader or _mark_of(pid) == mark}
+        return {pid for pid, session in descendants().items() if session == leader or mark_of(pid) == mark}
 
     async def _end(self, find: Callable[[], set[int]], group: int | None = None) -> None:
         for pid in find() or ({-group} if group else ()):  # without /proc, the group is all that we know
@@ -105,9 +105,10 @@ class Processes:
             await sleep(0.02)
         if group:
             send(-group, signal.SIGKILL)
-        await self._kill(find)
+        await self.kill(find)
 
-    async def _kill(self, find: Callable[[], set[int]]) -> None:
+    async def kill(self, find: Callable[[], set[int]]) -> None:
+        """Kill what `find` finds, until it finds nothing."""
         deadline = time.monotonic() + KILL_PATIENCE
         while (pids := find()) and time.monotonic() < deadline:
             for number in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, none can fork into a freed slot
@@ -130,19 +131,23 @@ def send(pid: int, number: int) -> None:
 
 
 def descendants() -> dict[int, int]:
-    """The live processes below the guest, each with its session."""
-    children: dict[int, list[tuple[int, int, bool]]] = {}
+    """The live processes below the guest, each with its session. A zombie's other threads may still run."""
+    return {pid: int(stat[3]) for pid, stat in family().items() if stat[0] != b"Z" or int(stat[17]) > 1}
+
+
+def family() -> dict[int, list[bytes]]:
+    """All processes below the guest, each with the fields of its `stat` from the state on."""
+    children: dict[int, dict[int, list[bytes]]] = {}
     for name in os.listdir("/proc") if sys.platform == "linux" else ():
         if name.isdigit() and (stat := read_proc(int(name), "stat")):
             fields = stat.rpartition(b")")[2].split()
-            is_dead = fields[0] == b"Z" and int(fields[17]) <= 1  # its other threads may still run
-            children.setdefault(int(fields[1]), []).append((int(name), int(fields[3]), is_dead))
-    found, parents = {}, [os.getpid()]
+            children.setdefault(int(fields[1]), {})[int(name)] = fields
+    found: dict[int, list[bytes]] = {}
+    parents = [os.getpid()]
     while parents:
-        for pid, session, is_dead in children.pop(parents.pop(), ()):
-            parents.append(pid)
-            if not is_dead:
-                found[pid] = session
+        below = children.pop(parents.pop(), {})
+        found.update(below)
+        parents += below
     return found
 
 
@@ -155,6 +160,6 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
-def _mark_of(pid: int) -> int | None:
+def mark_of(pid: int) -> int | None:
     words = read_proc(pid, "limits").partition(b"Max file locks")[2].split()
     return int(words[0]) if words and words[0].isdigit() else None

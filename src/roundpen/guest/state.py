@@ -43,7 +43,7 @@ class Guest:
     def __init__(self, loop: Loop, bundle: dict[str, Any]) -> None:
         self.loop, self.bundle = loop, bundle
         self.processes = Processes(loop)
-        self.limits = Limits()
+        self.limits = Limits(self)
         self.shells: dict[int, Shell] = {}
         self.kernels: dict[int, Kernel] = {}
         self.temporary: list[str] = []
@@ -57,6 +57,7 @@ class Guest:
         self._make_own_folder(self.workspace)
         self.workspace = os.path.realpath(self.workspace)
         self.env = self.env_for(self.user)
+        self.limits.enforce(**settings["limits"])
 
     def user_of(self, request: dict[str, Any]) -> User:
         return User(request["user"]) if request.get("user") else self.user

@@ -32,6 +32,11 @@ async def start_guest(provider: "CodeExecToolProvider", connection: Connection) 
         "env": provider.resolved_env(),
         "preload": list(provider.preload),
         "mounts": list(provider.resolved_mounts()),
+        "limits": {
+            "memory_mb": provider.memory_mb,
+            "max_processes": provider.max_processes,
+            "watchdog": connection.watchdog,
+        },
     }
     await _shake_hands(connection)
     channel = Channel(connection)

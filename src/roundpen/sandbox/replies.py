@@ -20,6 +20,7 @@ class CommandReply(Record):
     timed_out: bool
     omitted_bytes: int
     out_of_memory: bool
+    too_many_processes: bool
 
 
 class KernelFacts(Record):
@@ -28,7 +29,7 @@ class KernelFacts(Record):
 
 
 class KernelLoss(Record):
-    cause: Literal["exited", "out_of_memory", "ignored_interrupt"]
+    cause: Literal["exited", "out_of_memory", "too_many_processes", "ignored_interrupt"]
     exit_code: int | None
     variables: list[str]
 
@@ -36,6 +37,7 @@ class KernelLoss(Record):
         what = {
             "exited": f"died with exit code {self.exit_code}",
             "out_of_memory": "ran out of memory and was killed",
+            "too_many_processes": "started too many threads or processes and was killed",
             "ignored_interrupt": "ignored the interrupt and was killed",
         }[self.cause]
         names = f" ({', '.join(self.variables[-40:])})" if self.variables else ""
@@ -45,6 +47,8 @@ class KernelLoss(Record):
 class KernelReply(Record):
     timed_out: bool
     omitted_bytes: int
+    out_of_memory: bool
+    too_many_processes: bool
     value: str | None = None
     error: str | None = None
     figures: tuple[str, ...] = ()

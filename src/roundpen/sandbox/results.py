@@ -12,6 +12,9 @@ class _Output:
     timed_out: bool
     duration: float
     omitted_bytes: int
+    #: Whether `memory_mb` or `max_processes` was reached, in this call or in the background since the last.
+    out_of_memory: bool
+    too_many_processes: bool
 
     @property
     def truncated(self) -> bool:
@@ -24,7 +27,6 @@ class CommandResult(_Output):
     """How a command went. After signal N, `exit_code` is 128 + N."""
 
     exit_code: int
-    out_of_memory: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,12 +36,17 @@ INSTALL = {
 }
 
 
-def isolate(folder: Path, python: Interpreter, mounts: Mapping[str, Path], *, network: bool) -> list[str]:
+def isolate(
+    folder: Path, python: Interpreter, mounts: Mapping[str, Path], *, network: bool, spare_memory: bool
+) -> list[str]:
     """What to put before a command so that it runs isolated. `folder` holds all that it can write."""
     command = [*_namespaces(), *(["--share-net"] if network else []), *_system()]
     for name, inside in (("tmp", "/tmp"), ("workspace", WORKSPACE)):
         (folder / name).mkdir(exist_ok=True)
         command += ["--bind", str(folder / name), inside]
+    if spare_memory:  # files in /dev would be memory that no kill gives back
+        (folder / "shm").mkdir()
+        command += ["--bind", str(folder / "shm"), "/dev/shm", "--remount-ro", "/dev"]
     for name, text in OWN_SETTINGS.items():
         (folder / name).write_text(text)
         command += ["--ro-bind", str(folder / name), f"/etc/{name}"]

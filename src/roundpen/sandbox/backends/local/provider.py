@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 from collections.abc import AsyncIterator
@@ -14,16 +15,28 @@ from typing import Literal
 import anyio
 
 from roundpen.core.errors import RoundpenWarning, SandboxStartError, SetupError
-from roundpen.sandbox.backends.local import bubblewrap
+from roundpen.sandbox.backends.local import bubblewrap, cgroups
 from roundpen.sandbox.backends.local.interpreter import Interpreter
 from roundpen.sandbox.connection import Connection, connect_process
 from roundpen.sandbox.provider import CodeExecToolProvider
 
-# Runs the sandbox and then removes its folder. Being a process apart, it does so after a SIGKILL of ours too.
-JANITOR = """
-folder=$1; shift
-"$@"; status=$?
-command -p rm -rf "$folder" 2>/dev/null || { command -p chmod -R u+rwx "$folder"; command -p rm -rf "$folder"; }
+# Runs the sandbox in its cgroups, and then removes those and its folder. Being a process apart, it does so
+# after a SIGKILL of ours too. With cgroup v1, joining as a thread saves a wait for a lock on the whole machine.
+JANITOR = f"""
+folder=$1 groups=$2 IFS='\n'; shift 2; set -f
+(
+    for group in $groups; do
+        door=$group/{cgroups.INNER}/tasks; [ -e "$door" ] || door=$group/{cgroups.INNER}/cgroup.procs
+        echo 0 >"$door" || exit
+    done
+    exec "$@"
+); status=$?
+command -p rm -rf "$folder" 2>/dev/null || {{ command -p chmod -R u+rwx "$folder"; command -p rm -rf "$folder"; }}
+for pause in 0 .1 1 5; do
+    for group in $groups; do
+        [ ! -d "$group" ] || {{ command -p sleep $pause; command -p find "$group" -type d -delete 2>/dev/null; }}
+    done
+done
 exit $status
 """
 
@@ -48,34 +61,43 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
             warnings.warn(warning, RoundpenWarning, stacklevel=3)
 
     def enforces(self) -> set[str]:
-        return set() if self.isolation == "none" else {"network", "mounts"}
+        watched = {"memory_mb", "max_processes"} if sys.platform == "linux" else set()
+        if self.isolation == "none":
+            return watched
+        return {"network", "mounts", *watched, *cgroups.own_groups()}
 
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[Connection]:
-        folder = Path(tempfile.mkdtemp(prefix="roundpen-"))
+        folder, groups = Path(tempfile.mkdtemp(prefix="roundpen-")), cgroups.Groups()
         try:
-            command, env, workspace = await anyio.to_thread.run_sync(self._prepare, folder)
-            async with connect_process(
-                ["/bin/sh", "-c", JANITOR, "sh", str(folder), *command], env=env
-            ) as connection:
+            command, env, workspace = await anyio.to_thread.run_sync(self._prepare, folder, groups)
+            janitor = ["/bin/sh", "-c", JANITOR, "sh", str(folder), "\n".join(map(str, groups.paths))]
+            async with connect_process([*janitor, *command], env=env) as connection:
 
                 async def explain_loss() -> str:
                     return bubblewrap.explain(
                         await connection.explain_loss() if connection.explain_loss else ""
                     )
 
-                details = {"backend": "local", "isolation": self.isolation}
-                yield replace(connection, workspace=workspace, explain_loss=explain_loss, details=details)
+                yield replace(
+                    connection,
+                    workspace=workspace,
+                    # Beside a cgroup too: faced with many small processes, Linux would kill the guest.
+                    watchdog=True,
+                    explain_loss=explain_loss,
+                    details={"backend": "local", "isolation": self.isolation},
+                )
         finally:
-            if folder.exists():  # noqa: ASYNC240 (the janitor never ran, or was killed)
+            if any(path.exists() for path in (folder, *groups.paths)):  # the janitor never ran, or was killed
                 with anyio.CancelScope(shield=True):
                     await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
+                    await anyio.to_thread.run_sync(groups.remove)
 
     @cached_property
     def _interpreter(self) -> Interpreter:
         return Interpreter.find(self.python)
 
-    def _prepare(self, folder: Path) -> tuple[list[str], dict[str, str], str]:
+    def _prepare(self, folder: Path, groups: cgroups.Groups) -> tuple[list[str], dict[str, str], str]:
         """The command that starts the guest, its environment and its workspace."""
         python = self._interpreter
         guest = self.guest_command(python.executable)
@@ -86,5 +108,10 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
             return guest, env | {"HOME": str(folder), "TMPDIR": str(folder)}, str(folder / "workspace")
         if problem := bubblewrap.missing_bubblewrap():
             raise SandboxStartError(problem)
-        isolate = bubblewrap.isolate(folder, python, self.resolved_mounts(), network=self.network == "open")
+        if limits := {name: value for name in cgroups.CONTROLLERS if (value := getattr(self, name))}:
+            groups.create(limits)
+        mounts = groups.mounts | self.resolved_mounts()
+        isolate = bubblewrap.isolate(
+            folder, python, mounts, network=self.network == "open", spare_memory=bool(self.memory_mb)
+        )
         return [*isolate, *guest], env | {"HOME": "/tmp"}, bubblewrap.WORKSPACE
