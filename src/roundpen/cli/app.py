@@ -6,10 +6,14 @@ from typing import Annotated
 import typer
 
 import roundpen
+from roundpen.cli.bench import bench
+from roundpen.cli.compare import compare
 from roundpen.cli.demo import demo
 from roundpen.cli.doctor import doctor
 from roundpen.cli.execute import DID_NOT_FINISH, WRONG_SETUP
+from roundpen.cli.export import export
 from roundpen.cli.mcp import mcp
+from roundpen.cli.report import report
 from roundpen.cli.run import run
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
@@ -24,6 +28,10 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(demo)
+app.command()(report)
+app.command()(export)
+app.command()(bench)
+app.command()(compare)
 app.command()(doctor)
 app.command()(mcp)
 

@@ -40,9 +40,13 @@ class Pictures:
     def __init__(self) -> None:
         self._room = MAX_PICTURES
 
+    @property
+    def largest(self) -> int:
+        return min(MAX_PICTURE, self._room)
+
     def embed(self, data: bytes, media_type: str) -> str | None:
         """A data URL for an `<img>`, where not even an SVG can run a script or fetch anything."""
-        if media_type not in PICTURE_TYPES or len(data) > min(MAX_PICTURE, self._room):
+        if media_type not in PICTURE_TYPES or len(data) > self.largest:
             return None
         self._room -= len(data)
         return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
@@ -64,7 +68,7 @@ def markdown(text: str, find_picture: PictureFinder = lambda address: None) -> M
     """HTML in the text stays text. So does a link, with its address beside it, and a picture from elsewhere."""
     options = {"html": False, "highlight": lambda code, language, _: str(highlight(code, language))}
     parser = MarkdownIt("js-default", options, renderer_cls=_Renderer)
-    return Markup(parser.render(plain(text), {"find_picture": find_picture}))
+    return Markup(printable(parser.render(plain(text), {"find_picture": find_picture})))
 
 
 class _Renderer(RendererHTML):

@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
+import json
 from datetime import UTC, datetime
+from functools import partial
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -32,6 +34,8 @@ def render_page(template: str, /, **context: object) -> str:
         cost=format_cost,
         moment=format_moment,
         number="{:,}".format,
+        counted=counted,
+        json=partial(json.dumps, ensure_ascii=False),
     )
     style = (files("roundpen.report") / "templates" / "style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
@@ -44,6 +48,10 @@ def render_page(template: str, /, **context: object) -> str:
 
 def _shown(value: object) -> object:
     return printable(value) if type(value) is str else value
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def format_duration(seconds: float) -> str:

@@ -1,0 +1,65 @@
+"""`roundpen export`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from roundpen.cli.report import destination, save
+from roundpen.core.errors import SetupError
+from roundpen.core.text import printable, well_formed
+from roundpen.report.atif import Trajectory
+from roundpen.report.notebook import build_notebook
+from roundpen.report.tree import AgentNode, grow
+from roundpen.runs.bundle import RunBundle
+
+SUFFIXES = {"notebook": ".ipynb", "atif": ".atif.json"}
+
+
+def export(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run's folder.")],
+    form: Annotated[
+        Literal["notebook", "atif"],
+        Option("--format", help="A Jupyter notebook, or a trajectory that Harbor reads."),
+    ] = "notebook",
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="The default is the run's name, in this folder."),
+    ] = None,
+) -> None:
+    """Write a run as a notebook or a trajectory, and print the file's path."""
+    bundle = RunBundle.open(run)
+    root = _exportable(bundle)
+    path = destination(output or Path(), bundle.path.name + SUFFIXES[form], bundle.path)
+    if form == "notebook":
+        content = _encode(build_notebook(bundle.manifest, root))
+        if output is None and path.exists() and path.read_bytes() != content:
+            raise SetupError(f"{path} exists, and may hold your edits. To replace it, name it with --output.")
+        save(content, path)
+    else:
+        folder = path.with_name(f"{path.stem}-images")
+        trajectory = Trajectory(bundle.manifest, root, folder.name)
+        for name, data in trajectory.images.items():
+            save(data, folder / name, anew=True)
+        save(_encode(trajectory.document), path)
+    print(printable(str(path)))
+
+
+def _exportable(bundle: RunBundle) -> AgentNode:
+    manifest = bundle.manifest
+    if manifest.redaction != "none":
+        raise SetupError(
+            f"{bundle.path} was recorded with the redaction {manifest.redaction!r}, so it has no code or messages "
+            "to export. `roundpen report` shows what it has."
+        )
+    root = grow(bundle.events())
+    if root is None or not root.runs:
+        raise SetupError(
+            f"{bundle.path} has nothing to export: no task was started. {manifest.error or ''}".strip()
+        )
+    return root
+
+
+def _encode(document: dict[str, Any]) -> bytes:
+    return well_formed(json.dumps(document, indent=1, ensure_ascii=False) + "\n").encode()

@@ -1,0 +1,60 @@
+"""`roundpen report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from roundpen.core.errors import SetupError
+from roundpen.core.text import printable
+from roundpen.runs.bundle import AUDIT, JOURNAL, MANIFEST, TRACE, RunBundle
+
+PAGE = "report.html"
+
+
+def report(
+    run: Annotated[
+        Path, Argument(metavar="RUN", help="A run's folder, such as runs/20260102-150405-1a2b3c.")
+    ],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help=f"The default is {PAGE} in the run's folder."),
+    ] = None,
+) -> None:
+    """Write a run as one HTML page, and print the page's path."""
+    print(printable(str(write_report(run, output))))
+
+
+def write_report(run: Path, output: Path | None = None) -> Path:
+    from roundpen.report.html import render_report
+
+    bundle = RunBundle.open(run)
+    return save_page(render_report(bundle), bundle.path, output)
+
+
+def save_page(page: str, folder: Path, output: Path | None) -> Path:
+    """Write to `output`, or else into `folder`. That may be someone else's, so a link in it is not followed."""
+    return save(
+        page.encode(), destination(output, PAGE, folder) if output else folder / PAGE, anew=not output
+    )
+
+
+def destination(output: Path, name: str, run: Path) -> Path:
+    """The file that `--output` means. If it is a folder, that is `name` in it."""
+    path = output.expanduser()
+    path = path / name if path.is_dir() else path
+    if path.resolve() in [run.resolve() / each for each in (MANIFEST, JOURNAL, AUDIT, TRACE)]:
+        raise SetupError(f"{path} is part of the run's record. Give --output another name.")
+    return path
+
+
+def save(content: bytes, path: Path, *, anew: bool = False) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if anew:
+            path.unlink(missing_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        reason = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise SetupError(f"Cannot write {path}: {reason}. Name another place with --output.") from None
+    return path

@@ -1,0 +1,51 @@
+"""A run as one HTML page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from roundpen.report.markup import Pictures
+from roundpen.report.pages import render_page
+from roundpen.report.previews import Previews
+from roundpen.report.tree import AgentNode, grow
+from roundpen.runs.bundle import RunBundle
+
+FILES_LISTED = 200
+#: The argument that a call is shown as, and its language.
+CODE = {"python": ("code", "python"), "shell": ("command", "bash")}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A part of the run's time that went to the "model" or to the "tools"."""
+
+    kind: str
+    turn: int
+    seconds: float
+
+
+def render_report(bundle: RunBundle) -> str:
+    """The outputs of a redacted run are only listed: they hold what its record leaves out."""
+    manifest, root, pictures = bundle.manifest, grow(bundle.events()), Pictures()
+    is_redacted, previews = manifest.redaction != "none", Previews(bundle, pictures)
+    outputs = list({output.path: output for output in manifest.outputs}.values())
+    names = [] if is_redacted else [output.path for output in outputs[:FILES_LISTED]]
+    return render_page(
+        "run.html",
+        manifest=manifest,
+        root=root,
+        is_redacted=is_redacted,
+        stretches=list(_stretches(root)) if root else [],
+        outputs=outputs,
+        previews=previews.of(names),
+        find_picture=(lambda address: None) if is_redacted else previews.picture,
+        embed=pictures.embed,
+        files_listed=FILES_LISTED,
+        code_of=CODE,
+    )
+
+
+def _stretches(agent: AgentNode) -> Iterator[Stretch]:
+    """The time between a crash and the resume, or between two tasks, is in none of them."""
+    for turn in agent.turns:
+        yield Stretch("model", turn.number, turn.model_seconds)
+        yield Stretch("tools", turn.number, turn.tool_seconds)

@@ -1,0 +1,99 @@
+"""A look into each output of a run: a table's first rows, a picture, or the start of a text."""
+
+import posixpath
+from dataclasses import dataclass, replace
+from functools import partial
+from urllib.parse import unquote
+
+import charset_normalizer
+from markupsafe import Markup
+
+from roundpen.report.markup import Pictures, highlight, markdown
+from roundpen.report.tables import Table, read_delimited, read_workbook
+from roundpen.runs.bundle import ARTIFACTS, RunBundle
+
+MAX_PREVIEWS = 40
+MAX_WORKBOOK = 10 * 1024**2
+TABLE_BYTES = 256 * 1024
+TEXT_BYTES = 16 * 1024
+PICTURES = {
+    "png": "image/png",
+    "jpg": "image/jpeg",
+    "jpeg": "image/jpeg",
+    "gif": "image/gif",
+    "webp": "image/webp",
+    "svg": "image/svg+xml",
+}
+TEXTS = frozenset(
+    {"txt", "log", "json", "jsonl", "py", "sh", "sql", "toml", "yaml", "yml", "html", "xml", "tex"}
+)
+
+
+@dataclass(frozen=True)
+class Preview:
+    picture: str | None = None
+    tables: tuple[Table, ...] = ()
+    prose: Markup | None = None
+    code: Markup | None = None
+    is_cut: bool = False
+
+
+class Previews:
+    def __init__(self, bundle: RunBundle, pictures: Pictures) -> None:
+        self._bundle, self._pictures = bundle, pictures
+
+    def of(self, names: list[str]) -> dict[str, Preview]:
+        """The previews of the first outputs that have one."""
+        found: dict[str, Preview] = {}
+        for name in names:
+            if len(found) < MAX_PREVIEWS and (preview := self._preview(name)) != Preview():
+                found[name] = preview
+        return found
+
+    def picture(self, address: str, folder: str = "") -> str | None:
+        """The output that a Markdown text in `folder` means by `address`, if it is a picture."""
+        path = posixpath.normpath(posixpath.join(folder, unquote(address)))
+        return self._picture(path.removeprefix("/workspace/"))
+
+    def _preview(self, name: str) -> Preview:
+        match suffix := _suffix(name):
+            case "csv" | "tsv":
+                text, is_cut = self._text(name, TABLE_BYTES)
+                tables = (replace(table, is_cut=table.is_cut or is_cut) for table in read_delimited(text))
+                return Preview(tables=tuple(tables))
+            case "xlsx":
+                data, is_cut = self._head(name, MAX_WORKBOOK)
+                return Preview(tables=() if is_cut else tuple(read_workbook(data)))
+            case "md" | "markdown":
+                text, is_cut = self._text(name, TEXT_BYTES)
+                prose = markdown(text, partial(self.picture, folder=posixpath.dirname(name)))
+                return Preview(prose=prose or None, is_cut=is_cut)
+            case _ if suffix in TEXTS:
+                text, is_cut = self._text(name, TEXT_BYTES)
+                return Preview(code=highlight(text, suffix) or None, is_cut=is_cut)
+        return Preview(picture=self._picture(name))
+
+    def _picture(self, name: str) -> str | None:
+        media_type, path = PICTURES.get(_suffix(name)), self._bundle.file(f"{ARTIFACTS}/{name}")
+        if media_type and path and 0 < path.stat().st_size <= self._pictures.largest:
+            return self._pictures.embed(path.read_bytes(), media_type)
+        return None
+
+    def _text(self, name: str, limit: int) -> tuple[str, bool]:
+        data, is_cut = self._head(name, limit)
+        whole_lines = (data.rpartition(b"\n")[0] or data) if is_cut else data
+        match = charset_normalizer.from_bytes(
+            whole_lines, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]
+        ).best()
+        return str(match or ""), is_cut
+
+    def _head(self, name: str, limit: int) -> tuple[bytes, bool]:
+        """The start of an output, and whether there is more."""
+        if (path := self._bundle.file(f"{ARTIFACTS}/{name}")) is None:
+            return b"", False
+        with path.open("rb") as file:
+            return file.read(limit), bool(file.read(1))
+
+
+def _suffix(name: str) -> str:
+    return posixpath.splitext(name)[1].lower().removeprefix(".")
