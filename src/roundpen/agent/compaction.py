@@ -20,6 +20,7 @@ Turn = list[Message]
 KEPT_SHARE = 0.45
 SUMMARY_SHARE = 0.3
 SMALLEST_RESULT = 200
+SMALLEST_WINDOW = 2000
 SUMMARY_ATTEMPTS = 4
 
 REQUEST = """\
@@ -45,7 +46,9 @@ async def compact_after(overflow: ContextOverflowError, state: State, attempt: i
     """Learn what the server's refusal teaches, and make the request smaller. Each attempt cuts deeper."""
     conversation = state.conversation
     conversation.calibrate(overflow.prompt_tokens or 0)
-    conversation.learned_window = overflow.context_window or min(_window(state), conversation.tokens)
+    # The room may be less than the stated window: the server sets some aside for the reply.
+    stated = overflow.context_window or _window(state)
+    conversation.learned_window = min(stated, max(conversation.tokens, SMALLEST_WINDOW))
     if not await compact(state, squeeze=2**attempt) and not await compact(state, squeeze=64):
         raise ContextOverflowError(
             f"The task, the system prompt and the tools alone do not fit the model's window. {overflow}",
@@ -142,7 +145,7 @@ async def _summarise(state: State, messages: Sequence[Message], tokens: int) -> 
         try:
             summary = await ask_for_summary(state, prompt)
         except ContextOverflowError as overflow:
-            conversation.learned_window = overflow.context_window or conversation.learned_window
+            conversation.learned_window = min(_window(state), overflow.context_window or _window(state))
             limit = min(limit, len(prompt), _window(state) * CHARACTERS_PER_TOKEN) // 2
             continue
         return clip(summary, max(length, 1000)) if summary else _transcript(messages, length)

@@ -70,3 +70,5 @@ class Conversation:
         if counted and not self.looks_cut(counted):
             self._correction = counted - self._estimated
             self.density = min(max(counted / self._estimated, 1.0), 3.0)
+        elif counted:
+            self._correction = 0

@@ -14,7 +14,7 @@ from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.transfer import copy, deliver, upload
-from roundpen.sandbox.variables import load_variables, save_variables
+from roundpen.sandbox.variables import MAX_VARIABLE_BYTES, load_variables, save_variables
 
 VARIABLES_NAMED = 60
 
@@ -68,7 +68,7 @@ class Fork(Own):
         source = SandboxFiles(self.parent.seat)
         ours, theirs = (f"{each.seat.scratch}/fork-{secrets.token_hex(4)}" for each in (self.parent, child))
         try:
-            saved = await save_variables(self.parent.seat, ours)
+            saved = await save_variables(self.parent.seat, ours, max_bytes=MAX_VARIABLE_BYTES)
             pickles = plan_outputs(await source.scan([ours]), ours) if saved.files else Plan()
             await copy(pickles.under(theirs), source, SandboxFiles(child.seat))
         finally:

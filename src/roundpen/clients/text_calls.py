@@ -1,7 +1,9 @@
 """Tool calls that are written in a reply's text: by arrangement, for small models, or by mistake."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,6 +72,8 @@ def read_text_calls(message: AssistantMessage, tools: Sequence[ToolSpec]) -> Ass
     found = [
         (block, calls) for block in fenced_blocks(message.content) if (calls := _block_calls(block, offered))
     ]
+    if not found and "python" in offered and _takes_block(offered["python"]) and _is_program(message.content):
+        return _with_calls(message, 0, [ToolCall(name="python", arguments={"code": message.content.strip()})])
     if not found:
         return recover_calls(message, tools)
     return _with_calls(message, found[0][0].start, [call for _, calls in found for call in calls])
@@ -186,6 +190,16 @@ def fenced_blocks(text: str) -> Iterator[Block]:
         body = re.sub(f"(?m)^{indent}", "", body.replace("\r\n", "\n")).removesuffix("\n")
         position = closing.end() if closing else len(text)
         yield Block(opening.start(), position, label.lower(), body, closed=closing is not None)
+
+
+def _is_program(text: str) -> bool:
+    """Whether a whole reply is Python that imports something and goes on: a small model forgot the fence."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(text.strip()).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return len(statements) > 1 and isinstance(statements[0], ast.Import | ast.ImportFrom)
 
 
 def _block_calls(block: Block, offered: Mapping[str, ToolSpec]) -> list[ToolCall]:

@@ -10,6 +10,7 @@ RoundpenError
 ├── ModelError                  the call failed, and retries did not or could not help
 │   ├── ContextOverflowError    the request does not fit the model's window
 │   └── ModelStuckError         the model keeps making the same failing call
+├── ExtractionError             a reply does not hold what was looked for (in clients/extractors.py)
 └── ToolError                   raised by a tool, to tell the model what went wrong
 """
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import marshal
 import sys
+from _frozen_importlib_external import MAGIC_NUMBER  # importlib.util has it too, but is slow to import
 from importlib.machinery import ModuleSpec
 
 TYPE_CHECKING = False
@@ -28,7 +29,7 @@ class BundleImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         source, bytecode = self.bundle["modules"][module.__name__]
-        if self.bundle["compiled_by"] == sys.version:
+        if self.bundle["magic"] == MAGIC_NUMBER:
             code = marshal.loads(bytecode)
         else:
             code = compile(source, f"<{module.__name__}>", "exec", dont_inherit=True)

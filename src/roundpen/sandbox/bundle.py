@@ -2,10 +2,9 @@
 
 import marshal
 import pkgutil
-import sys
 from functools import cache
 from importlib.machinery import SourceFileLoader
-from importlib.util import find_spec
+from importlib.util import MAGIC_NUMBER, find_spec
 from pathlib import Path
 from types import CodeType
 
@@ -25,7 +24,7 @@ def first_words(greeting: bytes, lease: float | None) -> bytes:
 
 @cache
 def _bundle() -> bytes:
-    """Each module's source, and its bytecode for a guest whose Python is the same as ours."""
+    """Each module's source, and its bytecode for a guest whose Python reads the same as ours."""
     guest = _folder_of("roundpen.guest")
     paths = {
         f"roundpen_guest.{name}": guest / f"{name}.py" for _, name, _ in pkgutil.iter_modules([str(guest)])
@@ -33,7 +32,7 @@ def _bundle() -> bytes:
     paths["roundpen_guest"] = guest / "__init__.py"
     paths["roundpen_guest.cloudpickle"] = _folder_of("cloudpickle") / "cloudpickle.py"
     modules = {name: (path.read_bytes(), _bytecode(name, path)) for name, path in paths.items()}
-    bundle = {"loader": (guest / "loader.py").read_bytes(), "modules": modules, "compiled_by": sys.version}
+    bundle = {"loader": (guest / "loader.py").read_bytes(), "modules": modules, "magic": MAGIC_NUMBER}
     return marshal.dumps(bundle, MARSHAL_VERSION)
 
 

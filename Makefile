@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+EXTRAS := data,e2b,litellm,aisuite,local,mcp,web,otel,dask
+
+.PHONY: demo test check format bench soak images bubblewrap constraints
+
+demo: $(VENV)/.demo bubblewrap
+	$(BIN)/roundpen demo $(ARGS)
+
+test: $(VENV)/.dev bubblewrap
+	$(BIN)/pytest --numprocesses 3 --dist loadscope $(ARGS)
+
+check: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff format --quiet .
+
+bench: $(VENV)/.dev bubblewrap
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.dev bubblewrap
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+images: $(VENV)/.demo
+	PYTHON=$(BIN)/python PIP="$(BIN)/python -m pip" images/build.sh $(ARGS)
+
+bubblewrap:
+	@scripts/install-bubblewrap
+
+# Needs uv.
+constraints:
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev --no-header --no-annotate \
+		--output-file constraints.txt pyproject.toml
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[data]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) 'pip>=25.1'
+	$(INSTALL) --editable '.[$(EXTRAS)]' --group dev
+	@touch $@ $(VENV)/.demo

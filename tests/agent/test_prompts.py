@@ -1,0 +1,56 @@
+import platform
+
+from roundpen import LocalCodeExecToolProvider
+from tests.support.agents import play
+from tests.support.model_server import call
+
+
+async def test_the_prompt_gives_the_real_conditions_and_the_inputs(tmp_path):
+    (tmp_path / "t.csv").write_bytes(b"\xef\xbb\xbfa;b\r\n\r\n1;2\r\n3;4\r\n5;6\r\n")
+    (tmp_path / "t.bin").write_bytes(b"PK\0\0" * 512)
+    prompt = (await play(["ok"], out=tmp_path / "out", inputs=tmp_path / "t.*")).system_prompt
+    assert f"Python {platform.python_version()} with pandas" in prompt
+    assert "no network access" in prompt
+    assert "- t.bin (2.0 KiB)\n- t.csv (25 B)\n    a;b\n    1;2\n    3;4\n" in prompt
+    assert "5;6" not in prompt
+
+
+async def test_an_open_network_is_told_as_such(tmp_path):
+    played = await play(["ok"], out=tmp_path, tools=[LocalCodeExecToolProvider(network="open")])
+    assert "and network access." in played.system_prompt
+
+
+async def test_the_prompt_stays_short_for_ten_thousand_files(tmp_path):
+    (tmp_path / "many").mkdir()
+    for number in range(10_000):
+        (tmp_path / "many" / f"{number}.txt").write_text("x" * 2000 * (number < 2000))
+    played = await play(
+        [call("shell", command="ls many | wc -l"), "ok"], out=tmp_path / "o", inputs=tmp_path / "many"
+    )
+    assert "9,970 more, of 10,000 files in all: 9,970 like many/*.txt" in played.system_prompt
+    assert len(played.system_prompt) < 5000
+    assert (played.results, played.result.files) == (["10000"], [])
+
+
+async def test_ignored_files_stay_out_and_both_model_and_user_are_told(tmp_path):
+    files = [
+        ".git/config",
+        ".env",
+        "env/pyvenv.cfg",
+        "__pycache__/a.pyc",
+        "old/a.log",
+        "data.csv",
+        ".gitignore",
+    ]
+    for name in files:
+        (tmp_path / "p" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "p" / name).write_text("data.csv")
+    (tmp_path / "p" / ".roundpenignore").write_bytes(b"\xef\xbb\xbf*.log\r\n")
+    played = await play(
+        [call("shell", command="find p -type f | sort"), "ok"], out=tmp_path / "o", inputs=tmp_path / "p"
+    )
+    assert played.results == ["p/.gitignore\np/data.csv"]
+    (notice,) = [event.text for event in played.events if event.type == "notice"]
+    for text in (notice, played.system_prompt):
+        assert "p/.env (may hold secrets)" in text
+        assert "p/old/a.log (named in .roundpenignore)" in text

@@ -1,0 +1,126 @@
+import json
+import re
+
+import pytest
+
+from roundpen import LocalCodeExecToolProvider, ToolContext, ToolError
+from roundpen.sandbox.code_tools import CODE_TOOLS, MAX_SHOWN
+
+
+@pytest.fixture(scope="module")
+async def sandbox():
+    async with LocalCodeExecToolProvider(timeout=20).open() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def use(sandbox):
+    async def use(name, **arguments):
+        (tool,) = (tool for tool in CODE_TOOLS if tool.name == name)
+        return await tool.execute(
+            tool.validate(arguments), ToolContext(sandbox=sandbox, agent_path="a", budget=None)
+        )
+
+    return use
+
+
+async def test_a_failing_command_shows_both_streams_and_its_exit_code(use):
+    result = await use("shell", command="echo out; echo err >&2; exit 124")
+    assert (result.text, result.is_error) == ("out\nerr\n[Exit code 124.]", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "fate"),
+    [
+        ("shell", {"command": "echo stage1; sleep 60"}, "It was ended"),
+        ("python", {"code": "import time; print('stage1'); time.sleep(60)"}, "Variables are kept"),
+        ("python", {"code": "print('stage1'); kept = 1; sum(range(10**13))"}, r"are lost \(.*kept"),
+    ],
+)
+async def test_a_timeout_names_its_limit_and_what_survived(use, name, arguments, fate):
+    text = (await use(name, timeout=0.5, **arguments)).text
+    assert text.startswith("stage1\n")
+    assert re.search(r"the timeout was 0\.5 s, and it ran for \d+\.\d s", text)
+    assert re.search(fate, text)
+
+
+async def test_a_kernel_that_died_between_calls_is_reported_once(use):
+    pid = (await use("python", code="import os; precious = 1; os.getpid()")).text
+    await use("shell", command=f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep .01; done")
+    assert re.fullmatch(
+        r"2\n\[.*exit code 137.*are lost \(.*precious.*", (await use("python", code="2")).text
+    )
+    assert (await use("python", code="2")).text == "2"
+
+
+@pytest.mark.parametrize("over", [-1, 0, 1])
+async def test_long_output_is_marked_and_can_be_read_in_full(use, sandbox, over):
+    whole = json.dumps("x" * (MAX_SHOWN + over - 2))
+    text = (await use("python", code=f"print({whole!r})")).text
+    if over <= 0:
+        assert text == whole
+    else:
+        path = re.search(r"1 characters left out \(truncated; they are in (\S+)\)", text)[1]
+        assert await sandbox.read_file_bytes(path) == whole.encode()
+
+
+async def test_a_flood_gives_the_model_its_head_its_tail_and_its_size(use):
+    text = (await use("shell", command="echo head; head -c 30000000 /dev/zero | tr '\\0' x; echo tail")).text
+    assert (text[:4], text[-4:], len(text) < MAX_SHOWN + 200) == ("head", "tail", True)
+    assert "19,514,314 more bytes were not kept" in text
+
+
+@pytest.mark.parametrize(
+    ("code", "hint"),
+    [
+        ("np.ones(1)", "Add `import numpy as np`"),
+        ("statistics.mean([1])", "Add `import statistics`"),
+        ("open('Sales Data.csv')", "Similar files in /workspace: 'in/sales_data.csv'"),
+        ("import nothing_of_the_kind", "no network"),
+        ("!ls", "plain Python"),
+        ("import pandas; pandas.DataFrame({'Age': []})['age']", ".columns"),
+        ("quiet = 1", "print it"),
+    ],
+)
+async def test_common_mistakes_come_with_a_hint(use, code, hint):
+    await use("write_file", path="in/sales_data.csv", content="")
+    assert hint in (await use("python", code=code)).text
+
+
+async def test_figures_are_named_and_offered(use):
+    code = "import matplotlib.pyplot as plt; plt.plot([1]); plt.show(); plt.plot([2]); plt.savefig('own.png')"
+    result = await use("python", code=code)
+    assert result.text == "[Figures saved: figures/figure-1.png, own.png]"
+    await use("python", code="plt.savefig('late.png')")  # a notebook would save a blank page
+    assert (await use("view_image", path="late.png")).images[0].data == result.images[1].data
+
+
+async def test_a_long_file_is_read_in_pages_with_nothing_skipped(use):
+    await use("shell", command="seq 9000 >/workspace/long")
+    lines, start = [], 1
+    while start:
+        page, _, rest = (await use("read_file", path="long", start_line=start)).text.partition(
+            "[... truncated"
+        )
+        lines += page.split()
+        start = rest and int(re.search(r"start_line=(\d+)", rest)[1])
+    assert lines == [str(number) for number in range(1, 9001)]
+
+
+async def test_an_edit_keeps_line_ends_other_bytes_and_the_mode(use, sandbox):
+    await sandbox.write_file_bytes("e", b"a\r\nb\xe9\r\nc\r\nc\r\n")
+    await use("shell", command="chmod +x /workspace/e")
+    for old, count in (("c", 2), ("z", 0)):
+        with pytest.raises(ToolError, match=f"{count} times"):
+            await use("edit_file", path="e", old=old, new="")
+    await use("edit_file", path="e", old="c\nc", new="d\ne")
+    assert await sandbox.read_file_bytes("e") == b"a\r\nb\xe9\r\nd\r\ne\r\n"
+    assert not (await use("shell", command="test -x /workspace/e")).is_error
+
+
+async def test_the_wrong_kind_of_file_is_named_as_such(use, sandbox):
+    await sandbox.write_file_bytes("b.png", b"\0\1")
+    with pytest.raises(ToolError, match="not UTF-8 text"):
+        await use("read_file", path="b.png")
+    with pytest.raises(ToolError, match="not a PNG"):
+        await use("view_image", path="b.png")
