@@ -10,6 +10,7 @@ from roundpen.core.errors import SetupError
 from roundpen.core.text import format_size
 
 MAX_EXPANDED = 2**20
+MAX_DEPTH = 64
 
 
 def read_text(path: Path, what: str, limit: int) -> str:
@@ -55,15 +56,19 @@ def _json(text: str) -> Any:
 def _yaml(text: str) -> Any:
     """YAML 1.2, in which `no` and `22:30` are text. Errors quote no value, since it may be a secret."""
     from ruamel.yaml import YAML
+    from ruamel.yaml.composer import MaxDepthExceededError
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
     yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH
     yaml.composer.warn_double_anchors = False
     try:
         if (root := yaml.compose(text)) is None:
             return None
         _check_nodes(root)
         return yaml.constructor.construct_document(root)
+    except MaxDepthExceededError:
+        raise RecursionError from None
     except MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
         advice = ". Indent with spaces" if "'\\t'" in error.problem else ""

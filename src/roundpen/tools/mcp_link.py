@@ -109,7 +109,7 @@ class Link:
     async def _transport(self, stack: AsyncExitStack) -> Any:
         server = self._server
         if server.command:
-            cwd = server.cwd and os.fspath(server.cwd)
+            cwd = os.fspath(server.cwd) if server.cwd else None
             program = StdioServerParameters(
                 command=server.command, args=list(server.args), env=dict(server.env or {}), cwd=cwd
             )
@@ -129,7 +129,7 @@ class Link:
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:
-    tools, cursors, cursor = [], set(), None
+    tools, cursors, cursor = [], set[str | None](), None
     while cursor not in cursors and len(cursors) < MAX_PAGES:
         cursors.add(cursor)
         page = await client.list_tools(cursor=cursor)
