@@ -2,9 +2,11 @@
 
 import ast
 import base64
+import json
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -151,12 +153,22 @@ def _sub_agent_cells(call: Call, child: AgentNode, depth: int) -> Iterator[Cell]
         yield from _agent_cells(child, depth)
         return
     mode, end = child.start.handoff or "own", child.runs[-1].end if child.runs else None
-    given = call.request.arguments.get("input_files") or []
+    given = _paths(call.request.arguments.get("input_files"))
     inputs = f", inputs={given!r}" if mode == "own" and given else ""
     yield Code(f"agent_tools.start_sub_agent({mode!r}{inputs})")
     yield from _agent_cells(child, depth)
     outputs = f"outputs={list(end.files)!r}" if mode != "shared" and end and end.files else ""
     yield Code(f"agent_tools.end_sub_agent({outputs})")
+
+
+def _paths(argument: object) -> list[object]:
+    """Models write a list of paths as null, as one path, or as the list's JSON."""
+    if isinstance(argument, str):
+        with suppress(ValueError, RecursionError):
+            if isinstance(decoded := json.loads(argument), list):
+                return decoded
+        return [argument] if argument else []
+    return argument if isinstance(argument, list) else []
 
 
 def _replacement(call: Call, side: str) -> str:

@@ -83,13 +83,13 @@ def _split(text: str, delimiter: str) -> Rows:
 
 def _regularity(rows: Rows) -> tuple[int, int]:
     widths = Counter(len(row) for row in rows if len(row) > 1)
-    return max(widths.values(), default=0), len(rows)
+    return max(widths.values()) if 3 * widths.total() > len(rows) else 0, len(rows)
 
 
 def _table(rows: Rows, name: str = "") -> Table:
     used = [max(index for index, cell in enumerate(row, 1) if cell) for row in rows]
     # A title has one cell, and the header under it has more.
-    top = next((index for index, width in enumerate(used[:6]) if width > 1), 0)
+    top = next((index for index, width in enumerate(used[:-1][:6]) if width > 1), 0)
     width = min(max(used), MAX_COLUMNS)
     header, *body = (
         [_shorten(cell) for cell in (row + [""] * width)[:width]] for row in rows[top : top + MAX_ROWS + 1]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from roundpen.core import events
 from roundpen.core.errors import SetupError
-from roundpen.core.messages import Image, ToolCall
+from roundpen.core.messages import Image, ToolCall, UserMessage
 from roundpen.core.usage import Usage
 
 MAX_DEPTH = 16
@@ -172,6 +172,8 @@ def _add_to_agent(agent: AgentNode, event: events.Event) -> None:
         case events.ToolFinished() if turn and (call := _waiting_call(agent, event.result.call_id)):
             turn.spend_until(event.time)
             call.end = event
+        case events.MessageAdded(message=UserMessage(images=[_, *_]), is_task=False):
+            pass  # it repeats the images of the results
         case _ if isinstance(event, Aside):
             place = run.opening if run else agent.opening
             (place if turn is None else turn.after if turn.replied else turn.before).append(event)
