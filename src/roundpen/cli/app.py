@@ -13,7 +13,9 @@ from roundpen.cli.doctor import doctor
 from roundpen.cli.execute import DID_NOT_FINISH, WRONG_SETUP
 from roundpen.cli.export import export
 from roundpen.cli.mcp import mcp
+from roundpen.cli.replay import replay
 from roundpen.cli.report import report
+from roundpen.cli.resume import resume
 from roundpen.cli.run import run
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
@@ -28,6 +30,8 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(demo)
+app.command()(resume)
+app.command()(replay)
 app.command()(report)
 app.command()(export)
 app.command()(bench)

@@ -37,10 +37,11 @@ class _Progress(logging.Handler):
 
 
 @contextmanager
-def live_view() -> Iterator[ConsoleView]:
+def live_view(console: Console | None = None) -> Iterator[ConsoleView]:
     """A view on standard error, which also shows the library's warnings and progress."""
     logger = logging.getLogger("roundpen")
-    with ConsoleView(Console(stderr=True, highlight=False)) as view, warnings.catch_warnings():
+    console = console or Console(stderr=True, highlight=False)
+    with ConsoleView(console) as view, warnings.catch_warnings():
         warnings.simplefilter("always", RoundpenWarning)
         warnings.showwarning = lambda message, *_: view.note(str(message))
         logger.setLevel(logging.INFO)

@@ -1,0 +1,5 @@
+"""Run agents over many tasks, each trial in a fresh sandbox, for a score that can be trusted."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

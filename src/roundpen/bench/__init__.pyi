@@ -1,0 +1,10 @@
+from .comparison import Comparison as Comparison
+from .comparison import compare as compare
+from .job import Job as Job
+from .job import load_job as load_job
+from .loading import load_tasks as load_tasks
+from .players import CommandAgent as CommandAgent
+from .question import Question as Question
+from .runner import run_job as run_job
+from .stats import Summary as Summary
+from .trial import Trial as Trial

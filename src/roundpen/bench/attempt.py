@@ -1,0 +1,158 @@
+"""One attempt at a trial, here on this machine."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from roundpen.bench.players import Outcome, Player
+from roundpen.bench.task import Conditions, Grade, Stage, Task, TrialError
+from roundpen.bench.trial import Phase, Trial
+from roundpen.core.errors import RoundpenError, SandboxStartError, SetupError, describe
+from roundpen.core.text import clip
+from roundpen.core.usage import Usage
+from roundpen.runs.bundle import ARTIFACTS
+from roundpen.sandbox.backends.docker.engine import open_engine
+from roundpen.sandbox.backends.docker.images import ContainerImage, Images
+from roundpen.sandbox.backends.docker.provider import DockerCodeExecToolProvider
+from roundpen.sandbox.provider import CodeExecToolProvider
+
+MAX_TEXT = 4000
+#: A Dockerfile that declares this argument is built on Roundpen's minimal image.
+BASE_ARGUMENT = re.compile(rb"^ARG ROUNDPEN_BASE\b", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A trial that is to be run. `retries` counts its attempts so far."""
+
+    task: Task
+    player: Player
+    epoch: int
+    conditions: Conditions
+    retries: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    """`final` says that another attempt would change nothing."""
+
+    trial: Trial
+    final: bool
+
+    @classmethod
+    def of(cls, order: Order, *, final: bool = True, **facts: object) -> "Result":
+        who = {"task": order.task.id, "agent": order.player.name, "epoch": order.epoch}
+        return cls(Trial.model_validate(who | facts), final)
+
+
+class Builds:
+    """Each image is made once. One that fails is tried once for each round of retries, however many wait for it."""
+
+    def __init__(self) -> None:
+        self._locks: dict[object, anyio.Lock] = {}
+        self._images: dict[object, ContainerImage] = {}
+        self._failures: dict[object, str] = {}
+
+    async def get(self, source: str | Path, timeout: float, retries: int) -> ContainerImage:
+        async with self._locks.setdefault(source, anyio.Lock()):
+            if failure := source not in self._images and self._failures.get((source, retries)):
+                raise SandboxStartError(failure)
+            try:
+                return self._images.get(source) or self._images.setdefault(
+                    source, await _make(source, timeout)
+                )
+            except SandboxStartError as error:
+                self._failures[source, retries] = str(error)
+                raise
+
+
+async def _make(source: str | Path, timeout: float) -> ContainerImage:
+    async with open_engine() as api:
+        images = Images(api, timeout)
+        if isinstance(source, str):
+            return await images.named(source)
+        wants_base = BASE_ARGUMENT.search(await anyio.Path(source, "Dockerfile").read_bytes())
+        arguments = {"ROUNDPEN_BASE": (await images.named("roundpen-minimal")).name} if wants_base else {}
+        return await images.built(source, arguments)
+
+
+@dataclass
+class Attempt:
+    """What a task uses to run itself, and what is known of how far it got. `folder` becomes the trial's."""
+
+    order: Order
+    folder: Path
+    builds: Builds
+    phase: Phase = "setup"
+    outcome: Outcome | None = None
+    usage: Usage = field(default_factory=Usage)
+    agent_seconds: float = 0
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def conditions(self) -> Conditions:
+        return self.order.conditions
+
+    @property
+    def player(self) -> Player:
+        return self.order.player
+
+    @property
+    def outputs(self) -> Path:
+        return self.folder / ARTIFACTS
+
+    async def image(self, source: str | Path, timeout: float) -> ContainerImage:
+        """By its name, or from a folder with a Dockerfile."""
+        self.phase = "build"
+        image = await self.builds.get(source, timeout, self.order.retries)
+        self.phase = "setup"
+        return image
+
+    async def prepared(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
+        if isinstance(provider, DockerCodeExecToolProvider):
+            self.phase = "build"
+            await provider.prepare()
+            self.phase = "setup"
+        return provider
+
+    async def play(self, stage: Stage) -> Outcome:
+        self.phase, started = "agent", time.monotonic()
+        self.outcome = await self.player.play(stage, self, self.conditions.timeout or stage.timeout)
+        self.phase, self.agent_seconds = "verify", time.monotonic() - started
+        return self.outcome
+
+    async def run(self) -> Result:
+        started = time.monotonic()
+        try:
+            verdict = _verdict(await self.order.task.run(self))
+        except Exception as error:
+            verdict = failure_facts(self.phase, error)
+        outcome = self.outcome
+        return Result.of(
+            self.order,
+            **verdict,
+            ending=outcome and outcome.ending,
+            answer=clip(outcome.answer, MAX_TEXT)
+            if outcome and outcome.answer and not outcome.is_private
+            else None,
+            usage=self.usage,
+            warnings=self.warnings,
+            seconds=round(time.monotonic() - started, 3),
+            agent_seconds=round(self.agent_seconds, 3),
+        )
+
+
+def _verdict(grade: Grade) -> dict[str, Any]:
+    status = "passed" if grade.reward >= 1 else "failed"
+    return {"status": status, "reward": grade.reward, "rewards": grade.rewards, "grading": grade.grading}
+
+
+def failure_facts(phase: Phase, error: BaseException) -> dict[str, Any]:
+    is_misset = isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
+    text = str(error) if isinstance(error, RoundpenError) else describe(error)
+    final = error.final if isinstance(error, TrialError) else is_misset
+    return {"status": "error", "phase": phase, "error": clip(text, MAX_TEXT), "final": final}

@@ -1,0 +1,59 @@
+"""Running a task's tests, and reading the reward that they write."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+
+from roundpen.bench.harbor.config import Artifact
+from roundpen.bench.harbor.files import ROOT, as_root, save_artifacts
+from roundpen.bench.task import Grade, TrialError
+from roundpen.sandbox.sandbox import Sandbox
+
+LOGS = "/logs/verifier"
+MAX_REWARD_BYTES = 2**16
+RUN_TESTS = f"/tests/test.sh >{LOGS}/test-stdout.txt 2>&1; tail -c 400 {LOGS}/test-stdout.txt"
+
+
+async def clear_the_way(sandbox: Sandbox, *, keep_tests: bool, owner: str | None) -> None:
+    """Remove whatever the agent put where the tests and the reward go. With `owner` no one else can write one."""
+    access = f"chown '{owner}' {LOGS}" if owner else f"chmod 777 {LOGS}"
+    tests = "" if keep_tests else "/tests"
+    await as_root(sandbox, f"rm -rf {LOGS} {tests} && mkdir -p {LOGS} && chmod 755 /logs && {access}")
+    for name in ("reward.json", "reward.txt"):  # root may have changed what `rm` does, but not the guest
+        if await _read(sandbox, name) is not None:
+            raise TrialError(f"{name} was there before the tests ran. Grade with --strict.", final=True)
+
+
+async def run_tests(
+    sandbox: Sandbox, *, user: str, env: Mapping[str, str], timeout: float, folder: Path, grading: str
+) -> Grade:
+    result = await sandbox.run_command(RUN_TESTS, user=user, env=env, timeout=timeout)
+    as_json, as_text = await _read(sandbox, "reward.json"), await _read(sandbox, "reward.txt")
+    await save_artifacts(sandbox, [Artifact(source=LOGS, destination="verifier")], folder)
+    if result.timed_out:
+        raise TrialError(f"The tests did not end in {timeout:g} s.")
+    if as_json is None and as_text is None:
+        raise TrialError(f"The tests wrote no reward to {LOGS}. {result.stdout.strip()}".strip())
+    rewards = _parse("reward.txt", as_text or "") if as_json is None else _parse("reward.json", as_json)
+    return Grade(rewards["reward"] if "reward" in rewards else fmean(rewards.values()), grading, rewards)
+
+
+async def _read(sandbox: Sandbox, name: str) -> str | None:
+    try:
+        content = await sandbox.read_file_bytes(f"{LOGS}/{name}", max_bytes=MAX_REWARD_BYTES, user=ROOT)
+    except FileNotFoundError:
+        return None
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def _parse(name: str, text: str) -> dict[str, float]:
+    try:
+        rewards = json.loads(text) if name.endswith(".json") else {"reward": float(text)}
+        if rewards and all(math.isfinite(value) for value in rewards.values()):
+            return {key: float(value) for key, value in rewards.items()}
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        pass
+    expected = "an object of finite numbers" if name.endswith(".json") else "a finite number"
+    raise TrialError(f"{name} should hold {expected}, and holds {text[:100]!r}.")

@@ -1,0 +1,200 @@
+"""Roundpen's own agents in a job: given as objects, or as configs that each machine builds for itself."""
+
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+
+from roundpen.agent.agent import Agent
+from roundpen.agent.config import AgentConfig, build_agent, build_client, build_sandbox
+from roundpen.agent.delegation import SubAgent
+from roundpen.agent.exchange import Opened
+from roundpen.agent.recording import BundleRecorder
+from roundpen.agent.session import Session
+from roundpen.agent.state import Tree
+from roundpen.bench.attempt import Attempt
+from roundpen.bench.players import Outcome, Player
+from roundpen.bench.task import Stage, TrialError, digest_of
+from roundpen.core.budget import Budget
+from roundpen.core.client import LLMClient
+from roundpen.core.errors import ContextOverflowError, ModelStuckError
+from roundpen.core.tools import Tool
+from roundpen.runs.settings import backend_of, settings_of
+from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox.plans import Plan
+from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.results import Transfer
+
+#: Errors that are the agent's own doing, so that it is graded on what it left.
+OWN_FAULTS = (ModelStuckError, ContextOverflowError)
+#: Settings of a model that change how it is reached, and not what it says.
+PLUMBING = ("api_key_env", "timeout", "retry_delays", "stream", "prices")
+MAX_DEPTH, MAX_CHILDREN = 5, 16
+
+
+class ModelPlayer(Player):
+    @abstractmethod
+    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent: ...
+
+    @asynccontextmanager
+    async def ready(self) -> AsyncIterator[None]:
+        agent = await anyio.to_thread.run_sync(self.agent_in, await self.sandbox())
+        async with AsyncExitStack() as stack:
+            if connected := getattr(agent.client, "connected", None):
+                await stack.enter_async_context(connected())
+            yield
+
+    async def play(self, stage: Stage, attempt: Attempt, timeout: float | None) -> Outcome:
+        agent = await anyio.to_thread.run_sync(
+            self.agent_in, stage.sandbox.seat.provider if stage.sandbox else None
+        )
+        budget = agent.budget or Budget()
+        if timeout:
+            agent = replace(agent, budget=replace(budget, seconds=min(timeout, budget.seconds or timeout)))
+        kind = BundleRecorder if stage.keeps_outputs else _WithoutOutputs
+        recorder = kind(attempt.folder, exact=True, checkpoints=False, redaction=agent.redaction or "none")
+        session = Session(agent, _OnStage(stage), Tree(MAX_DEPTH, MAX_CHILDREN, [], recorder))
+        started = time.monotonic()
+        try:
+            async with session:
+                result = await session.run(stage.prompt)
+        finally:
+            attempt.usage = session.usage
+        if result.status == "error" and not isinstance(result.exception, OWN_FAULTS):
+            raise TrialError(result.error or "The run failed.")
+        is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
+        is_private = agent.redaction not in (None, "none")
+        return Outcome("timeout" if is_late else result.status, result.answer, is_private=is_private)
+
+
+@dataclass(frozen=True)
+class ObjectPlayer(ModelPlayer):
+    name: str
+    agent: Agent
+
+    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent:
+        return self.agent
+
+    async def sandbox(self) -> CodeExecToolProvider | None:
+        return self.agent.sandbox
+
+    def describe(self) -> dict[str, Any]:
+        return _describe_agent(self.agent)
+
+
+@dataclass(frozen=True)
+class ConfigPlayer(ModelPlayer):
+    name: str
+    config: AgentConfig
+
+    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent:
+        """Sub-agents with no sandbox of their own in the config get one like the task's."""
+        return build_agent(self.config, client=self._client, sandbox=sandbox)
+
+    async def sandbox(self) -> CodeExecToolProvider | None:
+        return await anyio.to_thread.run_sync(lambda: self._sandbox)
+
+    def describe(self) -> dict[str, Any]:
+        def without_plumbing(config: dict[str, Any]) -> dict[str, Any]:
+            model = {key: value for key, value in config.get("model", {}).items() if key not in PLUMBING}
+            children = [without_plumbing(child) for child in config.get("sub_agents", ())]
+            settings = config | {"model": model, "sub_agents": children, "source": None}
+            return {key: value for key, value in settings.items() if value not in (None, [], {})}
+
+        names = {path: Path(path.name) for path in self.sources()}
+        return without_plumbing(self.moved(names).config.given())
+
+    def sources(self) -> Sequence[Path]:
+        return list(dict.fromkeys(map(Path, _host_paths(self.config))))
+
+    def moved(self, places: Mapping[Path, Path]) -> Self:
+        def move(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: move(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return [move(each) for each in value]
+            for old, new in places.items():
+                if isinstance(value, str) and (value == str(old) or value.startswith(f"{old}:")):
+                    return f"{new}{value.removeprefix(str(old))}"
+            return value
+
+        moved = AgentConfig.model_validate(move(self.config.given()), context={"folder": "/"})
+        return replace(self, config=moved)
+
+    @cached_property
+    def _client(self) -> LLMClient:
+        return build_client(self.config)
+
+    @cached_property
+    def _sandbox(self) -> CodeExecToolProvider | None:
+        return build_sandbox(self.config)
+
+
+@dataclass(frozen=True)
+class _OnStage:
+    """A session's exchange, for a sandbox that is open already and has to outlast the session."""
+
+    stage: Stage
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Opened]:
+        yield Opened(self.stage.sandbox, self.stage.inputs)
+
+    async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
+        return Transfer()
+
+
+class _WithoutOutputs(BundleRecorder):
+    """For a task that names its own artifacts. What else changed may be a whole system."""
+
+    async def archive(self, outputs: Plan, source: SandboxFiles) -> Transfer:
+        return Transfer()
+
+
+def describe_sandbox(provider: CodeExecToolProvider | None) -> dict[str, Any] | None:
+    return {"backend": backend_of(provider), **settings_of(provider)} if provider else None
+
+
+def _describe_agent(agent: Agent) -> dict[str, Any]:
+    def describe_tool(tool: object) -> object:
+        if isinstance(tool, SubAgent):
+            return {"name": tool.name, "mode": tool.mode, **_describe_agent(tool.agent)}
+        return (
+            f"{tool.name} {digest_of(tool.spec.model_dump())}"
+            if isinstance(tool, Tool)
+            else type(tool).__name__
+        )
+
+    client = agent.client
+    settings = getattr(client, "_sampling", {}) | getattr(client, "_extra_body", {})
+    url = getattr(getattr(client, "_endpoint", None), "public_url", None)
+    tools = [each for each in (*(agent.tools or ()), agent.finish_tool) if each and each is not agent.sandbox]
+    return {
+        "model": {
+            "name": client.model_slug,
+            "base_url": url,
+            "native_tools": getattr(client, "supports_tools", True),
+        }
+        | settings,
+        "system_prompt": agent.system_prompt,
+        "max_turns": agent.max_turns,
+        "budget": agent.budget and asdict(agent.budget),
+        "context_summarization_cutoff": agent.context_summarization_cutoff,
+        "sandbox": describe_sandbox(agent.sandbox),
+        "tools": [describe_tool(each) for each in tools],
+    }
+
+
+def _host_paths(config: AgentConfig) -> Iterator[str]:
+    yield from (file for each in config.tools if (file := each.rpartition(":")[0]).endswith(".py"))
+    yield from config.skills
+    if config.sandbox and str(profile := config.sandbox.get("profile")).startswith("/"):
+        yield str(profile)
+    for child in config.sub_agents:
+        yield from _host_paths(child)

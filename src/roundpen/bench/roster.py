@@ -1,0 +1,46 @@
+"""From the ways in which a job's agents can be given, to players with names of their own."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from roundpen.agent.agent import Agent
+from roundpen.agent.config import AgentConfig, ConfigSource, load_config
+from roundpen.bench.model_players import ConfigPlayer, ObjectPlayer
+from roundpen.bench.players import Nop, Oracle, Player
+from roundpen.core.errors import SetupError
+
+AgentSource = Agent | Player | ConfigSource
+
+
+def players_from(agents: AgentSource | Iterable[AgentSource]) -> list[Player]:
+    is_one = isinstance(agents, str | os.PathLike | Mapping | AgentConfig) or not isinstance(agents, Iterable)
+    players = [_player(each) for each in ([agents] if is_one else agents)]  # type: ignore[union-attr, arg-type]
+    if not players:
+        raise SetupError("A job needs an agent.")
+    if twice := [name for name, count in Counter(player.name for player in players).items() if count > 1]:
+        raise SetupError(f"Two agents are named {twice[0]!r}. Give each a name of its own.")
+    return players
+
+
+def _player(agent: AgentSource) -> Player:
+    if isinstance(agent, Player):
+        return agent
+    if isinstance(agent, Agent):
+        return ObjectPlayer(agent.name, agent)
+    if agent in ("oracle", "nop"):
+        return Oracle() if agent == "oracle" else Nop()
+    if isinstance(agent, str) and not Path(agent).suffix:
+        raise SetupError(f"There is no agent {agent!r}. Use oracle, nop or the path of a config.")
+    config = load_config(agent)
+    if not config.model.name:
+        raise SetupError(f"{config.source or 'The config'} names no model. Give one, such as openai/gpt-5.")
+    return ConfigPlayer(name_of(config), config)
+
+
+def name_of(config: AgentConfig) -> str:
+    """Its own name, or else its file's, or else its model's."""
+    if "name" in config.model_fields_set:
+        return config.name
+    return Path(config.source).stem if config.source else config.model.name or config.name

@@ -1,0 +1,177 @@
+"""`roundpen bench`."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import anyio
+import typer
+from rich.console import Console
+from rich.text import Text
+from typer import Argument, Option
+
+from roundpen.cli import options
+from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.core.errors import SetupError
+from roundpen.core.text import printable
+
+if TYPE_CHECKING:
+    from roundpen.bench.job import Job
+    from roundpen.bench.players import Player
+
+Names = list[str] | None
+
+
+def bench(
+    sources: Annotated[
+        list[str],
+        Argument(metavar="TASKS...", help="Question sets, DABench folders, Harbor task folders, or starter."),
+    ],
+    job_dir: Annotated[
+        Path, Option("--output-dir", "-o", metavar="JOB", help="The job's folder, new or to go on.")
+    ],
+    only: Annotated[
+        Names, Option(metavar="[KEY=]PATTERN", help="Only tasks with this id or metadata.")
+    ] = None,
+    skip: Annotated[Names, Option(metavar="[KEY=]PATTERN", help="No tasks with this id or metadata.")] = None,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N tasks.")] = None,
+    agents: Annotated[Names, Option("--agent", metavar="oracle|nop", help="An agent with no model.")] = None,
+    commands: Annotated[
+        Names, Option("--command", metavar="SCRIPT", help="An agent that is a command in the sandbox.")
+    ] = None,
+    command_env: Annotated[Names, Option(metavar="NAME", help="A host variable for such a command.")] = None,
+    configs: Annotated[
+        list[Path] | None, Option("--config", metavar="FILE", help="An agent's config.")
+    ] = None,
+    models: Annotated[
+        Names,
+        Option("--model", "-m", metavar="NAME", help="A model. With --config, each runs in each config."),
+    ] = None,
+    base_url: options.BaseUrl = None,
+    api_key_env: options.ApiKeyEnv = None,
+    tool_calling: options.ToolCalling = None,
+    context_window: options.ContextWindow = None,
+    max_tokens: Annotated[int | None, Option(min=1, metavar="N", help="The longest reply.")] = None,
+    temperature: Annotated[float | None, Option(metavar="T", help="For sampling.")] = None,
+    max_turns: options.MaxTurns = None,
+    budget_tokens: options.BudgetTokens = None,
+    budget_cost: options.BudgetCost = None,
+    budget_seconds: options.BudgetSeconds = None,
+    budget_tool_calls: options.BudgetToolCalls = None,
+    sandbox: options.SandboxName = None,
+    image: options.ImageName = None,
+    network: options.Network = None,
+    allow_host: options.AllowHost = None,
+    epochs: Annotated[int, Option(min=1, metavar="N", help="Trials of each task for each agent.")] = 1,
+    concurrency: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Trials at once. The default is 4, or a cluster's threads."),
+    ] = None,
+    retries: Annotated[
+        int, Option(min=0, metavar="N", help="Attempts more after a failure of infrastructure.")
+    ] = 2,
+    timeout: Annotated[
+        float | None, Option(metavar="S", help="The agent's time, in place of the task's.")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="End the agent's processes before the tests run.")
+    ] = False,
+    allow_env: Annotated[Names, Option(metavar="NAME", help="A host variable that tasks may read.")] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run the trials on this Dask cluster.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run agents over tasks and score them. Options that name something can be repeated."""
+    from roundpen.bench import load_job, load_tasks, run_job
+    from roundpen.bench.console import JobProgress
+    from roundpen.sandbox.profiles import load_sandbox
+
+    tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit)
+    model = {
+        "base_url": base_url,
+        "api_key_env": api_key_env,
+        "tool_calling": tool_calling,
+        "context_window": context_window,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+    }
+    budget = options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls)
+    players = _without_models(agents or (), commands or (), command_env or ())
+    if configs or models or not players:
+        players += _with_models(configs or (), models or (), model, budget=budget, max_turns=max_turns)
+    overrides = options.sandbox_overrides(image, network, allow_host)
+    provider = load_sandbox(sandbox or {}, **overrides) if sandbox or any(overrides.values()) else None
+
+    async def work() -> None:
+        await run_job(
+            tasks,
+            players,
+            job_dir,
+            epochs=epochs,
+            concurrency=concurrency,
+            retries=retries,
+            sandbox=provider,
+            strict=strict,
+            timeout=timeout,
+            allow_env=allow_env or (),
+            scheduler=scheduler,
+            on_trial=progress,
+        )
+
+    console = Console(stderr=True, highlight=False)
+    with live_view(console) as view:
+        progress = JobProgress(console, len(tasks) * len(players) * epochs)
+        with view.paused(), progress.bar:
+            if (interrupted := anyio.run(until_interrupted, work, view)) and not (
+                job_dir / "job.json"
+            ).exists():
+                raise typer.Exit(INTERRUPTED)
+    _conclude(job := load_job(job_dir), as_json=as_json)
+    raise typer.Exit(INTERRUPTED if interrupted else DID_NOT_FINISH if job.summary().errors else FINISHED)
+
+
+def _without_models(agents: Sequence[str], commands: Sequence[str], env: Sequence[str]) -> list["Player"]:
+    from roundpen.bench.players import CommandAgent
+    from roundpen.bench.roster import players_from
+
+    names = [f"command-{number}" if number > 1 else "command" for number in range(1, len(commands) + 1)]
+    given: list[str | Player] = [
+        *agents,
+        *(CommandAgent(each, name=name, env=env) for each, name in zip(commands, names, strict=True)),
+    ]
+    return players_from(given) if given else []
+
+
+def _with_models(
+    files: Sequence[Path], names: Sequence[str], model: dict[str, Any], **settings: Any
+) -> list["Player"]:
+    from roundpen.agent.config import load_config
+    from roundpen.bench.model_players import ConfigPlayer
+    from roundpen.bench.roster import name_of
+
+    players: list[Player] = []
+    for base in [load_config(file) for file in files] or [load_config({})]:
+        for name in names or [base.model.name or os.environ.get("ROUNDPEN_MODEL", "")]:
+            if not name:
+                raise SetupError("Name an agent with --model, --config, --command or --agent oracle.")
+            config = load_config(
+                base, model={"name": None if name == base.model.name else name, **model}, **settings
+            )
+            label = name if not files else f"{name_of(base)} {name}" if names else name_of(base)
+            players.append(ConfigPlayer(label, config))
+    return players
+
+
+def _conclude(job: "Job", *, as_json: bool) -> None:
+    from roundpen.bench import results
+    from roundpen.bench.console import closing_words
+
+    console = Console(stderr=as_json, highlight=False)
+    for each in closing_words(job):
+        console.print(each, soft_wrap=isinstance(each, Text))
+    console.print(Text(printable(f"Report: {job.write_report()}")), soft_wrap=True)
+    if as_json:
+        print(json.dumps(results.as_json(job)))
