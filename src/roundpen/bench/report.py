@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -56,7 +56,7 @@ def render_job(job: Job, *, job_folder: str = ".") -> str:
         job=job,
         total=job.summary(),
         figures=figures,
-        columns=list(max(figures.values(), key=len)),
+        columns=max(map(list, figures.values()), key=lambda names: len(names)),
         notes={agent: list(notes_on(summary)) for agent, summary in summaries.items()},
         chart=_chart({agent: summary for agent, summary in summaries.items() if summary.tasks}),
         grid=grid,
@@ -90,6 +90,7 @@ def _chart(summaries: Mapping[str, Summary]) -> Chart | None:
     """Score against cost where every price is known, or else against tokens, or else against time."""
     if not summaries:
         return None
+    label: Callable[[float], str]
     with_model = [summary.usage for summary in summaries.values() if summary.usage.calls]
     if with_model and all(usage.cost is not None for usage in with_model):
         measure, label, totals = "cost", format_cost, [each.usage.cost or 0 for each in summaries.values()]

@@ -1,5 +1,6 @@
 """`roundpen report`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -13,21 +14,26 @@ PAGE = "report.html"
 
 
 def report(
-    run: Annotated[
-        Path, Argument(metavar="RUN", help="A run's folder, such as runs/20260102-150405-1a2b3c.")
-    ],
+    run: Annotated[Path, Argument(metavar="RUN_OR_JOB", help="A job's folder, or a run's from under runs/.")],
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="FILE", help=f"The default is {PAGE} in the run's folder."),
     ] = None,
 ) -> None:
-    """Write a run as one HTML page, and print the page's path."""
+    """Write a run or a job as one HTML page, and print the page's path."""
     print(printable(str(write_report(run, output))))
 
 
 def write_report(run: Path, output: Path | None = None) -> Path:
+    from roundpen.bench.job import PLAN, load_job
     from roundpen.report.html import render_report
 
+    if run.name == PLAN or (run.expanduser() / PLAN).exists():
+        from roundpen.bench.report import render_job
+
+        job = load_job(run)
+        beside = destination(output, PAGE, job.path).parent if output else job.path
+        return save_page(render_job(job, job_folder=os.path.relpath(job.path, beside)), job.path, output)
     bundle = RunBundle.open(run)
     return save_page(render_report(bundle), bundle.path, output)
 

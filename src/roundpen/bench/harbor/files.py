@@ -16,11 +16,13 @@ from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.transfer import copy, deliver
 
 ROOT = "0"
+#: An image's own PATH may start with a folder that the agent can write to.
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 SCRIPTS = ("test.sh", "solve.sh")
 
 
 async def as_root(sandbox: Sandbox, script: str) -> str:
-    result = await sandbox.run_command(script, user=ROOT)
+    result = await sandbox.run_command(f"PATH={SYSTEM_PATH}:$PATH; {script}", user=ROOT)
     if result.exit_code:
         raise TrialError(f"`{script[:200]}` failed in the sandbox: {result.stderr.strip()[:500]}")
     return result.stdout

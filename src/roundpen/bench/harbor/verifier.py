@@ -13,7 +13,7 @@ from roundpen.sandbox.sandbox import Sandbox
 
 LOGS = "/logs/verifier"
 MAX_REWARD_BYTES = 2**16
-RUN_TESTS = f"/tests/test.sh >{LOGS}/test-stdout.txt 2>&1; tail -c 400 {LOGS}/test-stdout.txt"
+RUN_TESTS = f"/tests/test.sh >{LOGS}/test-stdout.txt 2>&1; command -p tail -c 400 {LOGS}/test-stdout.txt"
 
 
 async def clear_the_way(sandbox: Sandbox, *, keep_tests: bool, owner: str | None) -> None:
