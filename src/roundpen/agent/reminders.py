@@ -34,7 +34,7 @@ def objection_to(reply: Reply, state: State) -> str | None:
     if finish := state.agent.finish_tool:
         return f"A reply in text does not end this task. When you are done, call `{finish.name}`."
     if _is_guess(state) and state.run.first_time("guess"):
-        return "You have run no code on the input files yet. Write a ```python block that computes and prints the answer."
+        return "You have run no code on the files yet. Write a ```python block that computes and prints the answer."
     return None
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import signal
 
 from . import wire
 from .capture import Capture
 from .link import Call
 from .loop import Reader, Writer, discard, until
-from .processes import Child
+from .processes import Child, send
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,12 +17,13 @@ if TYPE_CHECKING:
 
     from .state import Guest
 
-# The command arrives on descriptor 3, so it is in no process's arguments and may be of any length. The
-# directory and the exports leave on 9, from a trap too, in case the command exits. This stays on one line so
-# that the line numbers in error messages are the command's own.
+# The command arrives on descriptor 3, so it is in no process's arguments and may be of any length. On 9
+# leave a sign that it has begun, and at its end the directory and the exports: from a trap too, in case it
+# exits. This stays on one line so that the line numbers in error messages are the command's own.
 WRAPPER = (
-    ". /dev/fd/3; exec 3<&-; "
+    "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null; "
     "__save() { [ -p /dev/fd/9 ] && { printf '%s\\0' \"$PWD\"; export -p; printf '\\0'; } >&9; }; "
+    ". /dev/fd/3; exec 3<&-; printf '\\0' >&9; SECONDS=0; "
     "trap '{ __save || :; } 2>/dev/null' EXIT; "
     'eval "$__command" 9>&-; '
     '{ __status=$?; set +aeux; unset __command; __save; exec 9>&-; exit "$__status"; } 2>/dev/null'
@@ -38,8 +40,8 @@ class Shell:
 
     def remember(self, state: bytes, cwd_before: str, exports_before: bytes) -> None:
         """Keep only what a command changed, since others may have run beside it."""
-        if state.count(b"\0") >= 2:
-            cwd, exports = state.split(b"\0")[:2]
+        if state.count(b"\0") >= 3:
+            cwd, exports = state.split(b"\0")[1:3]
             if cwd and os.fsdecode(cwd) != cwd_before:
                 self.cwd = os.fsdecode(cwd)
             if exports != exports_before:
@@ -47,44 +49,51 @@ class Shell:
 
 
 class Job:
-    """One shell process, and what it has written."""
+    """One shell process, which waits for its script, and what it has written."""
 
     def __init__(
-        self, guest: Guest, program: str, env: Mapping[str, str], script: bytes, stdin: bytes | None
+        self, guest: Guest, program: str, env: Mapping[str, str], stdin: bytes | None = None
     ) -> None:
         self.stdout, self.stderr, self.state = Capture(), Capture(), Capture()
         self._guest = guest
         self._readers: list[Reader] = []
-        self._writers: list[Writer] = []
+        self._writers: dict[int, Writer] = {}
         fds = {
-            0: os.open(os.devnull, os.O_RDONLY) if stdin is None else self._feed(stdin),
+            0: os.open(os.devnull, os.O_RDONLY) if stdin is None else self._feed(0),
             1: self._collect(self.stdout),
             2: self._collect(self.stderr),
-            3: self._feed(script),
+            3: self._feed(3),
             9: self._collect(self.state),
         }
+        if stdin is not None:
+            self._writers[0].write(stdin, last=True)
         try:
             self.child = guest.processes.spawn([program, "-c", WRAPPER, os.path.basename(program)], env, fds)
         except OSError as error:  # a full process table, most likely
             self.stderr.add(f"Cannot start a shell: {error.strerror}\n".encode())
             self.child = Child(pid=0, mark=0, exit_code=126)
 
-    async def finish(self) -> int:
-        """End the job if it still runs, and return its exit code."""
+    def start(self, script: bytes) -> None:
+        self._writers[3].write(script, last=True)
+        if not self.child.ended:
+            send(self.child.pid, signal.SIGCONT)  # an earlier command may have stopped it as it waited
+
+    async def finish(self, call: Call, timeout: float) -> bool:
+        """Wait for the job, and end it if it takes too long or is cancelled. Returns whether it was in time."""
+        in_time = await until(lambda: self.child.ended or call.cancelled, timeout)
         if not self.child.ended:
             await self._guest.processes.end_job(self.child)
             await until(lambda: self.child.ended, 1)
-        for writer in self._writers:
+        for writer in self._writers.values():
             writer.close()
         for reader in self._readers:
             reader.drain()
             reader.sink = discard  # background jobs may go on writing
-        return 137 if self.child.exit_code is None else self.child.exit_code
+        return in_time
 
-    def _feed(self, data: bytes) -> int:
+    def _feed(self, fd: int) -> int:
         read, write = os.pipe()
-        self._writers.append(Writer(self._guest.loop, write))
-        self._writers[-1].write(data, last=True)
+        self._writers[fd] = Writer(self._guest.loop, write)
         return read
 
     def _collect(self, capture: Capture) -> int:
@@ -103,19 +112,26 @@ async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, ob
         env, cwd, exports = guest.env_for(user), guest.workspace, b""
     with user:
         start = _starting_folder(guest, cwd, request["cwd"])
-        job = Job(
-            guest, shell.program, env, _script(request["command"], start, env, exports, request["env"]), stdin
-        )
+    script = _script(request["command"], start, env, exports, request["env"])
+
+    is_usual = stdin is None and not request["user"]
+    for waiting in (guest.spare_shell if is_usual else None, None):
+        with user:
+            job = waiting or Job(guest, shell.program, env, stdin)
+            job.start(script)
+            if is_usual and guest.spare_shell in (None, job):
+                guest.spare_shell = Job(guest, shell.program, env)  # starting is most of what a command costs
+        in_time = await job.finish(call, request["timeout"])
+        if not waiting or job.state.value() or not in_time or call.cancelled:
+            break  # otherwise something killed the spare before it read its script
+
     if start != cwd and not request["cwd"]:
         job.stderr.add(os.fsencode(f"{cwd} is gone, so this command started in {start}\n"))
-
-    in_time = await until(lambda: job.child.ended or call.cancelled, request["timeout"])
-    exit_code = await job.finish()
     if in_time and not (call.cancelled or request["cwd"] or request["env"] or request["user"]):
         shell.remember(job.state.value(), cwd, exports)
     await call.send(wire.blob(job.stdout.value()) + wire.blob(job.stderr.value()))
     return {
-        "exit_code": exit_code,
+        "exit_code": 137 if job.child.exit_code is None else job.child.exit_code,
         "timed_out": not in_time,
         "omitted_bytes": job.stdout.omitted + job.stderr.omitted,
         **await guest.limits.report(),
@@ -134,7 +150,7 @@ def _starting_folder(guest: Guest, cwd: str, asked: str | None) -> str:
 
 
 def _script(command: str, cwd: str, env: Iterable[str], exports: bytes, extra: Mapping[str, str]) -> bytes:
-    lines = [b"{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null", b"cd %b || exit 126" % _quote(cwd)]
+    lines = [b"cd %b || exit 126" % _quote(cwd)]
     if exports:
         names = " ".join(name for name in env if name.isidentifier())
         lines += [

@@ -12,9 +12,10 @@ from .users import User
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from socket import socket
     from typing import Any
 
-    from .commands import Shell
+    from .commands import Job, Shell
     from .kernels import Kernel
 
 # Nobody is there to page, edit or answer.
@@ -40,11 +41,14 @@ UNATTENDED = {
 class Guest:
     """Each agent that works here has a seat: a number under which its shell state and its kernel are kept."""
 
+    proxy: socket  # only with an allow-list
+
     def __init__(self, loop: Loop, bundle: dict[str, Any]) -> None:
         self.loop, self.bundle = loop, bundle
         self.processes = Processes(loop)
         self.limits = Limits(self)
         self.shells: dict[int, Shell] = {}
+        self.spare_shell: Job | None = None
         self.kernels: dict[int, Kernel] = {}
         self.temporary: list[str] = []
 
