@@ -8,6 +8,7 @@ import json
 import linecache
 import os
 import signal
+import site
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -73,6 +74,7 @@ class Repl:
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         while self.warnings:
             print(self.warnings.pop(), file=sys.stderr)
+        _notice_user_site()
         self._cells += 1
         code, filename = request["code"], f"<cell {self._cells}>"
         linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
@@ -137,6 +139,13 @@ def _reap(*_: object) -> None:
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
+
+
+def _notice_user_site() -> None:
+    """pip makes this folder when it cannot write elsewhere, and Python looks for it only as it starts."""
+    folder = site.USER_SITE
+    if site.ENABLE_USER_SITE and folder and folder not in sys.path and os.path.isdir(folder):
+        site.addsitedir(folder)
 
 
 def _format(error: BaseException, workspace: str) -> str:
