@@ -1,5 +1,8 @@
 """The one suite, on every backend."""
 
+import subprocess
+import sys
+
 import pytest
 
 from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider, RoundpenWarning
@@ -8,13 +11,29 @@ from tests.support.docker import base_image, no_python_image, non_root_image
 from tests.support.e2b_stand_in import Account
 
 
-class TestLocal(SandboxConformance):
+def test_the_rest_of_the_testing_package_needs_no_pytest():
+    code = "import sys; from roundpen.testing import ScriptedClient; print('pytest' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+class Isolated(SandboxConformance):
     isolated = True
 
+    async def test_the_workspace_has_the_same_path_everywhere(self, sandbox):
+        assert sandbox.workspace == "/workspace"
+
+
+class TestLocal(Isolated):
     @pytest.fixture(scope="class")
     @classmethod
     def provider(cls):
         return LocalCodeExecToolProvider()
+
+    @pytest.mark.xfail(reason="pip cannot install into a virtual environment that is read-only", strict=False)
+    async def test_a_package_that_is_installed_serves_this_sandbox_at_once_and_no_other(self, sandbox, other):
+        await super().test_a_package_that_is_installed_serves_this_sandbox_at_once_and_no_other(
+            sandbox, other
+        )
 
 
 class TestLocalWithoutIsolation(SandboxConformance):
@@ -26,9 +45,7 @@ class TestLocalWithoutIsolation(SandboxConformance):
 
 
 @pytest.mark.docker
-class OnDocker(SandboxConformance):
-    isolated = True
-
+class OnDocker(Isolated):
     @pytest.fixture(scope="class")
     @classmethod
     def provider(cls):
@@ -48,9 +65,7 @@ class TestDockerWithoutPython(OnDocker):
 
 
 @pytest.mark.docker
-class TestE2B(SandboxConformance):
-    isolated = True
-
+class TestE2B(Isolated):
     @pytest.fixture(scope="class")
     @classmethod
     def provider(cls):

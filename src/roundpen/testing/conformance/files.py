@@ -1,10 +1,18 @@
 """Single files, and files between two sandboxes."""
 
 import os
+from contextlib import suppress
 
 import pytest
 
-from roundpen.testing.conformance.support import AWKWARD_NAMES, files_in, output_of, value_of, write_files
+from roundpen.testing.conformance.support import (
+    AWKWARD_NAMES,
+    files_in,
+    make_tree,
+    output_of,
+    value_of,
+    write_files,
+)
 
 
 class Files:
@@ -65,6 +73,19 @@ class Files:
             await sandbox.read_file_bytes("locked")
         with pytest.raises(PermissionError):
             await sandbox.write_file_bytes("locked", b"")
+
+    async def test_user_is_honoured_or_refused_by_file_calls_too(self, sandbox, tmp_path):
+        await output_of(sandbox, "mkdir -m 777 open; echo secret >private; chmod 600 private")
+        with suppress(PermissionError):
+            await sandbox.write_file_bytes("open/written", b"", user=4321)
+            await sandbox.upload_files(
+                make_tree(tmp_path, {"sent": b""}) / "sent", dest_dir="open", user=4321
+            )
+        assert await output_of(sandbox, "find open -type f ! -user 4321") == ""
+        with pytest.raises(PermissionError):
+            await sandbox.read_file_bytes("private", user=4321)
+        with suppress(PermissionError, FileNotFoundError):  # that user may not even see the workspace
+            assert (await sandbox.save_output_files("private", tmp_path / "out", user=4321)).files == []
 
     async def test_special_files_are_refused_without_a_wait(self, sandbox):
         await output_of(sandbox, "mkfifo pipe")

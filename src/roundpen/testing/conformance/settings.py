@@ -1,15 +1,26 @@
 """The settings that all backends share. Each is enforced or refused."""
 
-import os
+import io
 import secrets
 import socket
+import zipfile
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import anyio
 import pytest
 
 from roundpen.core.errors import SandboxError, SetupError
-from roundpen.testing.conformance.support import make_tree, output_of, read_tree, value_of
+from roundpen.testing.conformance.support import (
+    make_tree,
+    need_module,
+    need_program,
+    output_of,
+    read_tree,
+    value_of,
+    wait_until,
+)
 
 
 class Settings:
@@ -76,6 +87,16 @@ class Settings:
             assert "ConnectionRefusedError" in cell.error
 
     @pytest.mark.usefixtures("isolation")
+    async def test_a_package_that_is_installed_serves_this_sandbox_at_once_and_no_other(self, sandbox, other):
+        await need_module(sandbox, "pip")
+        name = f"package_{secrets.token_hex(4)}"
+        await sandbox.write_file_bytes(wheel := f"{name}-1-py3-none-any.whl", _wheel(name))
+        install = await sandbox.run_command(f"python3 -m pip install --no-index {wheel}", timeout=60)
+        assert install.exit_code == 0, install.stderr
+        assert await value_of(sandbox, f"import {name}; {name}.ANSWER") == "42"
+        assert "ModuleNotFoundError" in (await other.run_python(f"import {name}")).error
+
+    @pytest.mark.usefixtures("isolation")
     async def test_running_out_of_memory_costs_one_call(self, provider):
         _need(provider, "memory_mb")
         async with replace(provider, memory_mb=self.memory_mb, preload=()).open() as sandbox:
@@ -105,16 +126,20 @@ class Settings:
 
     async def test_a_cancelled_block_closes_the_sandbox_and_its_background_jobs_end(self, provider):
         marker = secrets.token_hex()
+        job = f"""setsid sh -c 'trap "" TERM HUP; touch up; sleep 300; :' {marker}"""
         with anyio.CancelScope() as scope:
             async with provider.open() as sandbox:
-                await output_of(
-                    sandbox, f"""(setsid sh -c 'trap "" TERM HUP; sleep 300; :' {marker} &) 2>&1"""
-                )
+                await need_program(sandbox, "setsid")
+                await output_of(sandbox, f"({job} &)")
+                await wait_until(sandbox, "[ -e up ]")
+                was_seen = _runs_on_the_host(marker)
                 scope.cancel()
                 await sandbox.run_command("sleep 60")
         assert scope.cancelled_caught
-        with anyio.fail_after(30):  # this can tell only where the sandbox's processes show on the host
-            while any(marker.encode() in line for line in _command_lines()):
+        if not was_seen:
+            pytest.skip("the sandbox's processes do not show on the host")
+        with anyio.fail_after(30):
+            while _runs_on_the_host(marker):
                 await anyio.sleep(0.02)
 
 
@@ -123,10 +148,18 @@ def _need(provider, setting):
         pytest.skip(f"the backend does not enforce {setting}")
 
 
-def _command_lines():
-    for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        try:
-            with open(f"/proc/{pid}/cmdline", "rb") as file:
-                yield file.read()
-        except OSError:
-            continue
+def _runs_on_the_host(marker):
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if marker.encode() in (path / "cmdline").read_bytes():
+                return True
+    return False
+
+
+def _wheel(name):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as wheel:
+        wheel.writestr(f"{name}.py", "ANSWER = 42")
+        wheel.writestr(f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+    return archive.getvalue()
