@@ -95,6 +95,7 @@ class Agent:
         input_files: StrPath | Iterable[StrPath] | None = None,
         output_dir: StrPath | None = None,
         runs_dir: StrPath | None = None,
+        resume: StrPath | None = None,
         redaction: Redaction | None = None,
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
@@ -108,26 +109,32 @@ class Agent:
         `max_children` of them may be alive at each depth.
 
         With `runs_dir` it writes a run bundle there, less what `redaction` leaves out. Spans get the stricter
-        of that and `trace_redaction`.
+        of that and `trace_redaction`. `resume` is a bundle to go on with, and to write to.
         """
+        check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
         modes: dict[str, Any] = {
             "redaction": redaction or self.redaction or "none",
             "trace_redaction": trace_redaction,
         }
-        recorder = Recorder(**modes)
-        if runs_dir is not None:
+        recorder: Recorder
+        if resume is not None:
+            from roundpen.agent.resuming import ResumingRecorder
+
+            recorder = ResumingRecorder(resume, checkpoints=checkpoints, **modes)
+            exchange = recorder.exchange(self, input_files, output_dir)
+        elif runs_dir is not None:
             from roundpen.agent.recording import BundleRecorder
 
+            exchange = HostExchange(self.sandbox, input_files, output_dir, is_recorded=True)
             recorder = BundleRecorder(runs_dir, checkpoints=checkpoints, **modes)
-        tree = Tree(max_depth, max_children, [on_event] if on_event else [], recorder)
-        check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
+            recorder.request = exchange.request
+        else:
+            exchange, recorder = HostExchange(self.sandbox, input_files, output_dir), Recorder(**modes)
         return Session(
-            self,
-            HostExchange(self.sandbox, input_files, output_dir, is_recorded=bool(recorder.run_dir)),
-            tree,
+            self, exchange, Tree(max_depth, max_children, [on_event] if on_event else [], recorder)
         )
 
-    def run_sync(self, task: Task, **session_options: Any) -> RunResult:
+    def run_sync(self, task: Task | None = None, **session_options: Any) -> RunResult:
         """Open a session, run one task and close it. It has an event loop of its own, so it works anywhere."""
         session = self.session(**session_options)
 

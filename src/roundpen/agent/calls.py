@@ -2,7 +2,7 @@
 
 import difflib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -41,15 +41,16 @@ class Job:
     ending: Ending | None = None
 
 
-async def run_calls(state: State, reply: Reply) -> Ending | None:
+async def run_calls(state: State, reply: Reply, settled: Iterable[ToolFinished] = ()) -> Ending | None:
     """Run the calls, add their results to the conversation in call order, and say whether one finished."""
     calls, finish = reply.message.tool_calls, state.agent.finish_tool or DEFAULT_FINISH
     # A server may close a call's brackets itself, so the last call of a reply that hit the limit is suspect.
     cut = calls[-1] if reply.finish_reason == "length" and state.client_supports("tools") else None
     jobs = [Job(call, state.tools.get(call.name), call.name == finish.name, call is cut) for call in calls]
+    _take_as_settled(state, jobs, settled)
     try:
-        await state.tree.recorder.before_calls(state)
-        for batch in _batches(jobs):
+        await state.tree.recorder.before_calls(state, calls)
+        for batch in _batches([job for job in jobs if job.message is None]):
             await _run_together(state, batch)
             if state.sandbox and state.sandbox.seat.channel.loss:
                 raise SandboxLostError(state.sandbox.seat.channel.loss)
@@ -59,6 +60,15 @@ async def run_calls(state: State, reply: Reply) -> Ending | None:
         results = _add_results(state, jobs)
     reminders.notice_repeats(state, calls, results)
     return None
+
+
+def _take_as_settled(state: State, jobs: Sequence[Job], settled: Iterable[ToolFinished]) -> None:
+    """Keep the results from before a resume. A finish that was accepted runs again, to end the run."""
+    known = {each.result.call_id: each for each in settled if each.outcome != "interrupted"}
+    for job in jobs:
+        if (finished := known.get(job.call.id)) and not (job.is_finish and finished.outcome == "ok"):
+            images = finished.result.images if state.client_supports("images") else ()
+            job.message = finished.result.model_copy(update={"images": images})
 
 
 def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:

@@ -17,6 +17,7 @@ from roundpen.core.errors import SetupError, ToolError
 from roundpen.core.record import Record
 from roundpen.core.text import clip
 from roundpen.core.tools import Tool, ToolContext, ToolResult
+from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
@@ -78,9 +79,10 @@ async def _delegate(
 ) -> ToolResult:
     assert isinstance(context, CallContext)
     parent = context.state
-    parent.delegations[name] += 1
-    label = f"{name}-{parent.delegations[name]}"
-    exchange = _exchange(agent, mode, parent.sandbox, assignment.input_files, label)
+    if (label := parent.run.labels.pop(context.call.id if context.call else "", None)) is None:
+        parent.delegations[name] += 1
+        label = f"{name}-{parent.delegations[name]}"
+    exchange = exchange_for(mode, agent.sandbox, parent.sandbox, assignment.input_files, label)
     async with parent.tree.places[parent.depth]:
         if reason := parent.run.ledger.exceeded():
             raise ToolError(f"{name} was not started. {reason}")
@@ -97,17 +99,19 @@ async def _delegate(
     return ToolResult(_report(label, result), result, is_error=result.status != "finished")
 
 
-def _exchange(
-    agent: "Agent", mode: SandboxMode, parent: Sandbox | None, inputs: list[str], label: str
+def exchange_for(
+    mode: str, provider: CodeExecToolProvider | None, parent: Sandbox | None, inputs: list[str], label: str
 ) -> Exchange:
     if parent and mode == "shared":
         return Shared(parent, inputs)
     if parent and mode == "fork":
-        return Fork(parent, agent.sandbox or parent.seat.provider, inputs, label)
-    if parent and agent.sandbox:
-        return Own(parent, agent.sandbox, inputs, label)
+        return Fork(parent, provider or parent.seat.provider, inputs, label)
+    if parent and provider:
+        return Own(parent, provider, inputs, label)
     if inputs:
-        raise ToolError(f"{agent.name} has no sandbox, so it takes no files. Put what it needs in the task.")
+        raise ToolError(
+            f"{label.rpartition('-')[0]} has no sandbox, so it takes no files. Put what it needs in the task."
+        )
     return HostExchange(None, None, None)
 
 

@@ -1,12 +1,13 @@
 """Where a session's sandbox and inputs come from, and where its outputs go."""
 
+import glob
 import os
 import tempfile
 import warnings
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 
@@ -61,7 +62,7 @@ class HostExchange:
         if self._provider is None:
             yield Opened()
             return
-        plan = plan_inputs(await find_inputs(HostFiles(), self._patterns))
+        plan = await self.plan()
         if self._output_dir:
             await anyio.to_thread.run_sync(_check_writable, self._output_dir)
         async with self._provider.open() as sandbox:
@@ -70,6 +71,19 @@ class HostExchange:
             except OSError as error:
                 raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
             yield Opened(sandbox, inputs)
+
+    async def plan(self) -> Plan:
+        return plan_inputs(await find_inputs(HostFiles(), self._patterns))
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """Its paths, in a form that means the same in any directory."""
+        here = glob.escape(os.getcwd())
+        patterns = (each if os.path.lexists(each) else os.path.expanduser(each) for each in self._patterns)
+        inputs = [
+            os.path.abspath(each if os.path.lexists(each) else os.path.join(here, each)) for each in patterns
+        ]
+        return {"inputs": inputs, "output_dir": self._output_dir}
 
     async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
         return await deliver(outputs, source, self._output_dir, None) if self._output_dir else Transfer()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from roundpen.core.budget import Budget
@@ -31,10 +31,14 @@ class Ledger:
 
     def record(self, agent: str, usage: Usage) -> None:
         for account in self._chain:
-            account.usage += usage
-            account.by_agent[agent] = account.by_agent.get(agent, Usage()) + usage
-            account._totals["tokens"] += usage.total_tokens
-            account._totals["cost"] += usage.cost or 0
+            account._enter(agent, usage)
+
+    def carry(self, by_agent: Mapping[str, Usage], tool_calls: int, seconds: float) -> None:
+        """Enter what was spent before a resume, in this account alone: those above it carry their own."""
+        for agent, usage in by_agent.items():
+            self._enter(agent, usage)
+        self._totals["tool_calls"] += tool_calls
+        self._totals["seconds"] += seconds
 
     def take_tool_call(self) -> bool:
         """Count a call, if every budget has room for it."""
@@ -76,6 +80,12 @@ class Ledger:
         if "tokens" in limited and not usage.total_tokens:
             return "token limit cannot be enforced: it reports no usage. Limit seconds or tool calls"
         return None
+
+    def _enter(self, agent: str, usage: Usage) -> None:
+        self.usage += usage
+        self.by_agent[agent] = self.by_agent.get(agent, Usage()) + usage
+        self._totals["tokens"] += usage.total_tokens
+        self._totals["cost"] += usage.cost or 0
 
     def _standing(self) -> Iterator[tuple["Ledger", str, float, float]]:
         for account in self._chain:

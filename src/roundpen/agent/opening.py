@@ -7,13 +7,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 
-from roundpen.agent.conversation import Conversation
 from roundpen.agent.exchange import Exchange, Opened
 from roundpen.agent.finish import DEFAULT_FINISH
 from roundpen.agent.prompts import list_omissions, system_prompt
 from roundpen.agent.state import State, Tree
 from roundpen.core.errors import SandboxError, SandboxStartError
-from roundpen.core.events import AgentStarted, Event, Listener, Notice
+from roundpen.core.events import AgentStarted, Event, Listener, NetworkRefused, Notice
 from roundpen.core.messages import SystemMessage, ToolCall
 from roundpen.core.tasks import in_background
 from roundpen.core.tools import Tool, ToolProvider, check_unique
@@ -30,6 +29,10 @@ async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, ca
         await stack.enter_async_context(connected())
     opened = await stack.enter_async_context(exchange.open())
     state.sandbox, state.has_inputs = opened.sandbox, bool(opened.inputs.files)
+    if opened.sandbox and not opened.sandbox.seat.refusals.listener:  # a shared sandbox reports as its owner
+        opened.sandbox.seat.refusals.listener = lambda refusal: state.emit(
+            NetworkRefused, **refusal._asdict()
+        )
 
     given = [each for each in agent.tools or () if not isinstance(each, CodeExecToolProvider)]
     tools: list[Tool] = []
@@ -43,9 +46,10 @@ async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, ca
     tools.append(agent.finish_tool or DEFAULT_FINISH)
     check_unique(tools)
     state.tools = {tool.name: tool for tool in tools}
-    state.conversation = Conversation([tool.spec for tool in tools] if state.client_supports("tools") else ())
+    state.conversation = state.new_conversation()
+    stack.callback(state.tree.recorder.agent_closed, state)
     await state.tree.recorder.agent_opened(state, opened)
-    if state.tree.recorder.past_of(state) is None:
+    if state.resumption is None:
         await _introduce(state, opened, notes, call)
 
 

@@ -10,7 +10,7 @@ from roundpen.agent.result import Ending
 from roundpen.agent.state import State
 from roundpen.core.errors import SandboxError, describe
 from roundpen.core.events import Notice
-from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox.places import SandboxFiles, Snapshot
 from roundpen.sandbox.plans import Plan, plan_changes, plan_outputs
 from roundpen.sandbox.results import Transfer
 
@@ -21,8 +21,7 @@ async def collect(state: State, exchange: Exchange, ending: Ending) -> tuple[End
         return ending, Transfer()
     files = SandboxFiles(state.sandbox.seat)
     try:
-        named = await _plan_named(files, ending.paths)
-        plan = named or plan_changes(state.run.baseline, await files.snapshot(), files.seat.workspace)
+        plan = await plan_for_ending(files, ending.paths, state.run.baseline)
         outputs = await exchange.hand_over(plan, files)
     except (SandboxError, OSError) as error:
         if ending.status != "error":
@@ -42,7 +41,8 @@ async def collect(state: State, exchange: Exchange, ending: Ending) -> tuple[End
     return ending, outputs
 
 
-async def _plan_named(files: SandboxFiles, paths: Sequence[str]) -> Plan | None:
+async def plan_for_ending(files: SandboxFiles, named: Sequence[str], baseline: Snapshot) -> Plan:
     with suppress(FileNotFoundError):  # gone since it was checked, so the changed files are the next best
-        return plan_outputs(await files.scan(paths), files.seat.workspace) if paths else None
-    return None
+        if named:
+            return plan_outputs(await files.scan(named), files.seat.workspace)
+    return plan_changes(baseline, await files.snapshot(), files.seat.workspace)

@@ -3,13 +3,14 @@
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from roundpen.agent.result import RunResult
 from roundpen.core.errors import SetupError
 from roundpen.core.messages import ToolCall
 from roundpen.core.tools import ToolResult
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from roundpen.agent.agent import Agent
     from roundpen.agent.exchange import Exchange, Opened
     from roundpen.agent.state import State
-    from roundpen.runs.transcript import Transcript
 
 #: Seconds that the end of a session waits for a collector to take the last spans.
 EXPORT_WAIT = 5.0
@@ -37,6 +37,8 @@ class Recorder:
         check_redaction(redaction, trace_redaction)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self.run_dir: Path | None = None
+        #: What the session was asked, from which a resume can ask it again.
+        self.request: dict[str, Any] = {}
         self.redactor = Redactor(redaction)
         self._for_spans = Redactor(
             stricter(redaction, trace_redaction), self.redactor.keys, self.redactor.tools
@@ -57,23 +59,22 @@ class Recorder:
         """An agent's sandbox and tools are ready, and nothing has run."""
         self.redactor.tools.update(state.tools)
 
-    def past_of(self, state: "State") -> "Transcript | None":
-        """What this agent did before the session was resumed."""
-        return None
-
     @asynccontextmanager
     async def turn(self, state: "State") -> AsyncIterator[None]:
         """Around each turn."""
         yield
 
-    async def before_calls(self, state: "State") -> None:
+    async def before_calls(self, state: "State", calls: Sequence[ToolCall]) -> None:
         """The model has replied, and its calls are about to run."""
 
     async def after_call(self, state: "State", call: ToolCall, result: ToolResult) -> None:
         """A tool has run."""
 
-    async def run_ended(self, state: "State") -> None:
+    async def run_ended(self, state: "State", result: RunResult) -> None:
         """The run's last event is out."""
+
+    def agent_closed(self, state: "State") -> None:
+        """Its sandbox is about to go."""
 
     async def _export(self, tracer: Tracer, root: "State", stack: AsyncExitStack) -> None:
         try:

@@ -1,32 +1,37 @@
 """Keeping a session's record in a run bundle."""
 
-import hashlib
 import json
 import os
-import platform
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
+from roundpen.agent.checkpointing import Checkpointer
 from roundpen.agent.exchange import Exchange, Opened
+from roundpen.agent.facts import config_hash, list_inputs, versions
+from roundpen.agent.provenance import Provenance
 from roundpen.agent.recorder import Recorder, keys_of
+from roundpen.agent.result import RunResult
 from roundpen.agent.state import State
 from roundpen.core import events
 from roundpen.core.errors import RoundpenError, describe
 from roundpen.core.events import Event
+from roundpen.core.messages import ToolCall
+from roundpen.core.tools import ToolResult
 from roundpen.core.usage import Usage
 from roundpen.runs import otlp
 from roundpen.runs.audit import AuditLog
 from roundpen.runs.bundle import ARTIFACTS, JOURNAL, TRACE, sha256_of
-from roundpen.runs.manifest import InputFile, Manifest, OutputFile, Redaction, Writer
-from roundpen.runs.settings import backend_of, settings_of
+from roundpen.runs.checkpoints import CheckpointStore
+from roundpen.runs.keeper import Keeper
+from roundpen.runs.manifest import Manifest, OutputFile, Redaction
+from roundpen.runs.settings import backend_of
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.writer import BundleWriter, cannot_write
 from roundpen.sandbox.places import SandboxFiles
@@ -35,28 +40,9 @@ from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import StrPath
 from roundpen.sandbox.transfer import deliver
 
-if TYPE_CHECKING:
-    from roundpen.agent.agent import Agent
-
-PACKAGES = (
-    "roundpen",
-    "anyio",
-    "pydantic",
-    "cloudpickle",
-    "openai",
-    "litellm",
-    "aisuite",
-    "docker",
-    "e2b",
-    "mcp",
-)
-
 
 class BundleRecorder(Recorder):
-    """Writes a bundle: a new folder under `runs_dir`, or with `exact` that very folder.
-
-    `request` is what the command line was asked, from which it can make the agent again.
-    """
+    """Writes a bundle: a new folder under `runs_dir`, or with `exact` that very folder."""
 
     def __init__(
         self,
@@ -66,16 +52,15 @@ class BundleRecorder(Recorder):
         redaction: Redaction = "none",
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
-        request: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(redaction=redaction, trace_redaction=trace_redaction)
         folder = Path(os.path.abspath(os.path.expanduser(runs_dir)))
         self.run_dir = self.folder = folder if exact else folder / self.run_id
-        self.request = request
         self._takes_checkpoints = checkpoints and redaction == "none"
         self._writer = BundleWriter(self.folder, self.redactor)
         self._usage: dict[str, Usage] = defaultdict(Usage)
-        self._writers: dict[str, Writer] = {}
+        self._provenance = Provenance()
+        self._checkpointers: dict[str, Checkpointer] = {}
         self._runs = 0
         self._manifest: Manifest
         self._tracer: Tracer
@@ -104,21 +89,47 @@ class BundleRecorder(Recorder):
         await super().agent_opened(state, opened)
         if state.parent is None:
             await self._root_opened(state, opened)
+        if (
+            self._takes_checkpoints and state.sandbox and not state.sandbox.seat.number
+        ):  # a shared one is its parent's
+            start = await SandboxFiles(state.sandbox.seat).snapshot(exact=True)
+            store = CheckpointStore(self.folder, state.path, self.redactor.keys)
+            self._checkpointers[state.path] = Checkpointer(
+                state, Keeper(state.sandbox, start, store, self.redactor)
+            )
+
+    def agent_closed(self, state: State) -> None:
+        self._checkpointers.pop(state.path, None)
 
     @asynccontextmanager
     async def turn(self, state: State) -> AsyncIterator[None]:
         if state.parent is None and self._manifest.status != "running":
             self._update(status="running", error=None, finished_at=None)
             await self._save_manifest(state)
+        if state.parent is None and state.run.turn == 0:
+            self._provenance.seen = state.run.baseline
         self._check_writable()
-        yield
+        checkpointer = self._checkpointers.get(state.path)
+        async with checkpointer.during_turn() if checkpointer else nullcontext():
+            yield
 
-    async def before_calls(self, state: State) -> None:
+    async def before_calls(self, state: State, calls: Sequence[ToolCall]) -> None:
+        if checkpointer := self._checkpointers.get(state.path):
+            await checkpointer.wait()
+            await checkpointer.keeper.expect(calls)
         self._check_writable()
 
-    async def run_ended(self, state: State) -> None:
+    async def after_call(self, state: State, call: ToolCall, result: ToolResult) -> None:
+        if checkpointer := self._checkpointers.get(state.path):
+            checkpointer.is_urgent |= isinstance(result.metadata, RunResult)
+        if state.parent is None:
+            await self._provenance.after_call(state, call, result)
+
+    async def run_ended(self, state: State, result: RunResult) -> None:
         if state.parent is None:
             await self._save_manifest(state)
+        if result.status != "finished" and (checkpointer := self._checkpointers.get(state.path)):
+            await checkpointer.at_stop()
 
     async def archive(self, outputs: Plan, source: SandboxFiles) -> Transfer:
         """Put a run's outputs in `artifacts/`, in place of any that it saved when it was interrupted."""
@@ -130,7 +141,7 @@ class BundleRecorder(Recorder):
             stale = {path for path, file in files.items() if file.run == self._runs}
             for file in kept.files:
                 path = os.path.relpath(file.path, folder)
-                writer = self._writers.get(os.path.relpath(file.source, source.seat.workspace))
+                writer = self._provenance.writers.get(os.path.relpath(file.source, source.seat.workspace))
                 facts: dict[str, Any] = {"size": os.path.getsize(file.path), "sha256": sha256_of(file.path)}
                 files[path] = OutputFile(path=path, run=self._runs, written_by=writer, **facts)
                 stale.discard(path)
@@ -145,14 +156,13 @@ class BundleRecorder(Recorder):
         self._tracer = Tracer(self.run_id, self._for_spans)
 
         def create() -> Manifest:
-            config = json.dumps(_config_of(root.agent), sort_keys=True, default=str)
             manifest = Manifest(
                 run_id=self.run_id,
                 started_at=datetime.now(UTC),
                 agent=root.path,
                 model=root.agent.client.model_slug,
-                config_hash=hashlib.sha256(config.encode()).hexdigest(),
-                versions=dict(_versions()),
+                config_hash=config_hash(root.agent),
+                versions=dict(versions()),
                 sandbox={"backend": backend_of(root.agent.sandbox)} if root.agent.sandbox else None,
                 trace_id=self._tracer.trace_id,
                 redaction=self.redactor.mode,
@@ -175,6 +185,8 @@ class BundleRecorder(Recorder):
             self._take_in(event)
 
     def _take_in(self, event: Event) -> None:
+        if checkpointer := self._checkpointers.get(event.agent):
+            checkpointer.take_in(event)
         if isinstance(event, events.ModelReplied):
             self._usage[event.agent] += event.reply.usage
         elif event.agent != self._manifest.agent:
@@ -182,8 +194,7 @@ class BundleRecorder(Recorder):
         elif isinstance(event, events.RunStarted):
             self._runs += not event.resumed
         elif isinstance(event, events.FilesWritten):
-            writer = Writer(agent=event.agent, turn=event.turn, tool=event.tool, call_id=event.call_id)
-            self._writers.update(dict.fromkeys(event.paths, writer))
+            self._provenance.take_in(event)
         elif isinstance(event, events.RunFinished):
             self._update(status=event.status, error=event.error, finished_at=datetime.now(UTC))
 
@@ -225,39 +236,3 @@ class _Archiving:
         given = await self.exchange.hand_over(outputs, source)
         kept = await self.recorder.archive(outputs, source)
         return given if given.files or given.omitted else kept
-
-
-def list_inputs(opened: Opened) -> tuple[InputFile, ...]:
-    on_host = opened.sandbox.seat.originals if opened.sandbox else set()
-    return tuple(
-        InputFile(path=file.path, size=file.size, sha256=sha256_of(file.source), source=file.source)
-        if file.source in on_host
-        else InputFile(path=file.path, size=file.size)
-        for file in opened.inputs.files
-    )
-
-
-def _config_of(agent: "Agent") -> dict[str, Any]:
-    """The settings that shape a run, so that two runs can be told to have had the same."""
-    tools = [
-        _config_of(child) if hasattr(child := getattr(each, "agent", None), "client") else _tool_config(each)  # type: ignore[arg-type]
-        for each in (*(agent.tools or ()), agent.finish_tool)
-    ]
-    settings = ("name", "system_prompt", "max_turns", "budget", "context_summarization_cutoff")
-    sandbox = agent.sandbox and settings_of(agent.sandbox)
-    return {name: getattr(agent, name) for name in settings} | {
-        "model": agent.client.model_slug,
-        "tools": tools,
-        "sandbox": sandbox,
-    }
-
-
-def _tool_config(tool: Any) -> Any:
-    return tool.spec.model_dump() if hasattr(tool, "spec") else type(tool).__name__
-
-
-def _versions() -> Iterator[tuple[str, str]]:
-    yield "python", platform.python_version()
-    for name in PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            yield name, metadata.version(name)

@@ -15,6 +15,7 @@ from roundpen.agent.ledger import Ledger
 from roundpen.agent.loop import take_turn
 from roundpen.agent.opening import as_sync_listener, open_agent
 from roundpen.agent.outputs import collect
+from roundpen.agent.recorder import Recorder
 from roundpen.agent.result import Ending, RunResult
 from roundpen.agent.state import CallContext, Run, State, Tree
 from roundpen.core.errors import describe
@@ -98,8 +99,11 @@ class Session:
         async with self._stack:
             await self._rescue()
 
-    async def run(self, task: Task) -> RunResult:
-        """Work on a task, given as text or as messages, until the run ends. A later run goes on from there."""
+    async def run(self, task: Task | None = None) -> RunResult:
+        """Work on a task, given as text or as messages, until the run ends. A later run goes on from there.
+
+        A resumed session goes on with its last task if it is given none, or that one again.
+        """
         result = await self.step(task)
         while result is None:
             result = await self.step()
@@ -108,10 +112,10 @@ class Session:
     async def step(self, task: Task | None = None) -> RunResult | None:
         """Take one turn: the first of a new task, or the next of the current one. None means that it goes on."""
         self._check_can_step(task)
-        messages = None if task is None else _as_messages(task)
+        messages = [] if task is None else _as_messages(task)
         self._step_scope, ending = anyio.CancelScope(), None
         try:
-            if messages:
+            if messages or not self._is_running:
                 self._begin(messages)
             ending = await self._take_turn(self._step_scope)
             return await self._end(ending) if ending else None
@@ -135,7 +139,7 @@ class Session:
             )
         if self._step_scope:
             raise RuntimeError("A session runs one task at a time. Open another for work in parallel.")
-        if task is None and not self._is_running:
+        if task is None and not (self._is_running or self._state.resumption):
             raise RuntimeError("No run is under way. Give the first step a task.")
 
     def _begin(self, messages: Sequence[Message]) -> None:
@@ -143,6 +147,9 @@ class Session:
         if not self._is_running:
             state.run = Run(Ledger(parent=self._ledger))
             self._is_running, self._is_cancelled = True, False
+            resumption, state.resumption = state.resumption, None
+            if resumption and resumption.go_on(state, messages):
+                return
             state.emit(RunStarted, task=messages[-1].content, max_turns=state.agent.max_turns)
         for message in messages:
             state.add(message, is_task=True)
@@ -181,7 +188,7 @@ class Session:
 
     async def _end(self, ending: Ending) -> RunResult:
         result = self._conclude(*await collect(self._state, self._exchange, ending))
-        await self._state.tree.recorder.run_ended(self._state)
+        await self._state.tree.recorder.run_ended(self._state, result)
         return result
 
     def _conclude(self, ending: Ending, outputs: Transfer) -> RunResult:
@@ -205,6 +212,10 @@ class Session:
         facts = {"status": ending.status, "answer": ending.answer, "error": ending.error}
         state.emit(RunFinished, files=tuple(outputs.paths), named=ending.paths, usage=ledger.usage, **facts)
         return self.result
+
+
+def recorder_of(session: Session) -> Recorder:
+    return session._state.tree.recorder
 
 
 def _as_messages(task: Task) -> list[Message]:

@@ -21,6 +21,8 @@ from roundpen.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
     from roundpen.agent.agent import Agent
+    from roundpen.agent.resumption import Resumption
+    from roundpen.runs.transcript import Turn
 
 logger = logging.getLogger("roundpen")
 logger.addHandler(logging.NullHandler())
@@ -67,6 +69,9 @@ class Run:
     #: The last turn's failed calls, and how many turns in a row have been just the same.
     failure: object = None
     repeats: int = 0
+    #: After a resume: the turn that was cut short, and the names that its sub-agents had, by their calls' ids.
+    unfinished: "Turn | None" = None
+    labels: dict[str, str] = field(default_factory=dict)
 
     def first_time(self, topic: str) -> bool:
         is_new = topic not in self.told
@@ -87,6 +92,8 @@ class State:
     conversation: Conversation = field(default_factory=Conversation)
     #: How often each sub-agent has been called.
     delegations: Counter[str] = field(default_factory=Counter)
+    #: Set from the opening of a resumed session until its first run.
+    resumption: "Resumption | None" = None
 
     @property
     def depth(self) -> int:
@@ -100,6 +107,11 @@ class State:
 
     def client_supports(self, feature: str) -> bool:
         return bool(getattr(self.agent.client, f"supports_{feature}", True))
+
+    def new_conversation(self) -> Conversation:
+        return Conversation(
+            [tool.spec for tool in self.tools.values()] if self.client_supports("tools") else ()
+        )
 
     def emit(self, kind: type[Event], **fields: Any) -> None:
         if self.tree.listeners:

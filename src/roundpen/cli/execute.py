@@ -81,8 +81,12 @@ def execute(session: "Session", work: Callable[[], Awaitable[object]], view: Con
             await work()
 
     if anyio.run(partial(until_interrupted, in_session, view)):
-        return INTERRUPTED
-    return FINISHED if session.result and session.result.status == "finished" else DID_NOT_FINISH
+        status = INTERRUPTED
+    else:
+        status = FINISHED if session.result and session.result.status == "finished" else DID_NOT_FINISH
+    if session.run_dir and session.result:
+        view.note(f"The record is in {session.run_dir}", "dim")
+    return status
 
 
 def print_result(result: "RunResult | None", *, as_json: bool) -> None:
@@ -95,7 +99,7 @@ def print_result(result: "RunResult | None", *, as_json: bool) -> None:
             "error": result.error,
             "files": [str(path) for path in result.files],
             "usage": result.usage.model_dump(),
-            "run_dir": None,
+            "run_dir": result.run_dir and str(result.run_dir),
         }
         print(json.dumps(summary))
     elif result.answer:

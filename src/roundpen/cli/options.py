@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from roundpen.core.budget import Budget
 from roundpen.core.errors import SetupError
@@ -18,6 +18,18 @@ Config = Annotated[
     Option("--config", metavar="FILE", help="The agent, in YAML, JSON or TOML. Flags win over it."),
 ]
 Confirm = Annotated[bool, Option("--confirm", help="Ask before each tool call.")]
+
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, such as runs/20260101-120000-1a2b3c.")]
+RunsDir = Annotated[Path, Option(metavar="DIR", help="Where the run's record goes.")]
+Record = Annotated[bool, Option(help="Keep a record, to audit, resume, replay or report on.")]
+Checkpoints = Annotated[
+    bool, Option(help="Save files and variables, so that a resume need not run the code again.")
+]
+Redaction = Annotated[
+    Literal["none", "metadata_only", "strict"] | None,
+    Option(help="What to keep out of the record. A redacted run cannot be resumed or replayed."),
+]
+Trust = Annotated[bool, Option("--trust", help="Obey all the settings of a run that was copied or edited.")]
 
 Model = Annotated[
     str | None,

@@ -1,10 +1,12 @@
 """`roundpen run`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from roundpen.agent.config import build_agent, load_config
+from roundpen.agent.session import recorder_of
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result
 from roundpen.cli.questions import Questions
@@ -32,6 +34,10 @@ def run(
     budget_seconds: options.BudgetSeconds = None,
     budget_tool_calls: options.BudgetToolCalls = None,
     confirm: options.Confirm = False,
+    runs_dir: options.RunsDir = Path("runs"),
+    record: options.Record = True,
+    checkpoints: options.Checkpoints = True,
+    redaction: options.Redaction = None,
     as_json: options.Json = False,
 ) -> None:
     """Give an agent a task and files, and get its answer and its files."""
@@ -60,7 +66,15 @@ def run(
     with live_view() as view:
         questions = Questions(view)
         agent = build_agent(config, ask=questions.ask, approve=questions.confirm if confirm else None)
-        session = agent.session(input_files=inputs, output_dir=output_dir, on_event=view)
+        session = agent.session(
+            input_files=inputs,
+            output_dir=output_dir,
+            runs_dir=runs_dir if record else None,
+            redaction=redaction,
+            checkpoints=checkpoints,
+            on_event=view,
+        )
+        recorder_of(session).request |= {"task": task, "config": config.given(), "confirm": confirm}
         status = execute(session, lambda: session.run(task), view)
     print_result(session.result, as_json=as_json)
     raise typer.Exit(status)

@@ -40,10 +40,24 @@ class RunBundle:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """`path` is the bundle's folder, or its manifest. Anything wrong with it is a `SetupError`."""
+        bundle = cls.as_stored(path)
+        return (
+            cls(bundle.path, bundle._brought_up_to_date()) if bundle.manifest.status == "running" else bundle
+        )
+
+    @classmethod
+    def as_stored(cls, path: str | os.PathLike[str]) -> Self:
+        """Like `open`, but the journal is not read, so the status and the usage may be out of date."""
         folder = Path(os.path.abspath(os.path.expanduser(path)))
         folder = folder.parent if folder.name in (MANIFEST, JOURNAL) and folder.is_file() else folder
-        bundle = cls(folder, _read_manifest(folder))
-        return cls(folder, bundle._brought_up_to_date()) if bundle.manifest.status == "running" else bundle
+        return cls(folder, _read_manifest(folder))
+
+    def check_is_complete(self, use: str) -> None:
+        if (mode := self.manifest.redaction) != "none":
+            raise SetupError(
+                f"This run cannot be {use}: it was recorded with redaction={mode!r}, so its messages and its "
+                "code were never written down."
+            )
 
     def events(self) -> Iterator[Event]:
         """The journal, less a last line that was cut short and any kind of event that this version lacks."""

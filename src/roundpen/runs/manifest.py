@@ -1,8 +1,8 @@
 """`manifest.json`: what a run was, at a glance. Fields may be added within a format version."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, Field
+from pydantic import AfterValidator, AwareDatetime, Field
 
 from roundpen.core.record import Record
 from roundpen.core.usage import Usage
@@ -10,6 +10,20 @@ from roundpen.core.usage import Usage
 FORMAT_VERSION = 1
 
 Redaction = Literal["none", "metadata_only", "strict"]
+
+
+def is_relative(path: str) -> bool:
+    """Whether a path stays inside the folder that it is joined to."""
+    return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
+def _checked(path: str) -> str:
+    if not is_relative(path):
+        raise ValueError("the path leads out")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_checked)]
 
 
 class InputFile(Record):
@@ -41,7 +55,7 @@ class OutputFile(Record):
 class Manifest(Record):
     """`status` is that of the session's last run, or "running", or "interrupted" if its process died.
 
-    `request` is what the command line was asked, and `origin` tells a bundle that was written in place from a copy.
+    `request` is what the session was asked, and `origin` tells a bundle that was written in place from a copy.
     """
 
     format_version: int = FORMAT_VERSION

@@ -48,6 +48,9 @@ class Redactor:
             key.strip().encode(errors="replace") for key in keys if len(key.strip()) >= SHORTEST_KEY
         )
 
+    def holds_a_key(self, text: str) -> bool:
+        return any(key in text.encode(errors="replace") for key in self.keys)
+
     def redact(self, value: Any, name: str = "") -> Any:
         """`value` is JSON data, and `name` the field that holds it."""
         if self.mode == "none" or name in STRUCTURE:

@@ -67,8 +67,8 @@ class Transcript:
         return self.start.tools[-1].name if self.start.tools else None
 
     @property
-    def has_task(self) -> bool:
-        return any(isinstance(each, MessageAdded) and each.is_task for each in self.timeline)
+    def label(self) -> str:
+        return self.path.rpartition("/")[2]
 
     def walk(self) -> Iterator["Transcript"]:
         """This agent and all those below it."""

@@ -8,7 +8,7 @@ from itertools import islice
 import anyio
 
 from roundpen.guest import archive, tree, wire
-from roundpen.guest.tree import Entry
+from roundpen.guest.tree import Entry as Entry
 from roundpen.sandbox.ignore import IgnoreRules
 from roundpen.sandbox.replies import FAILURES, LISTING
 from roundpen.sandbox.seat import Seat

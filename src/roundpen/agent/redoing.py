@@ -1,0 +1,113 @@
+"""Running recorded calls again, with no model: all of them for a replay, those since a checkpoint for a resume."""
+
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from roundpen.agent.delegation import Assignment, exchange_for
+from roundpen.agent.exchange import Exchange
+from roundpen.agent.outputs import plan_for_ending
+from roundpen.core.errors import SandboxLostError, SetupError, ToolError, describe
+from roundpen.core.events import RunFinished
+from roundpen.core.messages import ToolCall, ToolMessage
+from roundpen.core.text import clip
+from roundpen.core.tools import ToolContext, ToolResult
+from roundpen.runs.transcript import Transcript, Turn
+from roundpen.sandbox.code_tools import CODE_TOOLS
+from roundpen.sandbox.places import SandboxFiles, Snapshot
+from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.results import Transfer
+from roundpen.sandbox.sandbox import Sandbox
+
+TOOLS = {tool.name: tool for tool in CODE_TOOLS}
+#: What differs between two runs of the same code: scratch files, timings, cell numbers and addresses.
+INCIDENTAL = re.compile(r"\S*/roundpen-\w{8}(/output-\w+)?|ran for [\d.]+ s|<cell \d+>|at 0x[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Redone:
+    """A call that was run again, with its `recorded` result and its new one."""
+
+    agent: str
+    turn: int
+    call: ToolCall
+    recorded: ToolMessage
+    result: ToolResult
+    duration: float
+
+    @property
+    def is_same(self) -> bool:
+        texts = {INCIDENTAL.sub("", text) for text in (self.recorded.content, self.result.text)}
+        return self.recorded.is_error == self.result.is_error and (
+            len(texts) == 1 or self.call.name == "view_image"
+        )
+
+
+class Redoer(ABC):
+    """Only the sandbox's own tools and sub-agents are run. Any other tool acts on the world, and has done so."""
+
+    @abstractmethod
+    def provider_for(self, child: Transcript) -> CodeExecToolProvider | None:
+        """A sub-agent's kind of sandbox. None is its parent's."""
+
+    @abstractmethod
+    def redone(self, call: Redone) -> None: ...
+
+    def passed_over(self, agent: Transcript, call: ToolCall) -> None:  # noqa: B027
+        """A call of another tool was not run."""
+
+    async def head_start(self, child: Transcript, sandbox: Sandbox) -> int:
+        """Put what is known of a sub-agent's work in its new sandbox, and return how many turns that covers."""
+        return 0
+
+    async def redo(self, agent: Transcript, turns: Sequence[Turn], sandbox: Sandbox) -> None:
+        for turn in turns:
+            for call in turn.calls_that_ran:
+                if child := turn.children.get(call.id):
+                    await self._redo_child(child, call, sandbox)
+                elif call.name in TOOLS:
+                    started, result = time.monotonic(), await _execute(call, agent.path, sandbox)
+                    recorded = turn.results[call.id].result
+                    self.redone(
+                        Redone(agent.path, turn.number, call, recorded, result, time.monotonic() - started)
+                    )
+                elif call.name != agent.finish_tool:
+                    self.passed_over(agent, call)
+
+    async def _redo_child(self, child: Transcript, call: ToolCall, parent: Sandbox) -> None:
+        if child.start.sandbox is None:
+            return
+        label = child.label
+        try:
+            inputs = Assignment.model_validate(call.arguments).input_files
+        except ValueError:
+            raise SetupError(f"The record of the call to {label!r} is damaged.") from None
+        provider = self.provider_for(child) or parent.seat.provider
+        exchange = exchange_for(child.start.handoff or "own", provider, parent, inputs, label)
+        async with exchange.open() as opened:
+            assert opened.sandbox
+            baseline = await SandboxFiles(opened.sandbox.seat).snapshot()
+            done = await self.head_start(child, opened.sandbox)
+            await self.redo(child, child.turns[done:], opened.sandbox)
+            await hand_over(child.end, exchange, opened.sandbox, baseline)
+
+
+async def hand_over(
+    end: RunFinished | None, exchange: Exchange, sandbox: Sandbox, baseline: Snapshot
+) -> Transfer:
+    files = SandboxFiles(sandbox.seat)
+    return await exchange.hand_over(await plan_for_ending(files, end.named if end else (), baseline), files)
+
+
+async def _execute(call: ToolCall, agent_path: str, sandbox: Sandbox) -> ToolResult:
+    tool, context = TOOLS[call.name], ToolContext(sandbox=sandbox, agent_path=agent_path, budget=None)
+    try:
+        return await tool.execute(tool.validate(call.arguments), context)
+    except SandboxLostError:
+        raise
+    except ToolError as error:
+        return ToolResult(str(error), is_error=True)
+    except Exception as error:
+        return ToolResult(f"{call.name} failed. {clip(describe(error), 4000)}", is_error=True)

@@ -1,0 +1,132 @@
+"""Running a recorded session's calls again in a fresh sandbox, and comparing what comes out."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import anyio
+
+from roundpen.agent.exchange import Exchange
+from roundpen.agent.inputs import NewInputs, SameInputs
+from roundpen.agent.redoing import Redoer, Redone, hand_over
+from roundpen.core.errors import InputNotFoundError, SetupError
+from roundpen.core.messages import ToolCall
+from roundpen.runs.bundle import RunBundle, sha256_of
+from roundpen.runs.transcript import Transcript, read_transcript
+from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.sandbox import Sandbox, StrPath
+
+Verdict = Literal["identical", "different", "missing", "new"]
+
+
+@dataclass
+class Replay:
+    """`outputs` compares each output with the recorded one. `not_run` names the tools that a replay cannot call."""
+
+    calls: list[Redone] = field(default_factory=list)
+    outputs: dict[str, Verdict] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+    not_run: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def first_difference(self) -> Redone | None:
+        return next((call for call in self.calls if not call.is_same), None)
+
+    @property
+    def first_failure(self) -> Redone | None:
+        """A call that fails now, and did not then."""
+        return next(
+            (call for call in self.calls if call.result.is_error and not call.recorded.is_error), None
+        )
+
+    @property
+    def is_identical(self) -> bool:
+        return not (self.first_difference or self.problems) and {*self.outputs.values()} <= {"identical"}
+
+
+def transcript_to_replay(bundle: RunBundle) -> Transcript:
+    bundle.check_is_complete("replayed")
+    root = read_transcript(bundle.events())
+    if root is None or not root.turns or root.start.sandbox is None:
+        raise SetupError("This run never ran anything in a sandbox, so there is nothing to replay.")
+    return root
+
+
+async def replay(
+    bundle: RunBundle,
+    provider_for: Callable[[Transcript], CodeExecToolProvider],
+    *,
+    input_files: StrPath | Iterable[StrPath] | None = None,
+    output_dir: StrPath | None = None,
+    on_call: Callable[[Redone], object] | None = None,
+) -> Replay:
+    """No model is called and the bundle is only read. Without `output_dir` the outputs are compared and dropped."""
+    root = await anyio.to_thread.run_sync(transcript_to_replay, bundle)
+    replayer = _Replayer(provider_for, on_call)
+    with ExitStack() as stack:
+        folder = output_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="roundpen-replay-"))
+        kind = NewInputs if input_files else SameInputs
+        exchange = kind(provider_for(root), bundle.manifest.inputs, input_files, folder)
+        async with exchange.open() as opened:
+            assert opened.sandbox
+            # The recorded inputs are as safe from the outputs as the new ones.
+            opened.sandbox.seat.originals.update(
+                file.source for file in bundle.manifest.inputs if file.source
+            )
+            outputs = await replayer.play(root, exchange, opened.sandbox)
+        hashes = await anyio.to_thread.run_sync(
+            lambda: {name: sha256_of(path) for name, path in outputs.items()}
+        )
+    recorded = {file.path: file.sha256 for file in bundle.manifest.outputs}
+    result = replayer.result
+    result.outputs = {
+        name: _verdict(recorded.get(name), hashes.get(name)) for name in sorted(recorded | hashes)
+    }
+    result.files = [Path(path) for path in outputs.values()] if output_dir else []
+    return result
+
+
+@dataclass
+class _Replayer(Redoer):
+    choose_provider: Callable[[Transcript], CodeExecToolProvider]
+    on_call: Callable[[Redone], object] | None
+    result: Replay = field(default_factory=Replay)
+
+    async def play(self, root: Transcript, exchange: Exchange, sandbox: Sandbox) -> dict[str, str]:
+        """Returns where each output is on the host, by its name in the workspace."""
+        outputs: dict[str, str] = {}
+        baseline = await SandboxFiles(sandbox.seat).snapshot()
+        for turn in root.turns:
+            try:
+                await self.redo(root, [turn], sandbox)
+            except InputNotFoundError as error:
+                self.result.problems.append(f"In turn {turn.number} a sub-agent could not start. {error}")
+            if turn.end or turn is root.turns[-1]:
+                saved = await hand_over(turn.end, exchange, sandbox, baseline)
+                outputs |= {
+                    file.source.removeprefix(f"{sandbox.workspace}/"): file.path for file in saved.files
+                }
+                baseline = await SandboxFiles(sandbox.seat).snapshot()
+        return outputs
+
+    def provider_for(self, child: Transcript) -> CodeExecToolProvider:
+        return self.choose_provider(child)
+
+    def redone(self, call: Redone) -> None:
+        self.result.calls.append(call)
+        if self.on_call:
+            self.on_call(call)
+
+    def passed_over(self, agent: Transcript, call: ToolCall) -> None:
+        self.result.not_run += [call.name] * (call.name not in self.result.not_run)
+
+
+def _verdict(recorded: str | None, now: str | None) -> Verdict:
+    if recorded is None or now is None:
+        return "new" if now else "missing"
+    return "identical" if recorded == now else "different"

@@ -1,0 +1,149 @@
+"""`roundpen replay`."""
+
+import difflib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import typer
+
+from roundpen.cli import options
+from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.core.text import clip, printable
+from roundpen.report.console import ConsoleView
+from roundpen.runs.bundle import RunBundle
+from roundpen.runs.transcript import Transcript
+from roundpen.runs.trust import refuse, sandbox_concerns
+from roundpen.sandbox.profiles import load_sandbox
+from roundpen.sandbox.provider import CodeExecToolProvider
+
+if TYPE_CHECKING:
+    from roundpen.agent.redoing import Redone
+    from roundpen.agent.replaying import Replay
+
+DIFF_LINES = 20
+#: Only their names are on record.
+NOT_RECORDED = ("env", "build_args")
+
+
+def replay(
+    run: options.Run,
+    inputs: options.Inputs = None,
+    output_dir: options.OutputDir = None,
+    sandbox: options.SandboxName = None,
+    image: options.ImageName = None,
+    trust: options.Trust = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a run's code again with no model, and say what differs. With -i, redo it on new data.
+
+    The exit status is 1 if anything differs; with -i, only if a call now fails or an output is missing.
+    """
+    from roundpen.agent import replaying
+
+    bundle = RunBundle.open(run)
+    root = replaying.transcript_to_replay(bundle)
+    output_dir = output_dir or (Path("replay-output") if inputs else None)
+    results: list[Replay] = []
+    with live_view() as view:
+        if sandbox or image:
+            provider = load_sandbox(sandbox or {}, image=image)
+            providers = {agent.path: provider for agent in root.walk()}
+        else:
+            providers = _as_recorded(bundle, root, view, is_trusted=trust or bundle.is_own)
+
+        async def work() -> None:
+            arguments: dict[str, Any] = {
+                "input_files": inputs,
+                "output_dir": output_dir,
+                "on_call": _progress(view),
+            }
+            results.append(await replaying.replay(bundle, lambda agent: providers[agent.path], **arguments))
+
+        if anyio.run(until_interrupted, work, view):
+            raise typer.Exit(INTERRUPTED)
+    result = results[0]
+    print(json.dumps(_summary(result)) if as_json else printable(_describe(result)))
+    has_failed = result.first_failure or result.problems or "missing" in result.outputs.values()
+    raise typer.Exit(DID_NOT_FINISH if (has_failed if inputs else not result.is_identical) else FINISHED)
+
+
+def _as_recorded(
+    bundle: RunBundle, root: Transcript, view: ConsoleView, *, is_trusted: bool
+) -> dict[str, CodeExecToolProvider]:
+    tables = {
+        each.path: {**each.start.settings, "backend": each.start.backend}
+        for each in root.walk()
+        if each.start.sandbox is not None
+    }
+    if not is_trusted:
+        concerns = {key: value for table in tables.values() for key, value in sandbox_concerns(table)}
+        refuse(concerns, "To allow that, add --trust. Or choose a sandbox with --sandbox.")
+    configured = _configured(bundle) if is_trusted else None
+    providers = {}
+    for path, table in tables.items():
+        if configured and table == tables[root.path]:
+            providers[path] = configured
+            continue
+        if table.keys() & NOT_RECORDED:
+            view.note(
+                "The values of the sandbox's variables are not on record. To set them, pass a --sandbox profile."
+            )
+        providers[path] = load_sandbox(
+            {key: value for key, value in table.items() if key not in NOT_RECORDED}
+        )
+    return providers
+
+
+def _configured(bundle: RunBundle) -> CodeExecToolProvider | None:
+    from roundpen.agent.config import build_sandbox, load_config
+
+    config = (bundle.manifest.request or {}).get("config")
+    return build_sandbox(load_config(config)) if isinstance(config, dict) else None
+
+
+def _progress(view: ConsoleView) -> Callable[["Redone"], None]:
+    return lambda call: view.note(
+        f"{_where(call)}: {'same' if call.is_same else 'differs'}", "dim" if call.is_same else "yellow"
+    )
+
+
+def _where(call: "Redone") -> str:
+    return f"{call.agent}, turn {call.turn}, {call.call.name}"
+
+
+def _describe(result: "Replay") -> str:
+    lines = [f"{verdict:<10} {path}" for path, verdict in result.outputs.items()]
+    lines += [f"Saved {path}" for path in result.files] + result.problems
+    if result.not_run:
+        lines.append(f"Not called again, as they act outside the sandbox: {', '.join(result.not_run)}")
+    if call := result.first_difference:
+        then, now = call.recorded.content.splitlines(), call.result.text.splitlines()
+        diff = list(difflib.unified_diff(then, now, "recorded", "now", n=1, lineterm=""))
+        lines += [f"First difference: {_where(call)}", *(f"  {line[:200]}" for line in diff[:DIFF_LINES])]
+    else:
+        lines.append(f"All {len(result.calls)} calls gave the recorded results.")
+    if (failure := result.first_failure) and failure is not call:
+        lines += [f"First failure: {_where(failure)}", clip(failure.result.text, 1000)]
+    return "\n".join(lines)
+
+
+def _summary(result: "Replay") -> dict[str, Any]:
+    def facts(call: "Redone | None") -> dict[str, Any] | None:
+        if call is None:
+            return None
+        place = {"agent": call.agent, "turn": call.turn, "tool": call.call.name, "call_id": call.call.id}
+        return place | {"recorded": call.recorded.content, "now": call.result.text}
+
+    return {
+        "identical": result.is_identical,
+        "outputs": result.outputs,
+        "files": [str(path) for path in result.files],
+        "calls": len(result.calls),
+        "first_difference": facts(result.first_difference),
+        "first_failure": facts(result.first_failure),
+        "not_run": result.not_run,
+        "problems": result.problems,
+    }

@@ -1,0 +1,236 @@
+"""Taking checkpoints of one agent's sandbox, and putting one back into a new sandbox."""
+
+import errno
+import os
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+
+import anyio
+from pydantic import ValidationError
+
+from roundpen.core.messages import ToolCall
+from roundpen.core.text import format_size
+from roundpen.runs.checkpoints import Checkpoint, CheckpointStore, SavedFile
+from roundpen.runs.redaction import Redactor
+from roundpen.sandbox.places import MAX_FILES, Entry, HostFiles, SandboxFiles, Snapshot
+from roundpen.sandbox.plans import Plan
+from roundpen.sandbox.sandbox import Sandbox
+from roundpen.sandbox.transfer import copy
+from roundpen.sandbox.variables import SavedVariables, load_variables
+
+MAX_FILE_BYTES = 1024**3
+MAX_VARIABLE_BYTES = 256 * 1024**2
+PICKLING_TIME = 30.0
+#: File times move in steps of up to this many seconds, and a change within one step would not show.
+CLOCK_STEP = 0.01
+HOLDS_A_KEY = "it holds an API key"
+LEAVE_THE_KERNEL_ALONE = ("shell", "read_file", "write_file", "edit_file", "view_image")
+SHELL_STATE = "printf '%s\\0' \"$PWD\"; env -0"
+SHELLS_OWN = ("PWD", "OLDPWD", "SHLVL", "_")
+
+
+class Keeper:
+    """Only what differs from `start`, the workspace with its inputs, is kept; and only what is new is copied."""
+
+    def __init__(self, sandbox: Sandbox, start: Snapshot, store: CheckpointStore, redactor: Redactor) -> None:
+        self.last = Checkpoint(turns=0)
+        #: What the model has to be told, if saving the variables cost it the kernel.
+        self.kernel_loss: str | None = None
+        self._sandbox, self._files = sandbox, SandboxFiles(sandbox.seat)
+        self._start, self.store, self._redactor = start, store, redactor
+        self._pickles = f"{sandbox.seat.scratch}/checkpoint"
+        self._copied: dict[Entry, str] = {}
+        self._first_exports: dict[str, str] | None = None
+        self._shell_moved = self._kernel_moved = self._kernel_left_workspace = False
+        self._unpicklable: SavedVariables | None = None
+
+    async def expect(self, calls: Sequence[ToolCall]) -> None:
+        """Learn what these calls, which are about to run, may change."""
+        for call in calls:
+            self._kernel_moved |= call.name not in LEAVE_THE_KERNEL_ALONE
+            self._kernel_left_workspace |= call.name == "python" and "chdir" in str(call.arguments)
+            if call.name == "shell":
+                await self._note_first_exports()
+                self._shell_moved = True
+
+    async def take(self, turns: int) -> None:
+        """Nothing else may run in the sandbox meanwhile. If this fails, the last checkpoint stands."""
+        try:
+            parts: dict[str, object] = {"turns": turns}
+            if self._kernel_moved:
+                parts |= {
+                    "variables": await self._save_variables(),
+                    "python": await self._save_kernel_folder(),
+                }
+            if self._shell_moved:
+                parts["shell"] = await self._save_shell()
+            checkpoint = self.last.model_copy(update=parts | await self._save_files())
+            await anyio.to_thread.run_sync(self.store.commit, checkpoint)
+        except OSError:
+            await anyio.to_thread.run_sync(self.store.abandon, self.last)
+            raise
+        self.last, self._kernel_moved, self._shell_moved = checkpoint, False, False
+
+    async def restore(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """Bring a sandbox that is at its start to `checkpoint`. Returns the variables that are missing, and why."""
+        replaced = [path for path in (*checkpoint.files, *checkpoint.left_out) if path in self._start]
+        await self._remove([*checkpoint.removed, *replaced])
+        items = [
+            (str(self.store.objects / (file.sha256 or "")), _entry(path, file))
+            for path, file in checkpoint.files.items()
+        ]
+        items += [
+            (str(path), Entry(f"{self._pickles}/{path.name}", "file", path.stat().st_size))
+            for path in (self.store.objects / digest for digest in {*checkpoint.variables.files.values()})
+        ]
+        await copy(Plan(items), HostFiles(), self._files, strict=True)
+        now = await self._files.snapshot(exact=True)
+        self._copied = {
+            now[path]: file.sha256 for path, file in checkpoint.files.items() if file.sha256 and path in now
+        }
+        await anyio.sleep(CLOCK_STEP)
+
+        if checkpoint.shell:
+            await self._note_first_exports()
+            await self._sandbox.run_command(checkpoint.shell)
+        missing = checkpoint.variables.skipped
+        if checkpoint.variables.files:
+            missing = await load_variables(self._sandbox.seat, self._pickles, checkpoint.variables)
+        if checkpoint.python:
+            self._kernel_left_workspace = True
+            await self._sandbox.run_python(checkpoint.python)
+        self.last = checkpoint
+        return missing
+
+    async def _save_files(self) -> dict[str, object]:
+        now, seen_at = await self._files.snapshot(exact=True), time.monotonic()
+        if len(now) >= MAX_FILES:
+            raise OSError(errno.EFBIG, f"the workspace holds over {MAX_FILES:,} files")
+        changed = [
+            entry
+            for path, entry in now.items()
+            if entry != self._start.get(path) and "__pycache__" not in path
+        ]
+        left_out = {entry.path: entry.detail for entry in changed if entry.kind == "omitted"}
+        room, wanted = MAX_FILE_BYTES, []
+        for entry in sorted(
+            (entry for entry in changed if entry.kind == "file"), key=lambda entry: entry.size
+        ):
+            if (room := room - entry.size) < 0:
+                left_out[entry.path] = f"past a checkpoint's limit of {format_size(MAX_FILE_BYTES)}"
+            else:
+                wanted.append(entry)
+
+        copied = {entry: digest for entry in wanted if (digest := self._copied.get(entry)) in self.store.held}
+        if new := [entry for entry in wanted if entry not in copied]:
+            digests, failures = await self._fetch(
+                {f"{self._sandbox.workspace}/{each.path}": each for each in new}
+            )
+            copied |= {entry: digests[entry.path] for entry in new if entry.path in digests}
+            left_out |= failures
+            await anyio.sleep(seen_at + CLOCK_STEP - time.monotonic())
+        self._copied = {entry: digest for entry, digest in copied.items() if digest}
+        files = {each.path: _saved(each, copied.get(each)) for each in changed if each.path not in left_out}
+        removed = tuple(path for path in self._start if path not in now)
+        return {"files": files, "removed": removed, "left_out": left_out}
+
+    async def _save_variables(self) -> SavedVariables:
+        if self._unpicklable:
+            return self._unpicklable
+        seat = self._sandbox.seat
+        # The pickles pass through the sandbox's own memory.
+        limit = min(MAX_VARIABLE_BYTES, (seat.provider.memory_mb or MAX_VARIABLE_BYTES) * 1024**2 // 8)
+        *_, reply = await seat.ask_kernel(
+            "save_variables", PICKLING_TIME, folder=self._pickles, max_bytes=limit
+        )
+        if loss := reply.lost or reply.lost_earlier:
+            self.kernel_loss = str(loss)
+        try:
+            saved = SavedVariables.model_validate(reply.data)
+        except ValidationError:
+            saved = self._unpicklable = SavedVariables(skipped={"all variables": "saving them failed"})
+        failures: dict[str, str] = {}
+        if new := {*saved.files.values()} - self.store.held:
+            listing = await self._files.scan([self._pickles])
+            entries = {f"{self._pickles}/{each.path}": each for each in listing[0][1] if each.path in new}
+            _, failures = await self._fetch(entries)
+        if saved.files or self._unpicklable:
+            await self._files.remove(self._pickles)
+        kept = {name: digest for name, digest in saved.files.items() if digest in self.store.held}
+        lost = {
+            name: failures.get(saved.files[name], "it was not copied") for name in saved.files.keys() - kept
+        }
+        return saved.model_copy(update={"files": kept, "skipped": saved.skipped | lost})
+
+    async def _fetch(self, sources: Mapping[str, Entry]) -> tuple[dict[str, str], dict[str, str]]:
+        """Copy files into the store. By each entry's path, returns its digest or why it has none."""
+        names = {
+            f"{self.store.incoming}/{number}": entry.path for number, entry in enumerate(sources.values())
+        }
+        items = [
+            (source, entry._replace(path=to, mode=0))
+            for to, (source, entry) in zip(names, sources.items(), strict=True)
+        ]
+        arrived = await copy(Plan(items), self._files, HostFiles())
+        for full in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(full) in arrived.omitted.values():
+                raise OSError(full, os.strerror(full))
+        digests = await anyio.to_thread.run_sync(self.store.admit, arrived.paths)
+        refused = {
+            path: arrived.omitted.get(to, HOLDS_A_KEY) for to, path in names.items() if to not in digests
+        }
+        return {names[to]: digest for to, digest in digests.items()}, refused
+
+    async def _save_kernel_folder(self) -> str:
+        if not self._kernel_left_workspace:
+            return ""
+        folder = (await self._sandbox.run_python("print(__import__('os').getcwd(), end='')")).stdout
+        return f"__import__('os').chdir({self._from_workspace(folder)!r})"
+
+    async def _save_shell(self) -> str:
+        folder, exports = await self._shell_state()
+        first = self._first_exports or {}
+        lines = [f"cd -- {shlex.quote(self._from_workspace(folder))}"] * (folder != self._sandbox.workspace)
+        lines += [
+            f"export {name}={shlex.quote(text)}" for name, text in exports.items() if first.get(name) != text
+        ]
+        lines += [f"unset {name}" for name in first.keys() - exports.keys() if exports]
+        return "\n".join(line for line in lines if not self._redactor.holds_a_key(line))
+
+    async def _note_first_exports(self) -> None:
+        """Those that the sandbox was given may be secrets, so only what the agent changes is kept."""
+        if self._first_exports is None:
+            _, self._first_exports = await self._shell_state()
+
+    async def _shell_state(self) -> tuple[str, dict[str, str]]:
+        folder, *pairs = (await self._sandbox.run_command(SHELL_STATE)).stdout.split("\0")
+        exports = (pair.partition("=") for pair in pairs)
+        return folder, {
+            name: text for name, _, text in exports if name.isidentifier() and name not in SHELLS_OWN
+        }
+
+    def _from_workspace(self, folder: str) -> str:
+        """Another backend may have its workspace elsewhere."""
+        workspace = self._sandbox.workspace
+        return (
+            "." + folder.removeprefix(workspace)
+            if f"{folder}/".startswith(f"{workspace}/")
+            else folder or "."
+        )
+
+    async def _remove(self, paths: Sequence[str]) -> None:
+        if paths:
+            names = b"\0".join(map(os.fsencode, paths))
+            result = await self._sandbox.run_command("xargs -0 rm -rf --", cwd=".", input=names)
+            if result.exit_code:
+                raise OSError(result.stderr.strip()[-300:])
+
+
+def _saved(entry: Entry, digest: str | None) -> SavedFile:
+    facts = {"kind": entry.kind, "size": entry.size, "mode": entry.mode, "mtime_ns": entry.mtime_ns}
+    return SavedFile.model_validate(facts | {"sha256": digest, "target": entry.detail})
+
+
+def _entry(path: str, file: SavedFile) -> Entry:
+    return Entry(path, file.kind, file.size, file.mode, file.mtime_ns, detail=file.target)
