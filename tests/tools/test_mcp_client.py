@@ -3,6 +3,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import anyio
 import psutil
 import pytest
 
@@ -91,6 +92,20 @@ async def test_a_server_that_dies_fails_its_calls_but_not_the_run():
         results = await results_of(servers, *map(call, ["a__exit", "a__echo", "b__exit", "b__echo"]))
     assert [result.is_error for result in results] == [True] * 4
     assert "out of luck" in results[0].content
+
+
+async def test_a_cancellation_in_the_middle_of_a_call_ends_the_server():
+    def cancel_at_the_second_call(event):
+        if event.type == "tool_started" and event.call.name == "db__hang":
+            scope.deadline = anyio.current_time() + 0.1
+
+    client = ScriptedClient([call("db__about"), call("db__hang")])
+    agent = Agent(client, "agent", tools=[MCPToolProvider("db", **STDIO)])
+    with anyio.CancelScope() as scope:
+        async with agent.session(on_event=cancel_at_the_second_call) as session:
+            await session.run("Go.")
+    assert scope.cancelled_caught
+    assert not psutil.pid_exists(int(client.requests[1].messages[-1].content.split()[0]))
 
 
 async def test_a_users_exception_leaves_the_session_as_itself(transport):

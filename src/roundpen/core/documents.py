@@ -1,8 +1,10 @@
 """Reading settings from YAML, JSON and TOML. Errors leave it to the caller to name the file."""
 
 import json
+import re
 import tomllib
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,14 @@ from roundpen.core.text import format_size
 
 MAX_EXPANDED = 2**20
 MAX_DEPTH = 64
+#: What pasting and typing leave in a file, and parsers do not name: a pattern, its languages and the fix.
+_SLIPS = (
+    (r"^```", "YAML JSON TOML", "has a Markdown fence. Remove it"),
+    ("\u00a0", "YAML JSON TOML", "has a no-break space. Type a plain one"),
+    (r"[:=] *[\u201c\u2018]", "JSON TOML", "has curly quotes. Type straight ones"),
+    (r"^[ \t]*(//|#)", "JSON", "has a comment, which JSON does not allow"),
+    (r",\s*[}\]]", "JSON", "has a comma after the last item. Remove it"),
+)
 
 
 def read_text(path: Path, what: str, limit: int) -> str:
@@ -20,7 +30,7 @@ def read_text(path: Path, what: str, limit: int) -> str:
             content = file.read(limit + 1)
         if len(content) > limit:
             raise SetupError(f"A {what} can be {format_size(limit).replace('.0', '')} at most.")
-        return content.decode("utf-8-sig").replace("\r\n", "\n")
+        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise SetupError(f"Cannot read the {what}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -29,17 +39,26 @@ def read_text(path: Path, what: str, limit: int) -> str:
 
 def parse_table(text: str, language: str, what: str) -> dict[str, Any]:
     """The keys and values in "YAML", "JSON" or "TOML" text. A key that is given twice is an error."""
+    parsers: dict[str, Callable[[str], Any]] = {"YAML": _yaml, "JSON": _json, "TOML": tomllib.loads}
     try:
-        table = text.strip() and {"YAML": _yaml, "JSON": _json, "TOML": tomllib.loads}[language](text)
+        table = text.strip() and parsers[language](text)
     except RecursionError:
         raise SetupError(f"The {what} is not valid {language}: it is nested too deep.") from None
     except ValueError as error:
-        raise SetupError(f"The {what} is not valid {language}: {error}.") from None
+        raise SetupError(f"The {what} is not valid {language}: {error}.{_hint(text, language)}") from None
     if not table:
         raise SetupError(f"The {what} is empty.")
     if not isinstance(table, dict):
         raise SetupError(f"The {what} must be keys with values, not a list or a single value.")
     return table
+
+
+def _hint(text: str, language: str) -> str:
+    for pattern, languages, advice in _SLIPS:
+        if language in languages and (found := re.search(pattern, text, re.MULTILINE)):
+            line = text.count("\n", 0, found.start()) + 1
+            return f" Line {line} {advice}."
+    return ""
 
 
 def _json(text: str) -> Any:

@@ -145,4 +145,4 @@ def _readable(page: Page) -> str:
 
     html = text if page.charset else page.body  # given bytes, it finds the encoding itself
     article = trafilatura.extract(html, url=str(page.url), output_format="markdown", include_links=True)
-    return article or trafilatura.html2txt(html)
+    return article or trafilatura.html2txt(f"<html><body>{text}")  # it refuses a bare fragment

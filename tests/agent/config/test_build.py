@@ -41,6 +41,15 @@ def test_a_sub_agent_has_its_parents_model_and_sandbox_but_for_what_it_changes()
     assert (bare.client, bare.sandbox) == (other.client, None)
 
 
+def test_an_argument_wins_over_a_backends_own_table():
+    config = {
+        "model": MODEL,
+        "sandbox": {"local": {"network": "open", "timeout": 3}, "docker": {"image": "a"}},
+    }
+    sandbox = Agent.from_config(config, sandbox={"profile": "local", "network": "none"}).sandbox
+    assert (type(sandbox), sandbox.network, sandbox.timeout) == (LocalCodeExecToolProvider, "none", 3)
+
+
 def test_a_program_can_pass_objects():
     @tool
     def nothing() -> None: ...

@@ -64,6 +64,7 @@ OWN_SERVER = {"name": "a", "base_url": "http://127.0.0.1:1/v1", "api_key_env": "
         (OWN_SERVER, {"base_url": "http://b"}, {"name": "a", "base_url": "http://b", "context_window": 9}),
         (OWN_SERVER, "ollama/b", {"provider": "ollama", "name": "b"}),
         ({"name": "a", "api_key_env": "K"}, {"base_url": "http://b"}, {"name": "a", "base_url": "http://b"}),
+        (OWN_SERVER | {"provider": "OpenAI"}, "openai/a", OWN_SERVER | {"provider": "openai"}),
         ("ollama/a", "b", {"provider": "ollama", "name": "b"}),
         ({"provider": "openrouter"}, "anthropic/b", {"provider": "openrouter", "name": "anthropic/b"}),
     ],
@@ -164,6 +165,11 @@ def test_an_error_names_the_file_the_key_and_the_fix(write, text, message):
     [
         ("a.json", '{"model": {"name": "a", "name": "b"}}', "the key 'name' is given twice"),
         ("a.toml", 'name = "a"\nname = "b"\n', "line 2"),
+        ("a.json", '{"name": "a",\n}', "Line 1 has a comma after the last item"),
+        ("a.json", '{\n// mine\n"name": "a"}', "Line 2 has a comment"),
+        ("a.toml", "name = \u201ca\u201d", "Line 1 has curly quotes"),
+        ("a.yaml", "name:\u00a0a\nmodel: b", "Line 1 has a no-break space"),
+        ("a.yaml", "```yaml\nname: a\n```", "Line 1 has a Markdown fence"),
         ("a.txt", "name: a", "ends in one of .yaml"),
     ],
 )

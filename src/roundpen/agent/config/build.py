@@ -19,12 +19,13 @@ from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError, describe
 from roundpen.core.tools import Tool, ToolProvider, tool
-from roundpen.sandbox.profiles import load_sandbox
+from roundpen.runs.manifest import Redaction
+from roundpen.runs.redaction import stricter
+from roundpen.sandbox.profiles import BACKENDS, load_sandbox
 from roundpen.sandbox.provider import CodeExecToolProvider
 
 AS_THEY_ARE = ("system_prompt", "max_turns", "context_summarization_cutoff", "text_only_tool_responses")
 NOT_DATA = ("client", "ask", "approve", "finish_tool", "run_sync_in_thread")
-STRICTNESS = ("none", "metadata_only", "strict")
 
 
 def agent_from_config(source: ConfigSource, overrides: dict[str, Any]) -> Agent:
@@ -172,15 +173,17 @@ def _sandbox(table: Table | bool) -> CodeExecToolProvider | None:
     if not isinstance(table, dict):
         return None
     settings = expand(table)
+    if str(settings.get("profile")) in BACKENDS:
+        settings.setdefault("backend", settings.pop("profile"))
     if "profile" in settings:
         return load_sandbox(str(settings.pop("profile")), **settings)
     return load_sandbox(settings)
 
 
-def _strictest_redaction(config: AgentConfig) -> str | None:
+def _strictest_redaction(config: AgentConfig) -> Redaction | None:
     """A tree of agents writes one record, so what any of them asks for holds for all."""
-    levels = filter(None, [config.redaction, *map(_strictest_redaction, config.sub_agents)])
-    return max(levels, key=STRICTNESS.index, default=None)
+    modes = [mode for mode in (config.redaction, *map(_strictest_redaction, config.sub_agents)) if mode]
+    return stricter(*modes) if modes else None
 
 
 def _import(reference: str) -> Any:

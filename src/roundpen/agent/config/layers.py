@@ -9,6 +9,8 @@ from roundpen.sandbox.provider import CodeExecToolProvider
 
 Table = dict[str, Any]
 
+TABLE_SETTINGS = {"env", "mounts", "build_args"}
+
 
 def overlay(lower: Table, upper: Table) -> Table:
     """Tables are merged key by key. Anything else, lists too, is replaced."""
@@ -27,6 +29,8 @@ def overlay_model(lower: Table, upper: Table) -> Table:
         lower, upper = _split_name(lower), _split_name(upper)
     before = {"provider": "openai", "base_url": None} | lower if "name" in lower else lower
     changed = {key for key in before.keys() & upper.keys() if before[key] != upper[key]}
+    if str(before.get("provider")).lower() == str(upper.get("provider")).lower():
+        changed.discard("provider")
     left_behind = {
         "provider": ("base_url", "api_key_env", "extra_body", "context_window", "prices"),
         "base_url": ("api_key_env",),
@@ -42,14 +46,22 @@ def overlay_sandbox(lower: Table | bool, upper: Table | bool) -> Table | bool:
         return lower if upper == {} else upper
     if any(key in upper and upper[key] != lower.get(key) for key in ("profile", "backend")):
         kept = {field.name for field in fields(CodeExecToolProvider)}
-        kept |= {key for key, value in lower.items() if isinstance(value, dict)} - {"build_args"}
+        kept |= {key for key, value in lower.items() if isinstance(value, dict)} - TABLE_SETTINGS
         kept |= set() if "profile" in upper else {"profile"}
         if upper.get("backend", upper.get("profile")) == _backend_of(lower):
             kept = lower.keys() - {"backend"}
         lower = {key: value for key, value in lower.items() if key in kept}
-    if upper.keys() & {"image", "dockerfile"}:
-        lower = {key: value for key, value in lower.items() if key not in ("image", "dockerfile")}
-    return lower | upper
+    sources = {"image", "dockerfile"}  # either replaces the other
+    return _without(lower, upper.keys() | (sources if upper.keys() & sources else set())) | upper
+
+
+def _without(sandbox: Table, keys: set[str]) -> Table:
+    """From each backend's own table too, which would otherwise win over a flag."""
+    return {
+        key: _without(value, keys) if isinstance(value, dict) and key not in TABLE_SETTINGS else value
+        for key, value in sandbox.items()
+        if key not in keys
+    }
 
 
 def _backend_of(sandbox: Table) -> str | None:

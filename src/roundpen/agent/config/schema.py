@@ -21,6 +21,7 @@ from pydantic import (
 from roundpen.agent.config.secrets import refuse_secrets, refuse_secrets_in_url
 from roundpen.core.errors import SetupError
 from roundpen.core.tools import check_name
+from roundpen.runs.manifest import Redaction
 
 FORMAT_VERSION = 1
 BUILT_IN_TOOLS = ("fetch_page", "ask_user")
@@ -245,7 +246,7 @@ class AgentConfig(Defaults):
     name: str = "agent"
     description: str | None = None
     sandbox_mode: Literal["own", "shared", "fork"] = "own"
-    redaction: Literal["none", "metadata_only", "strict"] | None = None
+    redaction: Redaction | None = None
     sub_agents: list["AgentConfig"] = []
     source: str | None = None
 
