@@ -1,0 +1,77 @@
+"""Sub-agents: many at once, and a fork beside a fresh start."""
+
+import random
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.measure import Figure, medians
+from roundpen import Agent, LocalCodeExecToolProvider
+from roundpen.testing import ScriptedClient, call
+
+SANDBOX = LocalCodeExecToolProvider()
+LOAD = "import pandas as pd; df = pd.read_csv('table.csv', parse_dates=['day'])"
+USE = "assert len(df) == 1_000_000"
+
+
+async def figures():
+    with tempfile.TemporaryDirectory() as name:
+        yield await many_at_once(Path(name))
+        yield await fork(Path(name))
+
+
+async def delegating(folder, child, calls, *, mode="own", prepare="pass", inputs=None):
+    """The seconds that the parent's turn of `calls` takes."""
+    script = [call("python", code=prepare), calls, "Done."]
+    lead = Agent(ScriptedClient(script), "lead", tools=[SANDBOX, child.to_tool(sandbox=mode)])
+    async with lead.session(input_files=inputs, output_dir=folder / "out") as session:
+        await session.step("Go.")
+        started = time.perf_counter()
+        await session.step()
+        taken = time.perf_counter() - started
+        children = (await session.step()).metadata["child"]
+    messages = [message for result in children for message in result.history[0]]
+    assert [result.status for result in children] == ["finished"] * len(calls)
+    assert not any(getattr(message, "is_error", False) for message in messages)
+    return taken
+
+
+async def many_at_once(folder):
+    child, task = (
+        Agent(ScriptedClient(["Done."], delay=1), "child", tools=[SANDBOX]),
+        call("child", task="Go."),
+    )
+    times = await medians(
+        lambda: delegating(folder, child, [task] * 8),
+        lambda: delegating(folder, child, [task]),
+        samples=3,
+        warm_up=1,
+    )
+    return Figure("8 children that each wait 1 s on their model", times[0], "one child", times[1], at_most=2)
+
+
+async def fork(folder):
+    table, rng = folder / "table.csv", random.Random(0)
+    rows = (
+        f"2025-{rng.randint(1, 12):02}-{rng.randint(1, 28):02},shop{rng.randrange(500)},{rng.randrange(99)},"
+        f"{rng.random() * 90:.2f},{rng.random():.6f}\n"
+        for _ in range(1_000_000)
+    )
+    table.write_text("day,shop,units,price,score\n" + "".join(rows))
+
+    def child(code):
+        return Agent(ScriptedClient([call("python", code=code), "Done."]), "child", tools=[SANDBOX])
+
+    task, settings = (
+        [call("child", task="Go.", input_files=["table.csv"])],
+        {"prepare": LOAD, "inputs": table},
+    )
+    times = await medians(
+        lambda: delegating(folder, child(USE), task, mode="fork", **settings),
+        lambda: delegating(folder, child(f"{LOAD}; {USE}"), task, **settings),
+        samples=5,
+        warm_up=1,
+    )
+    return Figure(
+        "A fork with a parsed table of 1 million rows", times[0], "a fresh child", times[1], at_most=1
+    )
