@@ -8,6 +8,7 @@ from roundpen import Agent, SetupError
 from roundpen.report import markup
 from roundpen.testing import ScriptedClient, call
 from tests.report.recorded import Page, agent, edit_manifest, killed, python, record, roundpen, shell
+from tests.support import cli
 
 
 def test_the_page_has_the_task_the_answer_and_each_turn(analysis, tmp_path):
@@ -17,6 +18,13 @@ def test_the_page_has_the_task_the_answer_and_each_turn(analysis, tmp_path):
     assert '<span class="t-kn">import</span>' in page.html
     assert "{'North': 150, 'South': 80}" in page.text
     assert "ZeroDivisionError: division by zero" in page.text
+
+
+def test_the_demo_ends_by_naming_its_page(tmp_path):
+    last_line = cli.roundpen("demo", cwd=tmp_path).stderr.splitlines()[-1]
+    page = (tmp_path / last_line.partition(": ")[2]).read_text()
+    assert "South grew fastest" in page
+    assert "data:image/png" in page
 
 
 def test_cost_and_tokens_are_given_in_all_and_by_agent(analysis, tmp_path):

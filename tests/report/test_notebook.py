@@ -6,7 +6,7 @@ import pytest
 
 from roundpen import SetupError
 from roundpen.testing import call
-from tests.report.recorded import SALES, agent, killed, python, record, roundpen, shell
+from tests.report.recorded import SALES, Page, agent, killed, python, record, roundpen, shell
 
 
 def export(bundle, folder):
@@ -138,3 +138,22 @@ def test_an_edited_notebook_is_replaced_only_when_it_is_named(analysis, tmp_path
     assert path.read_text() == "my edits"
     roundpen("export", analysis, "-o", path)
     assert "nbformat" in path.read_text()
+
+
+def test_a_resumed_run_reads_and_runs_as_one(tmp_path):
+    script = [
+        python("count = 1"),
+        python("count += 1"),
+        python("open('n.txt', 'w').write(str(count))"),
+        "Done.",
+    ]
+    bundle = killed(
+        record(tmp_path, agent(script, max_turns=2), checkpoints=False), tmp_path, after="count += 1"
+    )
+    agent(script).run_sync("Add up the sales.", resume=bundle, output_dir=tmp_path / "out")
+    notebook = run_beside_the_inputs(bundle, tmp_path)
+    assert sources(notebook, "code") == [each.arguments["code"] for each in script[:3]]
+    text = Page(bundle, tmp_path).text
+    assert "Resumed in a new sandbox" in text
+    assert "4 model calls" in text
+    assert "Turns 4 3 tool calls" in text

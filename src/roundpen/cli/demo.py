@@ -8,10 +8,13 @@ import typer
 from roundpen.agent.agent import Agent
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result
+from roundpen.cli.report import write_report
 from roundpen.clients.registry import create_client
 from roundpen.core.client import Request
 from roundpen.core.errors import SetupError
 from roundpen.core.messages import ToolCall
+from roundpen.core.text import printable
+from roundpen.core.usage import Usage
 from roundpen.report.console import ConsoleView
 from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 from roundpen.sandbox.profiles import load_sandbox
@@ -27,6 +30,7 @@ TASK = (
 
 def demo(
     output_dir: options.OutputDir = Path("demo-output"),
+    runs_dir: options.RunsDir = Path("runs"),
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     api_key_env: options.ApiKeyEnv = None,
@@ -45,12 +49,17 @@ def demo(
             view.note(
                 "No model is set, so stored model turns are played. Their code really runs. Try --model."
             )
-            client = ScriptedClient(_stored_turns(), model_slug="stored turns")
+            client = ScriptedClient(_stored_turns(), model_slug="stored turns", usage=Usage(calls=1, cost=0))
         provider = _sandbox(sandbox, image, view, code_is_ours=not model)
         agent = Agent(client, "analyst", tools=[provider])
-        session = agent.session(input_files=str(DATA / "sales.csv"), output_dir=output_dir, on_event=view)
+        session = agent.session(
+            input_files=str(DATA / "sales.csv"), output_dir=output_dir, runs_dir=runs_dir, on_event=view
+        )
         status = execute(session, lambda: session.run(TASK), view)
     print_result(session.result, as_json=as_json)
+    if session.run_dir:
+        page = printable(str(write_report(session.run_dir)))
+        typer.echo(f"To see the whole run, turn by turn, open this page in a browser: {page}", err=True)
     raise typer.Exit(status)
 
 

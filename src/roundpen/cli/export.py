@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Option
 
+from roundpen.cli import options
 from roundpen.cli.report import destination, save
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable, well_formed
@@ -18,7 +19,7 @@ SUFFIXES = {"notebook": ".ipynb", "atif": ".atif.json"}
 
 
 def export(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run's folder.")],
+    run: options.Run,
     form: Annotated[
         Literal["notebook", "atif"],
         Option("--format", help="A Jupyter notebook, or a trajectory that Harbor reads."),

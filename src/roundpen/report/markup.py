@@ -66,7 +66,11 @@ def highlight(code: str, language: str) -> Markup:
 
 def markdown(text: str, find_picture: PictureFinder = lambda address: None) -> Markup:
     """HTML in the text stays text. So does a link, with its address beside it, and a picture from elsewhere."""
-    options = {"html": False, "highlight": lambda code, language, _: str(highlight(code, language))}
+    options = {
+        "html": False,
+        "maxNesting": 20,
+        "highlight": lambda code, language, _: str(highlight(code, language)),
+    }
     parser = MarkdownIt("js-default", options, renderer_cls=_Renderer)
     return Markup(printable(parser.render(plain(text), {"find_picture": find_picture})))
 
