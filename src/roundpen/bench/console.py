@@ -85,6 +85,8 @@ def notes_on(summary: Summary) -> Iterator[str]:
             f"{summary.errors} of {summary.trials} trials ended in an error ({phases}) and are not in the score. "
             f"With each as 0 it is {summary.mean_with_errors:.3f}."
         )
+    if summary.retried:
+        yield f"{summary.retried} got a grade only after a retry."
     if cut := {ending: count for ending, count in summary.endings.items() if ending != "finished"}:
         endings = ", ".join(f"{count} {ending.replace('_', ' ')}" for ending, count in cut.items())
         yield f"Graded though the agent did not finish: {endings}."

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
@@ -70,6 +71,11 @@ def _question(row: Row, number: int, scorer_file: Callable[[str], ScorerFile]) -
             raise row.error(f"{given[0]!r} and {given[1]!r} mean the same. Keep one.")
         if given:
             row.cells[name] = row.cells.pop(given[0])
+    for name in row.cells.keys() - FIELDS.keys():
+        if meant := get_close_matches(name, FIELDS.keys() - row.cells.keys() - {"id"}, n=1, cutoff=0.85):
+            raise row.error(
+                f"there is no field {name!r}. If it is {meant[0]!r}, write that; if not, rename it."
+            )
     tolerance = row.text("tolerance", "") or None
     name, scorer = (
         row.text("id", f"{row.path.stem}-{number}"),

@@ -19,7 +19,8 @@ class Summary(Record):
     """Of some trials.
 
     `mean_reward` averages the `tasks` that have a graded trial, and `interval` is its 95% interval. Errors
-    are in neither; `mean_with_errors` counts each as 0. `usage` includes attempts that were retried.
+    are in neither; `mean_with_errors` counts each as 0. `retried` counts the graded trials that took more
+    than one attempt, and `usage` includes all attempts.
     """
 
     trials: int
@@ -32,6 +33,7 @@ class Summary(Record):
     tasks: int
     pass_at: dict[int, float]
     errors_by_phase: dict[str, int]
+    retried: int
     endings: dict[str, int]
     grading: dict[str, int]
     usage: Usage
@@ -58,6 +60,7 @@ def summarise(trials: Sequence[Trial]) -> Summary:
         tasks=len(by_task),
         pass_at={k: pass_at(k, by_task) for k in range(1, repeats + 1) if k in (1, 2, 5, 10, 100, repeats)},
         errors_by_phase=Counter(trial.phase for trial in trials if trial.phase),
+        retried=sum(bool(trial.retried) for trial in graded),
         endings=Counter(trial.ending for trial in graded if trial.ending),
         grading=Counter(trial.grading for trial in graded if trial.grading),
         usage=sum((trial.usage + trial.retried_usage for trial in trials), Usage()),

@@ -20,6 +20,8 @@ from roundpen.core.text import printable
 if TYPE_CHECKING:
     from roundpen.bench.job import Job
     from roundpen.bench.players import Player
+    from roundpen.bench.task import Task
+    from roundpen.sandbox.provider import CodeExecToolProvider
 
 Names = list[str] | None
 
@@ -87,7 +89,6 @@ def bench(
     """Run agents over tasks and score them. Options that name something can be repeated."""
     from roundpen.bench import load_job, load_tasks, run_job
     from roundpen.bench.console import JobProgress
-    from roundpen.sandbox.profiles import load_sandbox
 
     tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit)
     model = {
@@ -102,8 +103,7 @@ def bench(
     players = _without_models(agents or (), commands or (), command_env or ())
     if configs or models or not players:
         players += _with_models(configs or (), models or (), model, budget=budget, max_turns=max_turns)
-    overrides = options.sandbox_overrides(image, network, allow_host)
-    provider = load_sandbox(sandbox or {}, **overrides) if sandbox or any(overrides.values()) else None
+    provider = _sandbox(sandbox, options.sandbox_overrides(image, network, allow_host), tasks, players)
 
     async def work() -> None:
         await run_job(
@@ -163,6 +163,24 @@ def _with_models(
             label = name if not files else f"{name_of(base)} {name}" if names else name_of(base)
             players.append(ConfigPlayer(label, config))
     return players
+
+
+def _sandbox(
+    name: str | None, overrides: dict[str, Any], tasks: Sequence["Task"], players: Sequence["Player"]
+) -> "CodeExecToolProvider | None":
+    """The one for all questions, if the flags ask for one. No flag goes unheeded."""
+    from roundpen.bench.harbor.task import OWN_SANDBOX, HarborTask
+    from roundpen.sandbox.profiles import load_sandbox
+
+    if not any(overrides.values()):
+        return load_sandbox(name) if name else None
+    if any(isinstance(task, HarborTask) for task in tasks):
+        raise SetupError(OWN_SANDBOX)
+    if not name and (own := [player.name for player in players if "sandbox" in player.describe()]):
+        raise SetupError(
+            f"{own[0]} has a sandbox in its config. Change it there, or replace it with --sandbox."
+        )
+    return load_sandbox(name or {}, **overrides)
 
 
 def _conclude(job: "Job", *, as_json: bool) -> None:

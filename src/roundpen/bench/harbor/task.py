@@ -18,6 +18,9 @@ from roundpen.sandbox.backends.docker.provider import DockerCodeExecToolProvider
 
 PARTS = ("task.toml", "instruction.md", "environment", "tests", "solution", ".harborignore")
 CANARY = re.compile(r"\A(?:[ \t]*(?:#.*canary.*|<!--.*canary.*-->[ \t]*)(?:\n|\Z))+\s*", re.IGNORECASE)
+OWN_SANDBOX = (
+    "A Harbor task runs in Docker as its task.toml says, so it takes no other sandbox, image or network."
+)
 UNSUPPORTED_FILES = {
     "environment/docker-compose.yaml": "compose sidecars",
     "tests/docker-compose.yaml": "compose sidecars",
@@ -62,8 +65,15 @@ class HarborTask(Task):
             raise SetupError(
                 f"Roundpen does not support {' or '.join(unsupported)}. Leave it out with --skip."
             )
-        if conditions.sandbox and not isinstance(conditions.sandbox, DockerCodeExecToolProvider):
-            raise SetupError("A Harbor task runs in Docker, as its task.toml says. Leave out --sandbox.")
+        if conditions.sandbox not in (None, DockerCodeExecToolProvider()):
+            raise SetupError(OWN_SANDBOX)
+        for each, phase in (
+            (config.environment, config.agent),
+            (config.verifier_environment, config.verifier),
+        ):
+            DockerCodeExecToolProvider(
+                each.docker_image, network=phase.network(each.network()), workdir=each.workdir
+            )
         if not self.prompt.strip():
             raise SetupError("Its instruction.md is empty.")
         if not (config.environment.docker_image or (folder / "environment/Dockerfile").is_file()):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +19,7 @@ RUN_TESTS = f"/tests/test.sh >{LOGS}/test-stdout.txt 2>&1; command -p tail -c 40
 
 async def clear_the_way(sandbox: Sandbox, *, keep_tests: bool, owner: str | None) -> None:
     """Remove whatever the agent put where the tests and the reward go. With `owner` no one else can write one."""
-    access = f"chown '{owner}' {LOGS}" if owner else f"chmod 777 {LOGS}"
+    access = f"chown {shlex.quote(owner)} {LOGS}" if owner else f"chmod 777 {LOGS}"
     tests = "" if keep_tests else "/tests"
     await as_root(sandbox, f"rm -rf {LOGS} {tests} && mkdir -p {LOGS} && chmod 755 /logs && {access}")
     for name in ("reward.json", "reward.txt"):  # root may have changed what `rm` does, but not the guest
