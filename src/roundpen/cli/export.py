@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -10,10 +10,10 @@ from roundpen.cli import options
 from roundpen.cli.report import destination, save
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable, well_formed
-from roundpen.report.atif import Trajectory
-from roundpen.report.notebook import build_notebook
-from roundpen.report.tree import AgentNode, grow
 from roundpen.runs.bundle import RunBundle
+
+if TYPE_CHECKING:
+    from roundpen.report.tree import AgentNode
 
 SUFFIXES = {"notebook": ".ipynb", "atif": ".atif.json"}
 
@@ -30,6 +30,9 @@ def export(
     ] = None,
 ) -> None:
     """Write a run as a notebook or a trajectory, and print the file's path."""
+    from roundpen.report.atif import Trajectory
+    from roundpen.report.notebook import build_notebook
+
     bundle = RunBundle.open(run)
     root = _exportable(bundle)
     path = destination(output or Path(), bundle.path.name + SUFFIXES[form], bundle.path)
@@ -47,7 +50,9 @@ def export(
     print(printable(str(path)))
 
 
-def _exportable(bundle: RunBundle) -> AgentNode:
+def _exportable(bundle: RunBundle) -> "AgentNode":
+    from roundpen.report.tree import grow
+
     manifest = bundle.manifest
     if manifest.redaction != "none":
         raise SetupError(

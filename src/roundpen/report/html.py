@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from roundpen.report.console import CODE
 from roundpen.report.markup import Pictures
 from roundpen.report.pages import render_page
 from roundpen.report.previews import Previews
@@ -10,8 +11,6 @@ from roundpen.report.tree import AgentNode, grow
 from roundpen.runs.bundle import RunBundle
 
 FILES_LISTED = 200
-#: The argument that a call is shown as, and its language.
-CODE = {"python": ("code", "python"), "shell": ("command", "bash")}
 
 
 @dataclass(frozen=True)
