@@ -3,7 +3,6 @@
 import errno
 import os
 import shlex
-import time
 from collections.abc import Mapping, Sequence
 
 import anyio
@@ -104,7 +103,7 @@ class Keeper:
         return missing
 
     async def _save_files(self) -> dict[str, object]:
-        now, seen_at = await self._files.snapshot(exact=True), time.monotonic()
+        now, seen_at = await self._files.snapshot(exact=True), anyio.current_time()
         if len(now) >= MAX_FILES:
             raise OSError(errno.EFBIG, f"the workspace holds over {MAX_FILES:,} files")
         changed = [
@@ -129,7 +128,7 @@ class Keeper:
             )
             copied |= {entry: digests[entry.path] for entry in new if entry.path in digests}
             left_out |= failures
-            await anyio.sleep(seen_at + CLOCK_STEP - time.monotonic())
+            await anyio.sleep_until(seen_at + CLOCK_STEP)
         self._copied = {entry: digest for entry, digest in copied.items() if digest}
         files = {each.path: _saved(each, copied.get(each)) for each in changed if each.path not in left_out}
         removed = tuple(path for path in self._start if path not in now)
