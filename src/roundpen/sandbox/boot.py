@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -46,7 +46,17 @@ async def start_guest(provider: "CodeExecToolProvider", connection: Connection) 
                 folders = await call.receive_message(FOLDERS)
         except (OSError, SandboxError) as error:
             raise SandboxStartError(f"The sandbox could not be set up: {error}") from error
-        yield Sandbox(Seat(channel, provider, connection.details, folders.workspace, folders.scratch))
+        seat = Seat(channel, provider, connection.details, folders.workspace, folders.scratch)
+        async with _proxy_for(seat) if connection.proxy else nullcontext():
+            yield Sandbox(seat)
+
+
+def _proxy_for(seat: Seat) -> AbstractAsyncContextManager[None]:
+    if isinstance(seat.provider.network, str):
+        return nullcontext()
+    from roundpen.sandbox.network_proxy import serve_proxy
+
+    return serve_proxy(seat, seat.provider.network or ())
 
 
 async def _shake_hands(connection: Connection) -> None:

@@ -54,7 +54,7 @@ class Call:
         return data
 
     async def receive_all(self, limit: int) -> bytes:
-        data = await self._receive_up_to(limit + 1)
+        data = await self.receive_up_to(limit + 1)
         if len(data) > limit:
             raise wire.ProtocolError(f"more than the {limit:,} bytes that were asked for")
         return data
@@ -101,12 +101,12 @@ class Call:
         await self._changed.wait()
 
     async def _receive_exactly(self, size: int) -> bytes:
-        data = await self._receive_up_to(size)
+        data = await self.receive_up_to(size)
         if len(data) < size:
             raise wire.ProtocolError("a reply that was cut short")
         return data
 
-    async def _receive_up_to(self, size: int) -> bytes:
+    async def receive_up_to(self, size: int) -> bytes:
         pieces = []
         while size and (piece := await self.receive(size)):
             pieces.append(piece)

@@ -20,6 +20,7 @@ MAX_SHOWN = 16_000
 MAX_EDIT = 10 * 1024**2
 MAX_TIMEOUT = 3600.0
 IMAGES_SHOWN = 6
+REFUSALS_SHOWN = 5
 SIGNATURES = {
     b"\x89PNG": "image/png",
     b"\xff\xd8\xff": "image/jpeg",
@@ -61,12 +62,13 @@ class EditFile(Record):
 async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
     sandbox = sandbox_of(context)
     timeout = _timeout(arguments.timeout, sandbox)
+    refused = sandbox.seat.refusals.count
     result = await sandbox.run_command(arguments.command, timeout=timeout)
     if result.timed_out:
         note = f"{_timed_out(result, timeout)} It was ended, with all that it started."
     else:
         note = f"Exit code {result.exit_code}." * (result.exit_code != 0)
-    text = await _show(sandbox, result, [result.stdout, result.stderr], [note])
+    text = await _show(sandbox, result, [result.stdout, result.stderr], [*_refusals(sandbox, refused), note])
     metadata = {"exit_code": result.exit_code, "timed_out": result.timed_out, "duration": result.duration}
     return ToolResult(text, metadata, is_error=bool(note))
 
@@ -74,9 +76,11 @@ async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
 async def python(arguments: Python, context: ToolContext) -> ToolResult:
     sandbox = sandbox_of(context)
     timeout = _timeout(arguments.timeout, sandbox)
+    refused = sandbox.seat.refusals.count
     cell = await sandbox.run_python(arguments.code, timeout=timeout)
     died = cell.kernel_lost is not None and cell.kernel_lost == cell.error
     notes = [
+        *_refusals(sandbox, refused),
         _timed_out(cell, timeout) + " Variables are kept." * (not died) if cell.timed_out else "",
         "" if died else cell.kernel_lost or "",
         f"Figures saved: {clip(', '.join(cell.figures), 1000)}" if cell.figures else "",
@@ -172,6 +176,13 @@ def _breaches(result: CommandResult | CellResult, sandbox: Sandbox) -> Iterator[
             f"Too many processes: the limit is {provider.max_processes}, threads included, and a job that "
             "reaches it is ended. Run fewer at once."
         )
+
+
+def _refusals(sandbox: Sandbox, since: int) -> list[str]:
+    """Most programs hide a proxy's answer, and a model would go on trying."""
+    refusals = sandbox.seat.refusals.since(since)
+    more = [f"It refused {len(refusals) - REFUSALS_SHOWN} more."] * (len(refusals) > REFUSALS_SHOWN)
+    return [*map(str, refusals[:REFUSALS_SHOWN]), *more]
 
 
 async def _show(

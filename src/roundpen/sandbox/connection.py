@@ -27,6 +27,7 @@ class Connection:
     - `python`: the command that starts Python for the kernel, where `sys.executable` would not.
     - `lease`: seconds of silence from the host after which the guest exits, for streams that may never close.
     - `watchdog`: have the guest enforce `memory_mb` and `max_processes`, where nothing else does.
+    - `proxy`: carry connections to the hosts of an allow-list over the stream, for a sandbox with no network.
     - `explain_loss`: says why the stream ended, for the error that the user sees.
     - `details`: facts for the record of a run, such as the id of an image.
     """
@@ -38,6 +39,7 @@ class Connection:
     python: Sequence[str] | None = None
     lease: float | None = None
     watchdog: bool = False
+    proxy: bool = False
     explain_loss: Callable[[], Awaitable[str]] | None = None
     details: Mapping[str, str] = field(default_factory=dict)
 

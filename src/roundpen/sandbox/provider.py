@@ -3,7 +3,7 @@
 import math
 import os
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -17,6 +17,7 @@ from roundpen.sandbox.boot import start_guest
 from roundpen.sandbox.bundle import BOOTSTRAP
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.connection import Connection
+from roundpen.sandbox.network import AllowList
 from roundpen.sandbox.sandbox import Sandbox
 
 StrPath = str | os.PathLike[str]
@@ -52,7 +53,9 @@ class CodeExecToolProvider(ToolProvider):
         for name in ("env", "mounts", "preload"):
             if isinstance(value := getattr(self, name), str | os.PathLike):
                 object.__setattr__(self, name, [value])
-        if isinstance(self.network, str) and self.network not in ("none", "open"):
+        if isinstance(self.network, Collection) and not isinstance(self.network, str):
+            AllowList(self.network)  # which refuses a malformed entry
+        elif self.network not in (None, "none", "open"):
             raise SetupError(f"network must be 'none', 'open' or a list of hosts. It is {self.network!r}.")
         if self.network is None:
             object.__setattr__(self, "network", "none" if "network" in self.enforces() else "open")

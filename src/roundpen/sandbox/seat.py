@@ -10,6 +10,7 @@ import anyio
 
 from roundpen.core.errors import SandboxLostError
 from roundpen.sandbox.channel import CANCEL_WAIT, Call, Channel
+from roundpen.sandbox.network import Refusals
 from roundpen.sandbox.replies import KERNEL_FACTS, KERNEL_REPLY, KernelFacts, KernelReply
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Seat:
     number: int = 0
     #: The host files that were uploaded, which no output may replace.
     originals: set[str] = field(default_factory=set)
+    refusals: Refusals = field(default_factory=Refusals)
     kernel_lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
 
     def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:

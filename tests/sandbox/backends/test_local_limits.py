@@ -50,7 +50,7 @@ def backend(request):
 async def assert_all_is_well(sandbox):
     result = await sandbox.run_command("echo a | cat | cat | cat")
     assert (result.stdout, result.stderr) == ("a\n", "")
-    assert not (result.out_of_memory or result.too_many_processes)
+    assert (result.out_of_memory, result.too_many_processes) == (False, False)
 
 
 async def test_a_runaway_command_costs_that_command(backend):

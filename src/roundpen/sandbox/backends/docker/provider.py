@@ -136,6 +136,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             workspace=self.workdir or image.workdir,
             user=user or None,
             lease=lease,
+            proxy=True,
             explain_loss=container.explain_loss,
             details={"image": image.name, "image_id": image.id, "container_id": container.id},
         )
@@ -178,7 +179,8 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
         if self.workdir == WORKSPACE:
             # A volume is faster than the container's layer, starts as a copy of the image's folder, and is
             # removed with the container.
-            mounts.append({"Type": "volume", "Target": WORKSPACE})
+            options = {"Labels": dict(self.labels)}
+            mounts.append({"Type": "volume", "Target": WORKSPACE, "VolumeOptions": options})
         return [*mounts, lent_python_mount()]
 
     def _resources(self) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
         watched = {"memory_mb", "max_processes"} if sys.platform == "linux" else set()
         if self.isolation == "none":
             return watched
-        return {"network", "mounts", *watched, *cgroups.own_groups()}
+        return {"network", "allow_list", "mounts", *watched, *cgroups.own_groups()}
 
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[Connection]:
@@ -84,6 +84,7 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
                     workspace=workspace,
                     # Beside a cgroup too: faced with many small processes, Linux would kill the guest.
                     watchdog=True,
+                    proxy=True,
                     explain_loss=explain_loss,
                     details={"backend": "local", "isolation": self.isolation},
                 )

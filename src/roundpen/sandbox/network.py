@@ -1,0 +1,119 @@
+"""Which hosts a sandbox may reach, and the record of those that it was refused."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import NamedTuple
+
+from roundpen.core.addresses import is_public
+from roundpen.core.errors import SetupError
+
+Address = IPv4Address | IPv6Address
+Block = IPv4Network | IPv6Network
+
+MAX_NAME = 253
+#: A sandbox that is refused in a loop must not fill the disk through the audit log.
+MAX_REPORTED = 1000
+RECENT_KEPT = 100
+# The last label starts with a letter, or resolvers would read "0x7f.1" and its like as addresses.
+_NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}")
+
+
+class AllowList:
+    """Names, `*.suffix` patterns, addresses and CIDR blocks. A name stands only for its public addresses."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._names: set[str] = set()
+        self._suffixes: tuple[str, ...] = ()
+        self._blocks: list[Block] = []
+        for entry in entries:
+            self._add(entry)
+
+    def lists(self, host: str) -> bool:
+        """Whether a host is worth resolving. Looking up any other name would be a way to send data out."""
+        if address := as_address(host):
+            return any(_covers(block, address) for block in self._blocks)
+        name = as_name(host)
+        return name is not None and (name in self._names or name.endswith(self._suffixes))
+
+    def admits(self, host: str, address: Address) -> bool:
+        """Whether a listed host may be reached at an address that it resolved to."""
+        is_localhost = as_name(host) == "localhost" and address.is_loopback
+        return is_public(address) or is_localhost or self.lists(str(address))
+
+    def _add(self, entry: object) -> None:
+        text = entry.strip() if isinstance(entry, str) else ""
+        if text in ("none", "open", "*"):
+            advice = "network='none'" if text == "none" else "network='open'"
+            raise SetupError(f"network cannot allow {entry!r} as a host. Pass {advice} instead of a list.")
+        if name := as_name(text):
+            self._names.add(name)
+        elif text.startswith("*.") and (name := as_name(text[2:])):
+            self._suffixes += (f".{name}",)
+        else:
+            try:
+                self._blocks.append(ip_network(as_address(text) or text, strict=False))
+            except ValueError:
+                raise SetupError(
+                    f"network cannot allow {entry!r}. Give one host name, *.domain, address or CIDR block "
+                    "in each entry, with no scheme, port or path."
+                ) from None
+
+
+class Refusal(NamedTuple):
+    host: str
+    port: int
+    reason: str
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"The sandbox refused a connection to {host}:{self.port}: {self.reason}."
+
+
+class Refusals:
+    """The connections that one sandbox was refused. `listener` hears of each as it happens."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.listener: Callable[[Refusal], object] | None = None
+        self._recent: deque[Refusal] = deque(maxlen=RECENT_KEPT)
+
+    def add(self, refusal: Refusal) -> None:
+        self.count += 1
+        self._recent.append(refusal)
+        if self.count == MAX_REPORTED:
+            refusal = refusal._replace(reason=f"{refusal.reason}; later refusals are not recorded")
+        if self.listener and self.count <= MAX_REPORTED:
+            self.listener(refusal)
+
+    def since(self, count: int) -> list[Refusal]:
+        """The different ones since `count` had this value."""
+        return list(dict.fromkeys(list(self._recent)[count - self.count :])) if count < self.count else []
+
+
+def as_name(host: str) -> str | None:
+    """A host's name in the one spelling that is compared and resolved, or None if it is no name."""
+    if len(host) > MAX_NAME + 1:
+        return None
+    try:
+        name = host.encode("idna").decode().lower().removesuffix(".")
+    except UnicodeError:
+        return None
+    return name if _NAME.fullmatch(name) else None
+
+
+def as_address(host: str) -> Address | None:
+    try:
+        address = ip_address(host[1:-1] if host.startswith("[") and host.endswith("]") else host)
+    except ValueError:
+        return None
+    if isinstance(address, IPv6Address):
+        return None if address.scope_id else address.ipv4_mapped or address
+    return address
+
+
+def _covers(block: Block, address: Address) -> bool:
+    """A private address takes a block that is private itself: 0.0.0.0/0 is the internet and no more."""
+    is_private = block.prefixlen >= 7 and not (is_public(block[0]) or is_public(block[-1]))
+    return address in block and (is_private or is_public(address))
