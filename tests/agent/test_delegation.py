@@ -258,3 +258,10 @@ async def test_cancelling_the_root_ends_the_whole_tree_and_keeps_its_files(tmp_p
         3,
     )
     assert result.metadata["middle"][0].metadata["leaf"][0].status == "cancelled"
+
+
+def test_the_whole_workspace_arrives_as_the_workspace(tmp_path):
+    child = agent("child", [shell("find . -type f"), "ok"])
+    script = [shell("mkdir d; touch d/f"), call("child", task="Go.", input_files=["."]), "ok"]
+    result = agent("lead", script, child.to_tool()).run_sync("Go.", output_dir=tmp_path)
+    assert results(result.metadata["child"][0]) == ["./d/f"]

@@ -31,7 +31,7 @@ class Own:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Opened]:
         source = SandboxFiles(self.parent.seat)
-        plan = plan_inputs(await find_inputs(source, self.patterns))
+        plan = plan_inputs(await find_inputs(source, self.patterns), self.parent.workspace)
         async with self.provider.open() as sandbox:
             yield Opened(sandbox, await upload(plan, source, SandboxFiles(sandbox.seat)))
 

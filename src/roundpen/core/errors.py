@@ -75,5 +75,7 @@ def missing_extra(feature: str, extra: str) -> SetupError:
 
 
 def describe(error: BaseException) -> str:
-    """An error as one piece of text, with its type."""
+    """An error as one piece of text, with its type. A group is what it holds."""
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(describe, error.exceptions))
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -32,13 +32,16 @@ class Plan:
         return replace(self, items=items)
 
 
-def plan_inputs(listing: Listing) -> Plan:
-    """Each root lands under its own name. Whatever is wrong is an error, as nothing has been done yet."""
+def plan_inputs(listing: Listing, workspace: str | None = None) -> Plan:
+    """Each root lands under its own name, but a sandbox's whole `workspace` has none.
+
+    Whatever is wrong is an error, as nothing has been done yet.
+    """
     if sum(len(entries) for _, entries in listing) > MAX_FILES:
         raise TransferLimitError(f"The inputs hold over {MAX_FILES:,} files. Pack them, or use mounts=.")
     plan, roots = Plan(), dict[str, str]()
     for root, entries in dict(listing).items():
-        name = os.path.basename(root)
+        name = "" if root == workspace else os.path.basename(root)
         if roots.setdefault(name, root) != root:
             raise SetupError(
                 f"{roots[name]} and {root} would both be named {name}. Pass their folders instead."
@@ -165,5 +168,5 @@ def _named(root: str, entries: Iterable[Entry], name: str) -> Iterator[tuple[str
 def _add(plan: Plan, source: str, entry: Entry) -> None:
     if entry.kind == "omitted":
         plan.omitted[entry.path] = entry.detail
-    else:
+    elif entry.path:
         plan.items.append((source, entry))

@@ -116,7 +116,7 @@ class Sandbox:
     ) -> Transfer:
         """Copy files, folders and globs in, each under its own name, from the host or from `source_env`."""
         source = SandboxFiles(source_env.seat) if source_env else HostFiles()
-        plan = plan_inputs(await source.scan(as_texts(paths)))
+        plan = plan_inputs(await source.scan(as_texts(paths)), source_env.workspace if source_env else None)
         return await upload(plan.under(_path(dest_dir)), source, SandboxFiles(self.seat, _name_of(user)))
 
     async def save_output_files(
