@@ -9,6 +9,7 @@ from roundpen.bench.harbor.verifier import _parse
 from roundpen.bench.task import TrialError
 from roundpen.testing import ScriptedClient, call
 from tests.support.docker import base_image, entrypoint_image, no_python_image, non_root_image
+from tests.support.model_server import ModelServer
 
 docker = pytest.mark.docker
 SEPARATE = '[verifier]\nenvironment_mode = "separate"\n'
@@ -162,6 +163,21 @@ async def test_a_task_gets_its_users_limits_variables_files_and_artifacts(
     assert (folder / "collected/logs/artifacts/hook").read_text() == "app\n"
     assert [path.name for path in (folder / "collected/kept").iterdir()] == ["a"]
     assert (folder / "verifier/test-stdout.txt").read_text() == "app /app v test.sh\n"
+
+
+@docker
+async def test_an_allowlist_lets_a_task_reach_the_listed_host_alone(harbor_task, run):
+    with ModelServer(models=["reached"]) as server:
+        fetch = (
+            f"python3 -c 'import urllib.request as web; print(web.urlopen(\"{server.url}/models\").read())'"
+        )
+        tasks = [
+            harbor_task(name, environment=f'network_mode = "allowlist"\nallowed_hosts = ["{host}"]')
+            for name, host in (("listed", "127.0.0.1"), ("unlisted", "127.0.0.2"))
+        ]
+        listed, unlisted = await run(tasks, CommandAgent(f"no_proxy= NO_PROXY= {fetch} 2>&1"))
+    assert "reached" in listed.answer
+    assert "403" in unlisted.answer
 
 
 @docker

@@ -17,7 +17,7 @@ FIELDS = {
     "id": (),
     "prompt": ("question",),
     "answer": ("expected", "expected_answer"),
-    "files": ("file", "input_files"),
+    "files": ("file", "file_name", "input_file", "input_files"),
     "scorer": (),
     "tolerance": (),
 }
