@@ -1,9 +1,13 @@
-"""Work that goes on beside the body of an `async with`."""
+"""Work in a task of its own: beside the body of an `async with`, or out of a cancellation's reach."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 import anyio
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -31,3 +35,14 @@ async def in_background(*jobs: Callable[[], Awaitable[object]]) -> AsyncIterator
             scope.cancel()
     if raised is not None:
         raise raised
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """See `work` to its end. A shield is not enough, since `Task.cancel` and `asyncio.timeout` ignore it."""
+    task = asyncio.create_task(work)
+    with anyio.CancelScope(shield=True):
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:  # a second one gets through, for a user who insists
+            await asyncio.wait([task])
+            raise

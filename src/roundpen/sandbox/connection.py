@@ -11,7 +11,7 @@ from anyio.abc import ByteStream
 from anyio.streams.stapled import StapledByteStream
 
 from roundpen.core.errors import SandboxStartError
-from roundpen.core.tasks import in_background
+from roundpen.core.tasks import in_background, uninterrupted
 
 EXIT_WAIT = 10.0
 STDERR_KEPT = 2000
@@ -71,17 +71,19 @@ async def connect_process(
         status = "" if process.returncode is None else f" (exit status {process.returncode})"
         return (last_words.decode(errors="replace").strip() + status).strip()
 
+    async def see_to_its_end() -> None:
+        with anyio.move_on_after(EXIT_WAIT):
+            await stdin.aclose()
+            async for _ in stdout:  # the guest exits at end-of-file, and must not be stuck in a write
+                pass
+            await process.wait()
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        await process.aclose()
+
     try:
         async with in_background(keep_last_words):
             yield Connection(StapledByteStream(stdin, stdout), explain_loss=explain_loss)
     finally:
-        with anyio.CancelScope(shield=True):
-            with anyio.move_on_after(EXIT_WAIT):
-                await stdin.aclose()
-                async for _ in stdout:  # the guest exits at end-of-file, and must not be stuck in a write
-                    pass
-                await process.wait()
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            await process.aclose()
+        await uninterrupted(see_to_its_end())

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from roundpen.core.errors import SandboxStartError
+from roundpen.core.tasks import uninterrupted
 from roundpen.core.text import printable
 from roundpen.sandbox.backends.docker.engine import call, engine_failures, starting
 from roundpen.sandbox.backends.docker.ownership import OWNER_LABEL, this_process
@@ -43,8 +44,12 @@ async def run_container(api: "APIClient", config: Mapping[str, Any]) -> AsyncIte
         finally:
             await container.stream.aclose()
     finally:
-        with anyio.move_on_after(REMOVAL_WAIT, shield=True):
-            await call(container.remove)
+        await uninterrupted(_remove(container))
+
+
+async def _remove(container: "Container") -> None:
+    with anyio.move_on_after(REMOVAL_WAIT):
+        await call(container.remove)
 
 
 class Container:

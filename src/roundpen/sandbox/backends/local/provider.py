@@ -15,8 +15,10 @@ from typing import Literal
 import anyio
 
 from roundpen.core.errors import RoundpenWarning, SandboxStartError, SetupError
+from roundpen.core.tasks import uninterrupted
 from roundpen.sandbox.backends.local import bubblewrap, cgroups
 from roundpen.sandbox.backends.local.interpreter import Interpreter
+from roundpen.sandbox.backends.local.packages import LAYER, make_layer
 from roundpen.sandbox.connection import Connection, connect_process
 from roundpen.sandbox.provider import CodeExecToolProvider
 
@@ -70,7 +72,9 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
     async def launch(self) -> AsyncIterator[Connection]:
         folder, groups = Path(tempfile.mkdtemp(prefix="roundpen-")), cgroups.Groups()
         try:
-            command, env, workspace = await anyio.to_thread.run_sync(self._prepare, folder, groups)
+            command, env, workspace = await uninterrupted(
+                anyio.to_thread.run_sync(self._prepare, folder, groups)
+            )
             janitor = ["/bin/sh", "-c", JANITOR, "sh", str(folder), "\n".join(map(str, groups.paths))]
             async with connect_process([*janitor, *command], env=env) as connection:
 
@@ -82,6 +86,7 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
                 yield replace(
                     connection,
                     workspace=workspace,
+                    python=[f"{self._layer_in(folder)}/bin/python"] if "PYTHONPATH" in self.env else None,
                     # Beside a cgroup too: faced with many small processes, Linux would kill the guest.
                     watchdog=True,
                     proxy=True,
@@ -90,21 +95,21 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
                 )
         finally:
             if any(path.exists() for path in (folder, *groups.paths)):  # the janitor never ran, or was killed
-                with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
-                    await anyio.to_thread.run_sync(groups.remove)
+                await uninterrupted(anyio.to_thread.run_sync(_remove, folder, groups))
 
     @cached_property
     def _interpreter(self) -> Interpreter:
         return Interpreter.find(self.python)
 
+    def _layer_in(self, folder: Path) -> str:
+        """Where the sandbox finds its own packages."""
+        return f"{folder}/tmp/{LAYER}" if self.isolation == "none" else f"/tmp/{LAYER}"
+
     def _prepare(self, folder: Path, groups: cgroups.Groups) -> tuple[list[str], dict[str, str], str]:
         """The command that starts the guest, its environment and its workspace."""
         python = self._interpreter
         guest = self.guest_command(python.executable)
-        env = {"PATH": f"{os.path.dirname(python.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"}
-        if python.user_site:
-            env["PYTHONPATH"] = python.user_site
+        env = make_layer(folder / "tmp" / LAYER, self._layer_in(folder), python)
         if self.isolation == "none":
             return guest, env | {"HOME": str(folder), "TMPDIR": str(folder)}, str(folder / "workspace")
         if problem := bubblewrap.missing_bubblewrap():
@@ -116,3 +121,8 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
             folder, python, mounts, network=self.network == "open", spare_memory=bool(self.memory_mb)
         )
         return [*isolate, *guest], env | {"HOME": "/tmp"}, bubblewrap.WORKSPACE
+
+
+def _remove(folder: Path, groups: cgroups.Groups) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    groups.remove()

@@ -1,0 +1,67 @@
+"""`Task.cancel` goes through shields. A sandbox is gone all the same by the time that its task ends."""
+
+import asyncio
+import secrets
+import tempfile
+import threading
+
+import anyio
+import pytest
+
+from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider
+from roundpen.sandbox.backends.docker.container import Container
+from roundpen.sandbox.backends.local import bubblewrap
+from roundpen.sandbox.connection import connect_process
+from tests.support.docker import base_image, engine
+
+
+async def use(context):
+    async with context:
+        pass
+
+
+async def cancel_during(context, owner, name, monkeypatch):
+    """Cancel the use of `context` while its thread is about to call `owner.name`."""
+    function, reached, cancelled = getattr(owner, name), threading.Event(), threading.Event()
+
+    def held(*arguments, **options):
+        reached.set()
+        cancelled.wait(60)
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, held)
+    task = asyncio.create_task(use(context))
+    assert await anyio.to_thread.run_sync(reached.wait, 60)
+    task.cancel()
+    ended_early, _ = await asyncio.wait([task], timeout=0.2)
+    cancelled.set()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert not ended_early
+
+
+async def test_a_cancel_while_a_local_sandbox_is_prepared_leaves_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    await cancel_during(LocalCodeExecToolProvider().open(), bubblewrap, "isolate", monkeypatch)
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_cancel_while_a_process_ends_waits_for_it(tmp_path):
+    closing, ended = tmp_path / "closing", tmp_path / "ended"
+    script = 'cat; touch "$0"; sleep 0.5; touch "$1"'
+    task = asyncio.create_task(use(connect_process(["sh", "-c", script, str(closing), str(ended)])))
+    with anyio.fail_after(60):
+        while not closing.exists():
+            await anyio.sleep(0.01)
+    task.cancel()
+    await asyncio.wait([task])
+    assert ended.exists()
+
+
+@pytest.mark.docker
+async def test_a_cancel_while_a_container_is_removed_waits_for_that(monkeypatch):
+    mark = secrets.token_hex(8)
+    provider = DockerCodeExecToolProvider(base_image(), labels={"test": mark})
+    await cancel_during(provider.open(), Container, "remove", monkeypatch)
+    with engine() as client:
+        assert client.api.containers(all=True, filters={"label": f"test={mark}"}) == []
