@@ -48,6 +48,11 @@ def containers(mark):
         return client.api.containers(all=True, filters={"label": f"test={mark}"})
 
 
+def volumes(mark):
+    with engine() as client:
+        return client.volumes.list(filters={"label": f"test={mark}"})
+
+
 def wait_until_gone(mark):
     deadline = time.monotonic() + 30
     while containers(mark):
@@ -74,12 +79,9 @@ async def test_an_exception_comes_out_as_itself_and_leaves_no_container_or_volum
     with pytest.raises(ZeroDivisionError):  # noqa: PT012
         async with provider.open() as sandbox:
             await sandbox.run_command("trap '' TERM; sleep 300 &")
-            (container,) = containers(mark)
+            assert len(containers(mark)) == len(volumes(mark)) == 1
             raise ZeroDivisionError
-    assert containers(mark) == []
-    (workspace,) = (mount["Name"] for mount in container["Mounts"] if mount["Destination"] == "/workspace")
-    with engine() as client:
-        assert not client.api.volumes({"name": workspace})["Volumes"]
+    assert containers(mark) == volumes(mark) == []
 
 
 async def test_a_cancel_during_a_command_leaves_no_container(provider, mark):
