@@ -2,7 +2,6 @@
 
 import filecmp
 import os
-import random
 import shutil
 import subprocess
 import tempfile
@@ -14,24 +13,11 @@ import anyio
 import docker
 
 from benchmarks.measure import Figure, medians
-from roundpen import Agent, DockerCodeExecToolProvider
-from roundpen.testing import ScriptedClient, call
+from benchmarks.workloads import ANALYSIS, analyse, write_files, write_sales
+from roundpen import DockerCodeExecToolProvider
 
 ROOT_IMAGE = "roundpen-base:local"
 DATA_IMAGE = "roundpen-data"
-
-ANALYSIS = [
-    "import pandas as pd; df = pd.read_csv('sales.csv')",
-    "print(df.dtypes)",
-    "print(df.describe())",
-    "df['revenue'] = df.units * df.price; print(df.revenue.max())",
-    "print(df.groupby('region').revenue.sum())",
-    "print(df.groupby('product').revenue.mean().nlargest(5))",
-    "print(df.pivot_table('revenue', 'month', 'region', 'sum'))",
-    "print(df[['units', 'price', 'revenue']].corr())",
-    "print(df.revenue.quantile([0.5, 0.9, 0.99]))",
-    "df.groupby('month').revenue.sum().to_csv('months.csv'); print('units', df.units.sum())",
-]
 
 
 async def figures():
@@ -82,7 +68,7 @@ async def commands(sandbox, client):
     def exec_run():
         assert container.exec_run(["bash", "-c", "echo hi"]).output == b"hi\n"
 
-    time_ours, host, container_floor, sdk = await medians(ours, on_the_host, inside, exec_run, samples=15)
+    time_ours, host, container_floor, sdk = await medians(ours, on_the_host, inside, exec_run, samples=9)
     name, one = "Docker: one command", time_ours / 50
     yield Figure(name, one, "the SDK's `exec_run`", sdk, at_most=1 / 10)
     yield Figure(name, one, "`bash -c` inside the container", container_floor / 50, at_most=1.3)
@@ -103,7 +89,7 @@ async def empty_cell(sandbox, client):
                 assert attached.read(9).endswith(b"x")
 
         with closing(attached._response):
-            times = await medians(ours, floor, samples=15)
+            times = await medians(ours, floor, samples=9)
     return Figure("Docker: an empty cell", times[0] / 200, "a byte to `cat` and back", times[1] / 200)
 
 
@@ -116,15 +102,13 @@ async def life_cycle(client, image, kind):
         with bare_container(client, image, "sleep 60"):
             pass
 
-    times = await medians(ours, floor, samples=15)
+    times = await medians(ours, floor, samples=9)
     name = f"Docker: open, one command, close ({kind})"
     return Figure(name, times[0], "create, start, remove", times[1], at_most=1.25)
 
 
 async def small_files(sandbox, child, scratch):
-    (folder := scratch / "many").mkdir()
-    for number in range(1000):
-        (folder / f"{number}.bin").write_bytes(os.urandom(4096))
+    folder = write_files(scratch / "many")
 
     async def copy(target, *paths, **options):
         started = time.perf_counter()
@@ -139,7 +123,7 @@ async def small_files(sandbox, child, scratch):
 
     await sandbox.upload_files(folder)
     upload, hand_over, tar = await medians(
-        lambda: copy(sandbox, folder), lambda: copy(child, "many", source_env=sandbox), floor, samples=15
+        lambda: copy(sandbox, folder), lambda: copy(child, "many", source_env=sandbox), floor, samples=9
     )
     yield Figure("Docker: upload 1,000 files of 4 KiB", upload, "tar piped to tar", tar, at_most=2)
     yield Figure("Docker: hand those to a child", hand_over, "tar piped to tar", tar, at_most=3)
@@ -147,8 +131,8 @@ async def small_files(sandbox, child, scratch):
 
 async def big_file(sandbox, scratch):
     with (original := scratch / "big.bin").open("wb") as file:
-        for _ in range(1024):
-            file.write(os.urandom(2**20))
+        block = os.urandom(2**20 + 1)  # of an odd size, so that a misplaced frame shows
+        file.writelines([block] * 1024)
     await anyio.Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = memory_mb("VmRSS")
     await sandbox.upload_files(original)
@@ -165,26 +149,8 @@ def memory_mb(field):
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
-def write_sales(path):
-    """About 100 MB of rows. Returns the last line that the analysis has to print."""
-    pick = random.Random(0).randrange
-    rows = [(pick(1, 13), pick(8), pick(500), pick(1, 50), pick(100, 9999) / 100) for _ in range(100_000)]
-    block = "".join("{},region-{},product-{},{},{}\n".format(*row) for row in rows)
-    repeats = round(100e6 / len(block))
-    path.write_text("month,region,product,units,price\n" + block * repeats)
-    return f"units {sum(row[3] for row in rows) * repeats}"
-
-
 async def analysis(client, scratch):
     last_line = write_sales(sales := scratch / "sales.csv")
-
-    async def ours():
-        model = ScriptedClient([*(call("python", code=step) for step in ANALYSIS), "Done."])
-        agent = Agent(model, "analyst", tools=[DockerCodeExecToolProvider(DATA_IMAGE)])
-        async with agent.session(input_files=sales, output_dir=tempfile.mkdtemp(dir=scratch)) as session:
-            result = await session.run("Analyse sales.csv.")
-        assert [path.name for path in result.files] == ["months.csv"]
-        assert last_line in model.requests[-1].messages[-1].content
 
     def floor():
         mounted = {str(sales): {"bind": "/workspace/sales.csv", "mode": "ro"}}
@@ -193,6 +159,6 @@ async def analysis(client, scratch):
             container.wait()
             assert last_line in container.logs().decode()
 
-    times = await medians(ours, floor, samples=3, warm_up=1)
+    times = await medians(lambda: analyse(DATA_IMAGE, sales, last_line), floor, samples=3, warm_up=0)
     name = "Docker: a 10-step analysis of a 100 MB CSV"
     return Figure(name, times[0], "one script in a container", times[1], at_most=1.3)

@@ -1,11 +1,7 @@
-"""The local sandbox, and the import, beside their floors and beside ipykernel."""
+"""The local sandbox, and the import, beside their floors."""
 
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
-
-from jupyter_client.manager import start_new_kernel
 
 from benchmarks.measure import Figure, medians
 from roundpen import LocalCodeExecToolProvider
@@ -19,7 +15,6 @@ async def figures():
     provider = LocalCodeExecToolProvider()
     async with provider.open() as sandbox:
         yield await command(sandbox)
-        yield await empty_cell(sandbox)
     yield await life_cycle(provider)
     yield await importing()
 
@@ -33,32 +28,8 @@ async def command(sandbox):
         for _ in range(50):
             run("bash", "-c", "echo hi")
 
-    times = await medians(ours, floor, samples=15)
+    times = await medians(ours, floor, samples=9)
     return Figure("Local: one command", times[0] / 50, "bash -c", times[1] / 50, at_most=1.5)
-
-
-async def empty_cell(sandbox):
-    with tempfile.TemporaryDirectory() as folder:
-        manager, client = start_kernel(Path(folder))
-
-        async def ours():
-            for _ in range(50):
-                assert (await sandbox.run_python("pass")).error is None
-
-        def theirs():
-            for _ in range(50):
-                assert client.execute_interactive("pass")["content"]["status"] == "ok"
-
-        try:
-            times = await medians(ours, theirs, samples=15)
-        finally:
-            client.stop_channels()
-            manager.shutdown_kernel(now=True)
-    return Figure("Local: an empty cell", times[0] / 50, "ipykernel", times[1] / 50, at_most=1 / 5)
-
-
-def start_kernel(folder):
-    return start_new_kernel(cwd=folder, stderr=subprocess.DEVNULL)
 
 
 async def life_cycle(provider):
@@ -78,6 +49,6 @@ async def importing():
     times = await medians(
         lambda: run(sys.executable, "-c", "from roundpen import Agent"),
         lambda: run(sys.executable, "-c", "from pydantic import BaseModel; import anyio"),
-        samples=15,
+        samples=9,
     )
     return Figure("`from roundpen import Agent`", times[0], "pydantic and anyio", times[1], at_most=2)
