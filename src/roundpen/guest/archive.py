@@ -57,7 +57,7 @@ def open_regular(path: str, flags: int, mode: int = 0o666) -> int:
     except FileNotFoundError:
         if not flags & os.O_CREAT:
             raise
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        _make_folders(os.path.dirname(path))
         fd = os.open(path, flags | os.O_NONBLOCK, mode)
     kind = os.fstat(fd).st_mode
     if not stat.S_ISREG(kind):
@@ -66,6 +66,13 @@ def open_regular(path: str, flags: int, mode: int = 0o666) -> int:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         raise OSError(errno.EINVAL, "Not a regular file", path)
     return fd
+
+
+def _make_folders(path: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except RecursionError:
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path) from None
 
 
 def write_all(fd: int, data: bytes | bytearray) -> None:
@@ -91,7 +98,7 @@ class Unpacker:
         for index, entry in enumerate(entries):
             try:
                 if entry.kind == "folder":
-                    os.makedirs(entry.path, exist_ok=True)
+                    _make_folders(entry.path)
                 elif entry.kind == "link":
                     os.symlink(entry.detail, entry.path)
             except OSError as error:

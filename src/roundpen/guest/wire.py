@@ -61,6 +61,8 @@ class Outbox:
     def __init__(self) -> None:
         self._control: deque[bytes] = deque()
         self._data: deque[bytes] = deque()
+        #: For each stream that has any, the bytes of data that are still here.
+        self.unsent: dict[int, int] = {}
 
     def __bool__(self) -> bool:
         return bool(self._control or self._data)
@@ -68,6 +70,8 @@ class Outbox:
     def put(self, kind: int, number: int, payload: bytes | memoryview = b"") -> None:
         queue = self._data if kind in (DATA, END) else self._control
         queue.append(HEADER.pack(kind, number, len(payload)) + payload)
+        if kind == DATA:
+            self.unsent[number] = self.unsent.get(number, 0) + len(payload)
 
     def take(self) -> bytes:
         """The next write: all control frames, and about one frame's worth of data."""
@@ -76,6 +80,9 @@ class Outbox:
         while self._data and size < MAX_PAYLOAD:
             frames.append(self._data.popleft())
             size += len(frames[-1])
+            kind, number, length = HEADER.unpack_from(frames[-1])
+            if kind == DATA and (left := self.unsent.pop(number, 0) - length):
+                self.unsent[number] = left
         return b"".join(frames)
 
 
@@ -97,7 +104,8 @@ class Flow:
             self.credit += LENGTH.unpack(payload)[0]
         else:
             raise ProtocolError(f"an unexpected frame of kind {kind}")
-        if len(self.inbox) + self._owed > WINDOW or self.credit > WINDOW:
+        # Credit for data that has not even left would let it pile up in the outbox.
+        if max(len(self.inbox) + self._owed, self.credit + self._outbox.unsent.get(self.number, 0)) > WINDOW:
             raise ProtocolError("more than the window allows")
 
     def pull(self, limit: int) -> bytes:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 HEARTBEAT = 3.0
 SILENCE_LIMIT = 60.0
 CANCEL_WAIT = 5.0
+SLOWEST_RATE = 4096  # bytes a second
 MAX_MESSAGE = 64 * 1024 * 1024
 
 STREAM_ERRORS = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -50,6 +51,7 @@ class Call:
         if self._error and not self.flow.inbox:
             raise self._error
         data = self.flow.pull(limit)
+        self._forgive(len(data))
         self._channel.flush()
         return data
 
@@ -92,11 +94,15 @@ class Call:
 
     def _push(self, data: memoryview) -> memoryview:
         rest = self.flow.push(data)
+        self._forgive(len(data) - len(rest))
         self._channel.flush()
         return rest
 
+    def _forgive(self, moved: int) -> None:
+        """Only bytes buy time, so that a dribble cannot keep a call waiting for ever."""
+        self.waited = max(0.0, self.waited - moved / SLOWEST_RATE)
+
     async def _change(self) -> None:
-        self.waited = 0.0
         self._changed = self._changed or anyio.Event()
         await self._changed.wait()
 

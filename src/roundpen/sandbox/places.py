@@ -14,6 +14,7 @@ from roundpen.sandbox.replies import FAILURES, LISTING
 from roundpen.sandbox.seat import Seat
 
 MAX_FILES = 200_000
+MAX_PATH = 8192  # twice what Linux takes
 
 #: Absolute paths, each with its own entry and all those below it. It stops one entry past `MAX_FILES`.
 Listing = list[tuple[str, list[Entry]]]
@@ -63,6 +64,8 @@ class SandboxFiles:
         async with self.seat.call("files.scan", **request) as call:
             listing = await call.receive_message(LISTING)
             _check(listing, links_allowed=exact)
+            if exact:
+                _check_links(listing)
         return listing
 
     async def pack(self, paths: Sequence[str], send: Send) -> None:
@@ -118,7 +121,21 @@ def _check(listing: Listing, *, links_allowed: bool) -> None:
                 raise wire.ProtocolError(f"an entry for the path {entry.path[:200]!r}")
 
 
+def _check_links(listing: Listing) -> None:
+    """Whatever is written at or below a link lands where the link leads."""
+    kinds = [(os.path.join(root, e.path).rstrip("/"), e.kind) for root, entries in listing for e in entries]
+    links = {path for path, kind in kinds if kind == "link"}
+    for path, kind in kinds if links else ():
+        above = path.rpartition("/")[0] if kind == "link" else path
+        while above and above not in links:
+            above = above.rpartition("/")[0]
+        if above:
+            raise wire.ProtocolError(f"an entry behind the link {above[:200]!r}")
+
+
 def _is_plain(path: str) -> bool:
+    if len(path) > MAX_PATH:
+        return False
     try:
         return b"\0" not in os.fsencode(path) and {"", ".", ".."}.isdisjoint(path.split("/"))
     except UnicodeEncodeError:

@@ -65,7 +65,11 @@ def plan_outputs(listing: Listing, workspace: str) -> Plan:
     found: dict[str, tuple[str, Entry]] = {}
     plan = Plan()
     for root, entries in listing:
-        name = root[len(workspace) :].lstrip("/") if is_within(root, workspace) else os.path.basename(root)
+        name = (
+            root[len(workspace.rstrip("/")) :].lstrip("/")
+            if is_within(root, workspace)
+            else os.path.basename(root)
+        )
         for source, entry in _named(root, entries, name):
             if entry.path and found.setdefault(entry.path, (source, entry))[0] != source:
                 plan.omitted[source] = f"another output is named {entry.path}"
