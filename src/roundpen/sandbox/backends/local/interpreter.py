@@ -14,13 +14,19 @@ from roundpen.core.errors import SetupError
 # A prefix may be a project's folder or a home, so it is never shown whole.
 PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 CONDA_PARTS = ("etc", "share", "ssl")
-PROBE = "import json,sys;print(json.dumps([sys.version_info[:2],sys.executable,sys.prefix,sys.base_prefix]))"
+PROBE = (
+    "import json,os,site,sys;print(json.dumps([sys.version_info[:2],sys.executable,os.path.dirname(os.__file__),"
+    "site.getsitepackages(),sys.prefix,sys.base_prefix]))"
+)
 
 
 @dataclass(frozen=True)
 class Interpreter:
     executable: str
     prefixes: tuple[str, ...]
+    #: As in lib/python3.12.
+    lib_name: str
+    sites: tuple[str, ...]
     user_site: str | None = None
 
     @classmethod
@@ -29,7 +35,11 @@ class Interpreter:
         if python is None:
             user_site = site.getusersitepackages()
             return cls(
-                sys.executable, (sys.prefix, sys.base_prefix), user_site if user_site in sys.path else None
+                sys.executable,
+                (sys.prefix, sys.base_prefix),
+                os.path.basename(os.path.dirname(os.__file__)),
+                tuple(site.getsitepackages()),
+                user_site if user_site in sys.path else None,
             )
         path = os.path.expanduser(python)
         program = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
@@ -37,12 +47,12 @@ class Interpreter:
             raise SetupError(f"python={os.fspath(python)!r} is neither a program nor a virtual environment.")
         try:
             answer = subprocess.run([program, "-I", "-c", PROBE], capture_output=True, check=True, timeout=60)
-            version, executable, *prefixes = json.loads(answer.stdout)
+            version, executable, stdlib, sites, *prefixes = json.loads(answer.stdout)
         except (subprocess.SubprocessError, OSError, ValueError):
             version = [0]
         if version < [3, 8]:
             raise SetupError(f"{program} is not a working Python 3.8 or later.")
-        return cls(executable, tuple(prefixes))
+        return cls(executable, tuple(prefixes), os.path.basename(stdlib), tuple(sites))
 
     def paths(self) -> list[str]:
         """The files and folders to show."""
