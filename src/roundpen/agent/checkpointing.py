@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 
 from roundpen.agent.state import State
-from roundpen.core.errors import SandboxError
+from roundpen.core.errors import SandboxError, describe
 from roundpen.core.events import Event, ModelReplied, Notice, TurnFinished
 from roundpen.core.tasks import in_background
 from roundpen.runs.allowance import Allowance
@@ -66,10 +66,10 @@ class Checkpointer:
         try:
             with suppress(SandboxError):  # the next call will find it gone, and say so
                 await self.keeper.take(turns)
-        except OSError as error:
+        except Exception as error:
             if self._state.run.first_time("checkpoint"):
                 self._state.emit(
-                    Notice, text=f"A checkpoint was not saved: {error.strerror}. The run goes on."
+                    Notice, text=f"A checkpoint was not saved: {describe(error)}. The run goes on."
                 )
         finally:
             if self._taken:
