@@ -1,0 +1,75 @@
+import pytest
+
+from roundpen import LocalCodeExecToolProvider, SetupError, tool
+from roundpen.agent.replaying import replay
+from roundpen.runs.bundle import RunBundle
+from roundpen.testing import call
+from tests.support.runs import TASK, agent_of, python, shell
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+async def again(recorded, **options):
+    return await replay(
+        RunBundle.open(recorded.run_dir), lambda agent: LocalCodeExecToolProvider(), **options
+    )
+
+
+async def test_a_replay_names_each_output_that_differs_and_the_first_call_that_does():
+    sent = []
+    send = tool(lambda: sent.append(1), name="send", description="Send an email.")
+    recorded = agent_of(
+        [
+            python("print('x' * 20000); object()"),
+            shell("echo same > same"),
+            call("send"),
+            shell("touch refused"),
+        ],
+        python(
+            "import os; noise = os.urandom(8).hex(); open('noise', 'w').write(noise); open(noise, 'w'); noise"
+        ),
+        "Done.",
+        tools=[send],
+        usage=None,
+        approve=lambda call: "refused" not in str(call.arguments),
+    ).run_sync(TASK, runs_dir="runs")
+    result = await again(recorded)
+    assert (result.outputs.pop("same"), result.outputs.pop("noise")) == ("identical", "different")
+    assert sorted(result.outputs.values()) == ["missing", "new"]
+    assert (result.first_difference.turn, result.first_failure, result.is_identical) == (2, None, False)
+    assert (result.not_run, sent) == (["send"], [1])
+
+
+@pytest.mark.parametrize("mode", ["own", "shared", "fork"])
+async def test_sub_agents_and_later_tasks_are_replayed(mode):
+    child = agent_of(python("open('x', 'w').write(str(globals().get('x')))"), "Done.", name="child")
+    script = (
+        python("x = 1"),
+        call("child", task="Go."),
+        "Done.",
+        shell("touch a b"),
+        call("finish", answer="", paths=["a"]),
+    )
+    async with agent_of(*script, tools=[child.to_tool(sandbox=mode)]).session(runs_dir="runs") as session:
+        await session.run("First.")
+        await session.run("Second.")
+    result = await again(session)
+    assert result.outputs == {"a": "identical", "x" if mode == "shared" else "child-1/x": "identical"}
+    assert result.is_identical
+
+
+async def test_new_data_takes_the_recorded_name_and_other_inputs_stay(tmp_path):
+    for name, text in {"may.csv": "1", "notes.txt": "a", "june.csv": "2", "june.json": "3"}.items():
+        (tmp_path / name).write_text(text)
+    script = shell("cat may.csv notes.txt > both"), "Done."
+    recorded = agent_of(*script).run_sync(TASK, input_files=["may.csv", "notes.txt"], runs_dir="runs")
+    result = await again(recorded, input_files="june.csv", output_dir="out")
+    assert (result.files[0].read_text(), result.outputs) == ("2a", {"both": "different"})
+    with pytest.raises(SetupError, match=r"not clear which of those 'june\.json' stands in for"):
+        await again(recorded, input_files="june.json")
+    (tmp_path / "may.csv").write_text("9")
+    with pytest.raises(SetupError, match="has changed since the run"):
+        await again(recorded)
