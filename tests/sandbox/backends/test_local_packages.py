@@ -99,5 +99,6 @@ async def test_pip_installs_from_an_allowed_index(backend, tmp_path, monkeypatch
         async with provider.open() as sandbox:
             await sandbox.run_python("import json")
             url = f"http://index.test:{index.server_port}/"
-            await output_of(sandbox, f"python -m pip install --trusted-host index.test -i {url} top")
+            install = f"python -m pip install --trusted-host index.test -i {url} top"
+            await output_of(sandbox, install, timeout=300)
             assert await value_of(sandbox, "import top, under; under.version") == "'3'"

@@ -61,7 +61,8 @@ def make_layer(folder: Path, inside: str, python: Interpreter) -> dict[str, str]
     user_site = [python.user_site] if python.user_site else []
     sites = [*user_site, *python.sites]
     # The host's Python again, for a command that sets a PYTHONPATH of its own.
-    run_python = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{quote(inside)}/hook\nexec {quote(python.executable)}'
+    add_hook = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{quote(inside)}/hook'
+    run_python = f"{add_hook}\nexec {quote(python.executable)}"
     run_pip = f"exec {quote(inside)}/libexec/python {quote(inside)}/libexec/run_pip.py"
     scripts = {"python": run_python, "python3": run_python, "pip": run_pip, "pip3": run_pip}
     files = {
