@@ -1,12 +1,7 @@
-"""Roundpen beside other harnesses, on one image. The first run installs them, outside the checkout.
-
-Stirrup and the OpenAI Agents SDK close with `docker stop`, which waits 10 s for a `tail` that ignores it. One
-row shows that. For all the others the image's stop signal is SIGKILL, which spares them the wait.
-"""
+"""Roundpen beside other harnesses, on one image. The first run installs them, outside the checkout."""
 
 import json
 import os
-import secrets
 import subprocess
 import sys
 import tempfile
@@ -14,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.leftovers import LABEL, containers_of, docker_cli
 from benchmarks.measure import Figure, medians
 from benchmarks.peers.install import IMAGE, install, output_of
 from benchmarks.workloads import ANALYSIS, DERIVE, LOAD, write_files, write_sales
@@ -43,18 +37,18 @@ async def figures():
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         env = os.environ | QUIET | dict.fromkeys(("TMPDIR", "IPYTHONDIR"), str(scratch))
-        image, slow_to_stop = (stack.enter_context(variant(signal)) for signal in ("SIGKILL", "SIGTERM"))
+        stack.enter_context(no_container_left())
         ours, local = (stack.enter_context(driver(sys.executable, "roundpen", env)) for _ in range(2))
         peers = {name: stack.enter_context(driver(python, each, env)) for name, each in DRIVERS.items()}
         for ask in (ours, ours, peers["Stirrup"], *peers.values()):  # a second sandbox is the child
-            ask("start", image)
+            ask("start", IMAGE)
         local("start", None)
         peers["SWE-ReX"]("start_sessions")
         for row in (
             *steps(ours, local, peers),
             *files(ours, peers, scratch),
-            *life_cycles(ours, peers, image, slow_to_stop),
-            analysis(ours, peers["Stirrup"], image, scratch),
+            *life_cycles(ours, peers),
+            analysis(ours, peers["Stirrup"], scratch),
             imports(python, env),
         ):
             for figure in await row():
@@ -62,17 +56,12 @@ async def figures():
 
 
 @contextmanager
-def variant(stop_signal):
-    """The image under a label of its own, which every container from it inherits."""
-    name = secrets.token_hex(6)
-    dockerfile = f"FROM {IMAGE}\nLABEL {LABEL}={name}\nSTOPSIGNAL {stop_signal}\n"
-    output_of("docker", "build", "--quiet", "--tag", image := f"{IMAGE}:{name}", "-", input=dockerfile)
-    try:
-        yield image
-    finally:
-        if left := containers_of(name):
-            docker_cli("rm", "--force", "--volumes", *left, check=False)
-        docker_cli("rmi", "--force", image)
+def no_container_left():
+    listing = partial(output_of, "docker", "ps", "--all", "--quiet", f"--filter=ancestor={IMAGE}")
+    before = listing().split()
+    yield
+    if left := set(listing().split()) - set(before):
+        raise RuntimeError(f"Containers were left. Run: docker rm --force {' '.join(left)}")
 
 
 @contextmanager
@@ -93,7 +82,7 @@ def driver(python, name, env):
 
 async def compare(name, ours, others, *, targets=None, **sampling):
     """A figure for each of `others`. `targets` gives, by name, the most that we may take of its time."""
-    our_time, *times = await medians(ours, *others.values(), **{"samples": 7, "warm_up": 1} | sampling)
+    our_time, *times = await medians(ours, *others.values(), **{"samples": 5, "warm_up": 1} | sampling)
     return [
         Figure(name, our_time, other, time, at_most=(targets or {}).get(other))
         for other, time in zip(others, times, strict=True)
@@ -108,7 +97,7 @@ def steps(ours, local, peers):
     for name, method, repeats in (("one command", "command", 5), ("a step with pandas", "pandas_step", 1)):
         others = each_of(peers, SANDBOXES, method, repeats=repeats)
         others["SWE-ReX, keeping state"] = partial(peers["SWE-ReX"], f"{method}_in_session", repeats=repeats)
-        yield partial(compare, f"Docker: {name}", partial(ours, method, repeats=repeats), others, samples=5)
+        yield partial(compare, f"Docker: {name}", partial(ours, method, repeats=repeats), others)
     kernel = each_of(peers, ["ipykernel"], "empty_cell", repeats=50)
     for name, ask, share in (("Docker", ours, 1 / 7), ("Local", local, 1 / 5)):
         cell = partial(ask, "empty_cell", repeats=200)
@@ -124,20 +113,18 @@ def files(ours, peers, scratch):
         yield partial(compare, f"Docker: {name}", partial(ours, *request), each_of(peers, names, *request))
 
 
-def life_cycles(ours, peers, image, slow_to_stop):
-    for kind, which, names, samples in (
-        ("as they come", slow_to_stop, ["Stirrup", "OpenAI Agents"], 1),
-        ("with no wait to stop", image, SANDBOXES, 5),
-    ):
-        cycle, others = partial(ours, "life_cycle", which), each_of(peers, names, "life_cycle", which)
-        name = f"Docker: open, one command, close, {kind}"
-        yield partial(compare, name, cycle, others, samples=samples, warm_up=0)
+def life_cycles(ours, peers):
+    name, cycle = "Docker: open, one command, close", partial(ours, "life_cycle", IMAGE)
+    as_they_come = each_of(peers, ["Stirrup", "OpenAI Agents"], "life_cycle_as_it_comes", IMAGE)
+    yield partial(compare, name, cycle, as_they_come, samples=1, warm_up=0)
+    at_once = each_of(peers, SANDBOXES, "life_cycle", IMAGE)
+    yield partial(compare, f"{name}, with no wait to stop", cycle, at_once, samples=3, warm_up=0)
 
 
-def analysis(ours, stirrup, image, scratch):
+def analysis(ours, stirrup, scratch):
     """Stirrup keeps no variables. Each of its steps reads the CSV again or, with a shrewder model, a pickle."""
     last_line = write_sales(sales := scratch / "sales.csv")
-    request = "analysis", image, str(sales), last_line
+    request = "analysis", IMAGE, str(sales), last_line
     load, *rest = ANALYSIS
     unpickle = "import pandas as pd; df = pd.read_pickle('/tmp/df')"
 

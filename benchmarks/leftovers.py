@@ -23,10 +23,6 @@ def docker_cli(*arguments, check=True):
     return subprocess.run(["docker", *arguments], capture_output=True, text=True, check=check).stdout.split()
 
 
-def containers_of(name):
-    return docker_cli("ps", "--all", "--quiet", f"--filter=label={LABEL}={name}")
-
-
 class Leftovers(ExitStack):
     """Ours is what has `name` in its label, command line or environment, or lies in our own TMPDIR."""
 
@@ -78,8 +74,9 @@ class Leftovers(ExitStack):
             "temporary file": os.listdir(self.temporary),
         }
         if self.on_docker:
-            found["container"] = containers_of(self.name)
-            found["volume"] = docker_cli("volume", "ls", "--quiet", f"--filter=label={LABEL}={self.name}")
+            ours = "--quiet", f"--filter=label={LABEL}={self.name}"
+            found["container"] = docker_cli("ps", "--all", *ours)
+            found["volume"] = docker_cli("volume", "ls", *ours)
         return (f"{kind} left: {each}" for kind, left in found.items() for each in left)
 
     def _processes(self):

@@ -5,6 +5,7 @@ The seed fixes what each session does and how far into which phase it is hit. Th
 
 import argparse
 import asyncio
+import math
 import random
 import re
 import secrets
@@ -14,6 +15,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 import anyio
@@ -169,7 +171,8 @@ class Trial:
 async def run_trials(soak, options, at_once, leftovers):
     async with soak.provider.open():  # what is set up once for a process is no leak
         leftovers.start()
-    numbers = iter(range(options.count))
+    deadline = time.monotonic() + 60 * options.minutes
+    numbers = takewhile(lambda _: time.monotonic() < deadline, range(options.count))
 
     async def work():
         for number in numbers:
@@ -193,7 +196,9 @@ def soak_backend(backend, options):
         soak = Soak(name, provider, Path(folder))
         anyio.run(run_trials, soak, options, options.at_once or AT_ONCE[backend], leftovers)
         soak.problems += leftovers.after_the_loop()
-    print(f"{backend}: {options.count} sessions, seed {options.seed}, {time.monotonic() - started:.0f} s")
+    print(
+        f"{backend}: {soak.endings.total()} sessions, seed {options.seed}, {time.monotonic() - started:.0f} s"
+    )
     for (fault, phase, ending), count in sorted(soak.endings.items()):
         print(f"{count:6}  {fault} in {phase}: {ending}")
     print(*soak.problems, f"Problems: {len(soak.problems)}\n", sep="\n", flush=True)
@@ -205,11 +210,14 @@ def main():
     parser.add_argument("--backend", choices=AT_ONCE, help="default: each in turn")
     parser.add_argument("--count", type=int, default=1000, help="sessions on each backend")
     parser.add_argument("--at-once", type=int, help="default: 100 locally, 30 on Docker")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no session after this long")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--image", default="roundpen-data")
     options = parser.parse_args()
-    if options.count < 1 or (options.at_once is not None and options.at_once < 1):
-        parser.error("--count and --at-once must be 1 or more.")
+    if any(
+        value is not None and not value > 0 for value in (options.count, options.at_once, options.minutes)
+    ):
+        parser.error("--count, --at-once and --minutes must be above 0.")
     backends = [options.backend] if options.backend else AT_ONCE
     sys.exit(1 if sum(soak_backend(backend, options) for backend in backends) else 0)
 

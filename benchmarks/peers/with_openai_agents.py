@@ -8,10 +8,11 @@ import docker
 from agents import set_tracing_disabled
 from agents.sandbox.sandboxes.docker import DockerSandboxClient, DockerSandboxClientOptions
 
-from benchmarks.peers.driver import Driver, serve
+from benchmarks.peers.driver import serve
+from benchmarks.peers.stopping import StoppingDriver
 
 
-class OpenAIAgents(Driver):
+class OpenAIAgents(StoppingDriver):
     @asynccontextmanager
     async def open(self, image):
         with closing(docker.from_env()) as engine:

@@ -9,7 +9,8 @@ from stirrup import Agent
 from stirrup.core.models import AssistantMessage, ToolCall
 from stirrup.tools.code_backends.docker import DockerCodeExecToolProvider
 
-from benchmarks.peers.driver import Driver, python_command, serve
+from benchmarks.peers.driver import python_command, serve
+from benchmarks.peers.stopping import StoppingDriver
 
 
 class Script:
@@ -24,7 +25,7 @@ class Script:
         return AssistantMessage(blocks=[ToolCall(name=name, arguments=json.dumps(arguments))])
 
 
-class Stirrup(Driver):
+class Stirrup(StoppingDriver):
     @asynccontextmanager
     async def open(self, image):
         async with (provider := DockerCodeExecToolProvider.from_image(image)):
