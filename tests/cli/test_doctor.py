@@ -5,6 +5,7 @@ def test_it_says_what_works_and_never_prints_a_key(tmp_path):
     done = roundpen("doctor", cwd=tmp_path, env={"OPENAI_API_KEY": "sk-secret"})
     assert done.returncode == 0
     assert "ok local sandbox Isolated by bubblewrap" in " ".join(done.stdout.split())
+    assert "memory_mb:" in done.stdout
     assert ("OPENAI_API_KEY" in done.stdout, "sk-secret" in done.stdout) == (True, False)
 
 

@@ -17,6 +17,7 @@ from roundpen.cli.execute import DID_NOT_FINISH, FINISHED
 from roundpen.core.errors import RoundpenError
 from roundpen.core.text import printable
 from roundpen.sandbox.backends.local.bubblewrap import local_problem
+from roundpen.sandbox.backends.local.cgroups import describe_limits
 from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 
 KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY")
@@ -75,7 +76,8 @@ async def _try_local() -> Check:
     except RoundpenError as error:
         return Check("local sandbox", False, str(error))
     packages = ", ".join(python.packages) or "no data packages"
-    return Check("local sandbox", True, f"Isolated by bubblewrap. Python {python.python} with {packages}.")
+    detail = f"Isolated by bubblewrap. Python {python.python} with {packages}. Limits: {describe_limits()}."
+    return Check("local sandbox", True, detail)
 
 
 def _models() -> Iterator[Check]:

@@ -88,6 +88,12 @@ async def test_there_are_no_capabilities_no_secrets_and_no_other_users(sandbox):
         await sandbox.run_command("id", user=0)
 
 
+async def test_no_user_namespace_can_be_made_inside(sandbox):
+    if not bubblewrap._no_nesting(shutil.which("bwrap")):
+        pytest.skip("This needs bubblewrap 0.8.")
+    assert "unshare failed" in (await sandbox.run_command("unshare --user true")).stderr
+
+
 async def test_of_a_folder_that_is_a_virtual_environment_only_the_environment_is_shown(tmp_path):
     subprocess.run([other_python(), "-m", "venv", "--without-pip", tmp_path], check=True)
     (tmp_path / ".env").write_text("secret")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from roundpen.guest.tree import is_within
@@ -100,8 +101,10 @@ def explain(failure: str) -> str:
 
 
 def _namespaces() -> list[str]:
+    program = shutil.which("bwrap") or "bwrap"
     command = [
-        shutil.which("bwrap") or "bwrap",
+        program,
+        *_no_nesting(program),
         *("--unshare-all", "--unshare-user", "--uid", UID, "--gid", UID, "--hostname", "sandbox"),
         *("--cap-drop", "ALL", "--new-session", "--as-pid-1", "--die-with-parent"),
         *("--proc", "/proc", "--dev", "/dev"),
@@ -113,6 +116,13 @@ def _namespaces() -> list[str]:
     protect_devices = ["/bin/sh", "-c", 'command -p mount -o remount,bind,ro /dev && exec "$@"', "sh"]
     unshare = [shutil.which("unshare") or "unshare", "--map-root-user", "--mount"]
     return [*unshare, *protect_devices, *command, "--remount-ro", "/proc"]
+
+
+@cache
+def _no_nesting(program: str) -> tuple[str, ...]:
+    """In a user namespace of its own, code could mount the cgroups that its user owns. bubblewrap 0.8 forbids it."""
+    usage = subprocess.run([program, "--help"], capture_output=True, timeout=60).stdout
+    return ("--disable-userns",) if b"--disable-userns" in usage else ()
 
 
 def _system() -> list[str]:
