@@ -129,7 +129,7 @@ async def test_failures_of_infrastructure_are_errors_by_phase_and_no_zeros(harbo
     assert [trial.phase or trial.status for trial in job.trials] == (
         ["passed", "failed", "build", "agent", "verify", "setup", "verify"]
     )
-    assert "wrote no reward" in job.trials[4].error
+    assert "wrote no reward to /logs/verifier. 1 passed" in job.trials[4].error
     assert (job.summary().mean_reward, job.summary().tasks, job.summary().errors) == (0.5, 2, 5)
 
 

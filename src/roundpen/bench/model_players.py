@@ -17,14 +17,15 @@ from roundpen.agent.delegation import SubAgent
 from roundpen.agent.exchange import Opened
 from roundpen.agent.recording import BundleRecorder
 from roundpen.agent.session import Session
-from roundpen.agent.state import Tree
+from roundpen.agent.state import State, Tree
 from roundpen.bench.attempt import Attempt
 from roundpen.bench.players import Outcome, Player
 from roundpen.bench.task import Stage, TrialError, digest_of
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import ContextOverflowError, ModelStuckError
-from roundpen.core.tools import Tool
+from roundpen.core.messages import ToolCall
+from roundpen.core.tools import Tool, ToolResult
 from roundpen.runs.settings import backend_of, settings_of
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.plans import Plan
@@ -155,6 +156,9 @@ class _WithoutOutputs(BundleRecorder):
 
     async def archive(self, outputs: Plan, source: SandboxFiles) -> Transfer:
         return Transfer()
+
+    async def after_call(self, state: State, call: ToolCall, result: ToolResult) -> None:
+        """With no outputs, there is no need to look for who wrote them."""
 
 
 def describe_sandbox(provider: CodeExecToolProvider | None) -> dict[str, Any] | None:

@@ -14,14 +14,14 @@ from roundpen.sandbox.sandbox import Sandbox
 
 LOGS = "/logs/verifier"
 MAX_REWARD_BYTES = 2**16
-RUN_TESTS = f"/tests/test.sh >{LOGS}/test-stdout.txt 2>&1; command -p tail -c 400 {LOGS}/test-stdout.txt"
+OUTPUT = f"{LOGS}/test-stdout.txt"
 
 
 async def clear_the_way(sandbox: Sandbox, *, keep_tests: bool, owner: str | None) -> None:
     """Remove whatever the agent put where the tests and the reward go. With `owner` no one else can write one."""
-    access = f"chown {shlex.quote(owner)} {LOGS}" if owner else f"chmod 777 {LOGS}"
+    private = f"mkdir -p {LOGS} && chmod 755 /logs && chown {shlex.quote(owner or '')} {LOGS}"
     tests = "" if keep_tests else "/tests"
-    await as_root(sandbox, f"rm -rf {LOGS} {tests} && mkdir -p {LOGS} && chmod 755 /logs && {access}")
+    await as_root(sandbox, f"rm -rf {LOGS} {tests} && " + (private if owner else f"mkdir -pm 777 {LOGS}"))
     for name in ("reward.json", "reward.txt"):  # root may have changed what `rm` does, but not the guest
         if await _read(sandbox, name) is not None:
             raise TrialError(f"{name} was there before the tests ran. Grade with --strict.", final=True)
@@ -30,13 +30,14 @@ async def clear_the_way(sandbox: Sandbox, *, keep_tests: bool, owner: str | None
 async def run_tests(
     sandbox: Sandbox, *, user: str, env: Mapping[str, str], timeout: float, folder: Path, grading: str
 ) -> Grade:
-    result = await sandbox.run_command(RUN_TESTS, user=user, env=env, timeout=timeout)
+    result = await sandbox.run_command(f"/tests/test.sh >{OUTPUT} 2>&1", user=user, env=env, timeout=timeout)
     as_json, as_text = await _read(sandbox, "reward.json"), await _read(sandbox, "reward.txt")
     await save_artifacts(sandbox, [Artifact(source=LOGS, destination="verifier")], folder)
     if result.timed_out:
         raise TrialError(f"The tests did not end in {timeout:g} s.")
     if as_json is None and as_text is None:
-        raise TrialError(f"The tests wrote no reward to {LOGS}. {result.stdout.strip()}".strip())
+        last_words = (await sandbox.run_command(f"tail -c 400 {OUTPUT}", user=user)).stdout
+        raise TrialError(f"The tests wrote no reward to {LOGS}. {result.stderr}{last_words}".strip())
     rewards = _parse("reward.txt", as_text or "") if as_json is None else _parse("reward.json", as_json)
     return Grade(rewards["reward"] if "reward" in rewards else fmean(rewards.values()), grading, rewards)
 
