@@ -65,6 +65,11 @@ OWN_SERVER = {"name": "a", "base_url": "http://127.0.0.1:1/v1", "api_key_env": "
         (OWN_SERVER, "ollama/b", {"provider": "ollama", "name": "b"}),
         ({"name": "a", "api_key_env": "K"}, {"base_url": "http://b"}, {"name": "a", "base_url": "http://b"}),
         (OWN_SERVER | {"provider": "OpenAI"}, "openai/a", OWN_SERVER | {"provider": "openai"}),
+        (
+            {"provider": "openai", "api_key_env": "K"},
+            {"name": "a", "base_url": "http://b"},
+            {"provider": "openai", "name": "a", "base_url": "http://b"},
+        ),
         ("ollama/a", "b", {"provider": "ollama", "name": "b"}),
         ({"provider": "openrouter"}, "anthropic/b", {"provider": "openrouter", "name": "anthropic/b"}),
     ],
@@ -230,3 +235,17 @@ def test_a_mapping_may_hold_paths_but_no_live_objects():
     assert load_config({"skills": [Path("s")]}).skills == [str(Path.cwd() / "s")]
     with pytest.raises(SetupError, match="plain data"):
         load_config({}, sandbox=LocalCodeExecToolProvider())
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [({"base_url": "http://b"}, None), ({"name": "anthropic/b"}, None), ({"name": "b"}, "K")],
+)
+def test_a_sub_agents_key_does_not_follow_its_parent_to_another_server(flags, kept):
+    apart = {"name": "apart", "model": {"base_url": "http://a", "api_key_env": "A"}}
+    team = {
+        "defaults": {"model": {"name": "a", "api_key_env": "K"}},
+        "sub_agents": [{"name": "kid", "sub_agents": [{"name": "grandkid"}]}, apart],
+    }
+    kid, apart = load_config(team, model=flags).sub_agents
+    assert [each.model.api_key_env for each in (kid, *kid.sub_agents, apart)] == [kept, kept, "A"]

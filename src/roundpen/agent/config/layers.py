@@ -27,7 +27,8 @@ def overlay_model(lower: Table, upper: Table) -> Table:
     """What belongs to one server or one model stays behind, so a key never follows a change of address."""
     if "name" in lower or "provider" not in lower:  # or else the provider is meant for whichever name comes
         lower, upper = _split_name(lower), _split_name(upper)
-    before = {"provider": "openai", "base_url": None} | lower if "name" in lower else lower
+    is_placed = "name" in lower or "provider" in lower
+    before = {"provider": "openai", "base_url": None} | lower if is_placed else lower
     changed = {key for key in before.keys() & upper.keys() if before[key] != upper[key]}
     if str(before.get("provider")).lower() == str(upper.get("provider")).lower():
         changed.discard("provider")
@@ -38,6 +39,16 @@ def overlay_model(lower: Table, upper: Table) -> Table:
     }
     dropped = {key for cause in changed for key in left_behind.get(cause, ())}
     return {key: value for key, value in lower.items() if key not in dropped} | upper
+
+
+def unpair_keys(agent: Table, before: Table, after: Table) -> None:
+    """`agent`'s model is changed from `before` to `after`. Sub-agents that move with it leave their keys behind."""
+    for child in agent.get("sub_agents", ()):
+        own = child.get("model", {})
+        was, now = overlay_model(before, own), overlay_model(after, own)
+        if own and _server_of(was) != _server_of(now):
+            child["model"] = {key: value for key, value in own.items() if key != "api_key_env"}
+        unpair_keys(child, was, now)
 
 
 def overlay_sandbox(lower: Table | bool, upper: Table | bool) -> Table | bool:
@@ -67,6 +78,10 @@ def _without(sandbox: Table, keys: set[str]) -> Table:
 def _backend_of(sandbox: Table) -> str | None:
     implied = (backend for key, backend in IMPLIED_BACKENDS.items() if key in sandbox)
     return sandbox.get("backend") or next(implied, None)
+
+
+def _server_of(model: Table) -> str:
+    return str(model.get("base_url") or model.get("provider", "openai").lower())
 
 
 def _split_name(model: Table) -> Table:

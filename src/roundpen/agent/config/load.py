@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
-from roundpen.agent.config.layers import Table, overlay
+from roundpen.agent.config.layers import Table, overlay, unpair_keys
 from roundpen.agent.config.schema import FORMAT_VERSION, AgentConfig, Defaults, Section
 from roundpen.core.documents import parse_table, read_text
 from roundpen.core.errors import SetupError
@@ -69,7 +69,9 @@ def load_config(source: ConfigSource, /, **overrides: Any) -> AgentConfig:
         settings = _load_file(Path(source).expanduser(), Place(), {})
     else:
         settings = _load(_plain(source), Place(), {})
-    return AgentConfig.model_validate(overlay(settings, _load(_plain(overrides), Place(), {})))
+    merged = overlay(settings, _load(_plain(overrides), Place(), {}))
+    unpair_keys(settings, settings.get("model", {}), merged.get("model", {}))
+    return AgentConfig.model_validate(merged)
 
 
 def _plain(source: Mapping[str, Any] | AgentConfig) -> Table:
