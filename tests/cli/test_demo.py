@@ -54,3 +54,9 @@ def test_with_a_model_it_is_a_live_run(tmp_path):
         done = roundpen("demo", "--model", "mock", "--base-url", server.url, "--json", cwd=tmp_path)
     assert json.loads(done.stdout)["answer"] == "The south."
     assert "stored" not in done.stderr
+
+
+def test_a_server_with_no_model_is_not_answered_with_stored_turns(tmp_path):
+    with ModelServer() as server:
+        done = roundpen("demo", "--base-url", server.url, cwd=tmp_path)
+    assert (done.returncode, "needs --model" in done.stderr) == (2, True)

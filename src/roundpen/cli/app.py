@@ -28,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run)
+app.command(context_settings={"allow_extra_args": True})(run)
 app.command()(demo)
 app.command()(resume)
 app.command()(replay)

@@ -40,6 +40,8 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Analyse a small table of made-up sales. It needs no key: with no model, stored turns are played."""
+    if base_url and not model:
+        raise SetupError("--base-url needs --model: the name of the model at that server.")
     with live_view() as view:
         if model:
             client = create_client(
@@ -57,7 +59,7 @@ def demo(
         )
         status = execute(session, lambda: session.run(TASK), view)
     print_result(session.result, as_json=as_json)
-    if session.run_dir:
+    if session.run_dir and session.result:
         page = printable(str(write_report(session.run_dir)))
         typer.echo(f"To see the whole run, turn by turn, open this page in a browser: {page}", err=True)
     raise typer.Exit(status)

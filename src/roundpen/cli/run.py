@@ -41,6 +41,11 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Give an agent a task and files, and get its answer and its files."""
+    if context.args:
+        raise SetupError(
+            f"{context.args[0]!r} belongs to no option. Put the task in quotes, and a glob too: "
+            "-i 'data/*.csv'. Each other input needs its own -i."
+        )
     if not task.strip():
         raise SetupError("The task is empty. Say what the agent should do.")
     config = load_config(config_file or {})
