@@ -47,6 +47,7 @@ def test_a_run_that_does_not_finish_exits_with_1_and_json_is_one_object(tmp_path
     ("flags", "message"),
     [
         ([], "Name a model"),
+        (["-i", "a.csv", "b.csv"], "'b.csv' belongs to no option. Put the task in quotes, and a glob too"),
         (["--model", "openai/gpt-5"], "OPENAI_API_KEY"),
         (["--model", "m", "--base-url", "{url}", "-i", "*.csv"], "No file matches the input '*.csv'"),
         (["--model", "m", "--base-url", "{url}", "--sandbox", "dokcer"], "Did you mean 'docker'"),
@@ -77,3 +78,29 @@ def test_ctrl_c_saves_the_outputs_so_far(tmp_path, number):
         stdout, _ = process.communicate()
     assert (process.returncode, json.loads(stdout)["status"]) == (130, "cancelled")
     assert tree_of(tmp_path / "out") == {"a": b"half\n"}
+
+
+def test_under_nohup_a_run_outlives_its_terminal(tmp_path):
+    def hang_up(request):
+        process.send_signal(signal.SIGHUP)
+        return call("shell", command="touch a")
+
+    with ModelServer([hang_up, "Still here."]) as server:
+        usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        process = start("run", "Go.", "--sandbox", "local", *on(server), cwd=tmp_path)
+        signal.signal(signal.SIGHUP, usual)
+        stdout, _ = process.communicate()
+    assert (process.returncode, stdout) == (0, "Still here.\n")
+
+
+def test_sigterm_sent_twice_still_saves_the_outputs(tmp_path):
+    def terminate(request):
+        process.terminate()
+        return Say("Never.", delay=60)
+
+    with ModelServer([call("shell", command="touch {1..200}"), terminate]) as server:
+        with start("run", "Go.", "-o", "out", "--sandbox", "local", *on(server), cwd=tmp_path) as process:
+            assert any(line.startswith("Stopping") for line in process.stderr)
+            process.terminate()
+            process.communicate()
+    assert len(tree_of(tmp_path / "out")) == 200

@@ -1,8 +1,10 @@
+import errno
 import io
 
 from rich.console import Console
 
 from roundpen import Agent, tool
+from roundpen.cli.execute import live_view
 from roundpen.report.console import ConsoleView
 from roundpen.testing import ScriptedClient, call
 
@@ -46,3 +48,13 @@ def test_a_terminal_shows_the_tree_of_agents():
     screen = watch(lead, terminal=True)
     assert "\n└─ ✓\x1b[1m middle-1" in screen
     assert "\n   └─ ✓\x1b[1m leaf-1" in screen
+
+
+def test_a_screen_that_cannot_be_written_to_does_not_end_the_run():
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.EIO, "Input/output error")
+
+    agent = Agent(ScriptedClient([call("python", code="1"), "Done."]), "lead", tools=[python])
+    with live_view(Console(file=Closed(), _environ={})) as view:
+        assert agent.run_sync("Go.", on_event=view).answer == "Done."

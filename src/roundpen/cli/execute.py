@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 
 FINISHED, DID_NOT_FINISH, WRONG_SETUP, INTERRUPTED = 0, 1, 2, 130
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class _Progress(logging.Handler):
@@ -53,16 +52,18 @@ def live_view(console: Console | None = None) -> Iterator[ConsoleView]:
 
 
 async def until_interrupted(work: Callable[[], Awaitable[object]], view: ConsoleView) -> bool:
-    """Do `work`, which Ctrl-C or SIGTERM cancels. A second one does not wait for the clean-up."""
+    """Do `work`, which Ctrl-C, SIGTERM or a hang-up cancels. A further Ctrl-C does not wait for the clean-up."""
+    hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)  # under nohup
 
     async def watch() -> None:
-        with anyio.open_signal_receiver(*STOP_SIGNALS) as signals:
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
             listening.set()
             await anext(signals)
             view.note("Stopping, and saving the outputs so far. Press Ctrl-C again to leave without them.")
             scope.cancel()
-            await anext(signals)
-            view.__exit__(None, None, None)
+            while await anext(signals) != signal.SIGINT:
+                pass  # `timeout` and a closing terminal each send their signal twice
+            view.close()
             os._exit(INTERRUPTED)  # the sandboxes end with their channels
 
     scope, listening = anyio.CancelScope(), anyio.Event()

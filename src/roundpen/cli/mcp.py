@@ -37,7 +37,7 @@ def mcp(
         raise missing_extra("roundpen mcp", "mcp")
     settings = {"profile": sandbox, **options.sandbox_overrides(image, network, allow_host)}
     with live_view() as view:
-        view.__exit__(None, None, None)  # no agent runs here, so there are only lines to show
+        view.close()  # no agent runs here, so there are only lines to show
         if (provider := build_sandbox(load_config(config_file or {}, sandbox=settings))) is None:
             raise SetupError(f"{config_file} has no sandbox to serve. Name one with --sandbox.")
         work = partial(_serve, HostExchange(provider, inputs, output_dir), output_dir, view)

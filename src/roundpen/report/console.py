@@ -6,7 +6,7 @@ Off a terminal there are only the lines. Text from a model or a sandbox is never
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
@@ -66,12 +66,17 @@ class ConsoleView:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._live.stop()
+        self.close()
+
+    def close(self) -> None:
+        """Take the tree away. Lines are still shown."""
+        with suppress(OSError):
+            self._live.stop()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leave the terminal alone, so that the user can be asked something."""
-        self._live.stop()
+        self.close()
         try:
             yield
         finally:
@@ -152,19 +157,19 @@ class ConsoleView:
         return f"{agent}: " if len(self._rows) > 1 else ""
 
     def _print(self, content: RenderableType, indent: int = 0) -> None:
-        if isinstance(content, Text):  # unwrapped, so that a path can be copied whole
-            for line in content.split():
-                self._console.print(Text(" " * indent) + line, soft_wrap=True)
-        else:
-            self._console.print(Padding.indent(content, indent))
+        with suppress(OSError):  # a closed terminal or a full disk is no reason to lose the run
+            if isinstance(content, Text):  # unwrapped, so that a path can be copied whole
+                for line in content.split():
+                    self._console.print(Text(" " * indent) + line, soft_wrap=True)
+            else:
+                self._console.print(Padding.indent(content, indent))
 
     def _tree(self) -> RenderableType:
-        rows = sorted(
-            self._rows.copy().items(), key=lambda item: item[0].split("/")
-        )  # drawn in another thread
+        rows = list(self._rows.copy().items())  # a copy, as this runs in another thread
+        total = sum((row.usage for _, row in rows), Usage())
+        rows.sort(key=lambda item: [(len(name), name) for name in item[0].split("/")])  # "a-2" before "a-10"
         if len(rows) > ROWS_SHOWN:
             rows = [(path, row) for path, row in rows if row.status is None][:ROWS_SHOWN]
-        total = sum((row.usage for row in self._rows.copy().values()), Usage())
         footer = _text(f"{time.monotonic() - self._started:.0f} s · {describe_usage(total)}", "dim")
         return Group(*(_branch(path, row) for path, row in rows), footer)
 
