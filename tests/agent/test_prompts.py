@@ -1,5 +1,7 @@
 import platform
 
+import pytest
+
 from roundpen import LocalCodeExecToolProvider
 from tests.support.agents import play
 from tests.support.model_server import call
@@ -54,3 +56,12 @@ async def test_ignored_files_stay_out_and_both_model_and_user_are_told(tmp_path)
     for text in (notice, played.system_prompt):
         assert "p/.env (may hold secrets)" in text
         assert "p/old/a.log (named in .roundpenignore)" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "example"),
+    [("Q1.CSV", "pd.read_csv('Q1.CSV')"), ("Q1.xlsx", "pd.read_excel('Q1.xlsx', sheet_name=None)")],
+)
+async def test_the_prompt_shows_how_to_load_a_table(tmp_path, name, example):
+    (tmp_path / name).touch()
+    assert example in (await play(["Done."], inputs=tmp_path / name, out=tmp_path / "out")).system_prompt

@@ -73,10 +73,17 @@ async def _describe_inputs(inputs: Transfer, sandbox: Sandbox, packages: Sequenc
     if inputs.omitted:
         lines.append(f"Left out: {list_omissions(inputs.omitted)}")
     # Shown a few rows, a small model makes up the rest, unless it is also shown how to load them.
-    tables = [file.path for file in files if file.path.endswith(".csv")]
-    example = f", as in pd.read_csv({tables[0]!r})" if tables and "pandas" in packages else ""
-    lines.append(f"Always load the data from the files{example}. Never type it in.")
+    lines.append(f"Always load the data from the files{_example(files, packages)}. Never type it in.")
     return "\n".join(lines)
+
+
+def _example(files: Sequence[CopiedFile], packages: Sequence[str]) -> str:
+    for path in (file.path for file in files if "pandas" in packages):
+        if path.lower().endswith(".csv"):
+            return f", as in pd.read_csv({path!r})"
+        if path.lower().endswith(".xlsx") and "openpyxl" in packages:
+            return f", as in pd.read_excel({path!r}, sheet_name=None), which gives a dict of all its sheets"
+    return ""
 
 
 def list_omissions(omitted: dict[str, str]) -> str:
