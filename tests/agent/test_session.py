@@ -178,3 +178,13 @@ async def test_a_sync_tool_that_hangs_does_not_hold_the_run_past_its_time():
         "budget_exceeded",
         "The budget of 1.5 seconds is used up.",
     )
+
+
+async def test_a_cancel_between_steps_does_not_swallow_the_next_task():
+    client = testing.ScriptedClient([testing.call("missing"), "The second."])
+    events = []
+    async with Agent(client, "lead", tools=[]).session(on_event=events.append) as session:
+        await session.step("First.")
+        session.cancel()
+        assert (await session.run("Second.")).answer == "The second."
+    assert [each.status for each in events if each.type == "run_finished"] == ["cancelled", "finished"]

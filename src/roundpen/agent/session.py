@@ -115,6 +115,8 @@ class Session:
         messages = [] if task is None else _as_messages(task)
         self._step_scope, ending = anyio.CancelScope(), None
         try:
+            if messages and self._is_running and self._is_cancelled:  # between two steps of the last task
+                await self._end(self._interruption())
             if messages or not self._is_running:
                 self._begin(messages)
             ending = await self._take_turn(self._step_scope)
@@ -129,8 +131,8 @@ class Session:
         """Stop the current run, which then returns with its outputs so far. Any thread may call this."""
         if self._is_running and self._loop:
             self._is_cancelled = True
-            if self._step_scope:
-                self._loop.call_soon_threadsafe(self._step_scope.cancel)
+            if scope := self._step_scope:
+                self._loop.call_soon_threadsafe(scope.cancel)
 
     def _check_can_step(self, task: Task | None) -> None:
         if not self._is_open:
@@ -163,9 +165,8 @@ class Session:
                 if state.sandbox and state.run.baseline is None:
                     state.run.baseline = await SandboxFiles(state.sandbox.seat).snapshot()
                 async with state.tree.recorder.turn(state):
-                    if not self._is_cancelled and (
-                        (ending := await take_turn(state)) or not self._is_cancelled
-                    ):
+                    ending = None if self._is_cancelled else await take_turn(state)
+                    if ending or not self._is_cancelled:
                         return ending
             except Exception as error:
                 return Ending("error", error=describe(error), exception=error)
