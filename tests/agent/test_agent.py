@@ -38,6 +38,9 @@ def test_a_name_that_some_provider_rejects_is_refused(name):
         ({"tools": [LocalCodeExecToolProvider(), LocalCodeExecToolProvider()]}, "one sandbox"),
         ({"tools": [len]}, "@tool"),
         ({"tools": [Agent(CLIENT, "child")]}, "to_tool"),
+        ({"tools": ping}, "must be a list"),
+        ({"budget": {"cost": 5}}, "must be a Budget"),
+        ({"approve": True}, "approve must be a function"),
         ({"max_turns": 0}, "max_turns"),
         ({"context_summarization_cutoff": 70}, "share of the window"),
     ],
@@ -45,6 +48,11 @@ def test_a_name_that_some_provider_rejects_is_refused(name):
 def test_wrong_settings_are_refused_at_once(settings, message):
     with pytest.raises(SetupError, match=message):
         Agent(CLIENT, "lead", **settings)
+
+
+def test_a_listener_that_cannot_be_called_is_refused():
+    with pytest.raises(SetupError, match="on_event must be a function"):
+        Agent(CLIENT, "lead", tools=[]).session(on_event=[print])
 
 
 def test_inputs_need_a_sandbox():

@@ -69,6 +69,11 @@ class Agent:
             raise SetupError(f"max_turns must be a whole number, 1 or more. It is {self.max_turns!r}.")
         if not 0 < self.context_summarization_cutoff <= 1:
             raise SetupError("context_summarization_cutoff is a share of the window: above 0, and at most 1.")
+        if not isinstance(self.budget, Budget | None):
+            raise SetupError(f"budget must be a Budget, such as Budget(cost=5). It is {self.budget!r}.")
+        if not isinstance(self.tools, Iterable | None):
+            raise SetupError("tools must be a list, even of one: tools=[...].")
+        _check_callback("approve", self.approve)
         tools = (LocalCodeExecToolProvider(),) if self.tools is None else tuple(self.tools)
         object.__setattr__(self, "tools", tools)
         _check_tools(tools, self.finish_tool or DEFAULT_FINISH)
@@ -111,6 +116,7 @@ class Agent:
         With `runs_dir` it writes a run bundle there, less what `redaction` leaves out. Spans get the stricter
         of that and `trace_redaction`. `resume` is a bundle to go on with, and to write to.
         """
+        _check_callback("on_event", on_event)
         check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
         modes: dict[str, Any] = {
             "redaction": redaction or self.redaction or "none",
@@ -160,6 +166,11 @@ class Agent:
         """
         agent = self if system_prompt is None else replace(self, system_prompt=system_prompt)
         return SubAgent.of(agent, name or self.name, description, sandbox)
+
+
+def _check_callback(name: str, callback: object) -> None:
+    if not (callback is None or callable(callback)):
+        raise SetupError(f"{name} must be a function, or None. It is {callback!r}.")
 
 
 def _check_tools(tools: Sequence[object], finish: object) -> None:
