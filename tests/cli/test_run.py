@@ -99,8 +99,8 @@ def test_sigterm_sent_twice_still_saves_the_outputs(tmp_path):
         return Say("Never.", delay=60)
 
     with ModelServer([call("shell", command="touch {1..200}"), terminate]) as server:
-        with start("run", "Go.", "-o", "out", "--sandbox", "local", *on(server), cwd=tmp_path) as process:
-            assert any(line.startswith("Stopping") for line in process.stderr)
-            process.terminate()
-            process.communicate()
+        process = start("run", "Go.", "-o", "out", "--sandbox", "local", *on(server), cwd=tmp_path)
+        assert any(line.startswith("Stopping") for line in process.stderr)
+        process.terminate()
+        process.communicate()
     assert len(tree_of(tmp_path / "out")) == 200

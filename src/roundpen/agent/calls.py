@@ -160,9 +160,7 @@ def _settle(state: State, job: Job, result: ToolResult, outcome: Outcome) -> Non
         is_error=result.is_error,
     )
     duration = time.monotonic() - job.started if job.started else 0.0
-    shown = job.message.model_copy(
-        update={"images": result.images}
-    )  # people can see them, if the model cannot
+    shown = job.message.model_copy(update={"images": result.images})  # people see what a model cannot
     state.emit(ToolFinished, result=shown, outcome=outcome, duration=duration)
 
 
@@ -177,7 +175,8 @@ def _add_results(state: State, jobs: Sequence[Job]) -> list[ToolMessage]:
             _settle(state, job, ToolResult(text, is_error=True), "interrupted")
         if job.tool and job.result:
             returned = state.run.metadata.setdefault(job.tool.name, [])
-            returned += [] if job.result.metadata is None else [job.result.metadata]
+            if job.result.metadata is not None:
+                returned.append(job.result.metadata)
     results = [job.message for job in jobs if job.message]
     set_apart = state.agent.text_only_tool_responses
     for result in results:

@@ -58,9 +58,8 @@ async def ending_for(parameters: Any, sandbox: Sandbox | None) -> Ending:
 
 
 async def _problem_with(path: str, sandbox: Sandbox) -> str | None:
-    if not PurePosixPath(posixpath.normpath(posixpath.join(sandbox.workspace, path))).is_relative_to(
-        sandbox.workspace
-    ):
+    absolute = posixpath.normpath(posixpath.join(sandbox.workspace, path))
+    if not PurePosixPath(absolute).is_relative_to(sandbox.workspace):
         return f"{path!r} is outside {sandbox.workspace}, so copy it there."
     try:
         await SandboxFiles(sandbox.seat).scan([path])

@@ -18,10 +18,8 @@ async def ask_for_turn(state: State) -> Reply:
     reply = await _generate(state, "turn", Request(_visible(state), tools=specs, on_text=on_text))
 
     message = reply.message if reply.message.tool_calls else recover_calls(reply.message, specs)
-    if not (message.tool_calls or message.content.strip()):
-        message = message.model_copy(
-            update={"content": EMPTY}
-        )  # providers reject an empty one in the history
+    if not (message.tool_calls or message.content.strip()):  # providers reject an empty one in the history
+        message = message.model_copy(update={"content": EMPTY})
     reply = reply.model_copy(update={"message": message})
 
     counted = max(reply.usage.input_tokens, reply.usage.cached_tokens)

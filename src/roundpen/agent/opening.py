@@ -9,7 +9,7 @@ import anyio
 
 from roundpen.agent.exchange import Exchange, Opened
 from roundpen.agent.finish import DEFAULT_FINISH
-from roundpen.agent.prompts import list_omissions, system_prompt
+from roundpen.agent.prompts import notices_of, system_prompt
 from roundpen.agent.state import State, Tree
 from roundpen.core.errors import SandboxError, SandboxStartError
 from roundpen.core.events import AgentStarted, Event, Listener, NetworkRefused, Notice
@@ -71,8 +71,8 @@ async def _introduce(state: State, opened: Opened, notes: list[str], call: ToolC
         backend=provider and backend_of(provider),
         settings=settings_of(provider) if provider else {},
     )
-    if opened.inputs.omitted:
-        state.emit(Notice, text=f"Left out of the inputs: {list_omissions(opened.inputs.omitted)}")
+    for text in notices_of(opened.inputs, "inputs"):
+        state.emit(Notice, text=text)
     state.add(prompt)
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from roundpen.agent.exchange import Exchange
-from roundpen.agent.prompts import list_omissions
+from roundpen.agent.prompts import notices_of
 from roundpen.agent.result import Ending
 from roundpen.agent.state import State
 from roundpen.core.errors import SandboxError, describe
@@ -32,12 +32,8 @@ async def collect(state: State, exchange: Exchange, ending: Ending) -> tuple[End
                 exception=error,
             )
         return ending, Transfer(omitted={".": str(error)})
-    if outputs.omitted:
-        state.emit(Notice, text=f"Left out of the outputs: {list_omissions(outputs.omitted)}")
-    for path, new in list(outputs.renamed.items())[:10]:
-        state.emit(
-            Notice, text=f"{path} is saved as {new}, so that it replaces no input and nothing under .git."
-        )
+    for text in notices_of(outputs, "outputs"):
+        state.emit(Notice, text=text)
     return ending, outputs
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from roundpen.agent.state import State
@@ -84,6 +84,14 @@ def _example(files: Sequence[CopiedFile], packages: Sequence[str]) -> str:
         if path.lower().endswith(".xlsx") and "openpyxl" in packages:
             return f", as in pd.read_excel({path!r}, sheet_name=None), which gives a dict of all its sheets"
     return ""
+
+
+def notices_of(transfer: Transfer, kind: str) -> Iterator[str]:
+    """What the user should know of a transfer of "inputs" or "outputs"."""
+    if transfer.omitted:
+        yield f"Left out of the {kind}: {list_omissions(transfer.omitted)}"
+    for path, new in list(transfer.renamed.items())[:GROUPS_LISTED]:
+        yield f"{path} is saved as {new}, so that it replaces no input and nothing under .git."
 
 
 def list_omissions(omitted: dict[str, str]) -> str:

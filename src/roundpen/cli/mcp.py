@@ -9,7 +9,7 @@ import typer
 
 from roundpen.agent.config import build_sandbox, load_config
 from roundpen.agent.exchange import Exchange, HostExchange
-from roundpen.agent.prompts import list_omissions
+from roundpen.agent.prompts import notices_of
 from roundpen.cli import options
 from roundpen.cli.execute import FINISHED, INTERRUPTED, live_view, until_interrupted
 from roundpen.core.errors import SetupError, missing_extra
@@ -51,10 +51,8 @@ async def _serve(exchange: Exchange, output_dir: Path | None, view: ConsoleView)
     async with exchange.open() as opened:
         sandbox = opened.sandbox
         assert sandbox is not None
-        files, context = (
-            SandboxFiles(sandbox.seat),
-            ToolContext(sandbox=sandbox, agent_path="mcp", budget=None),
-        )
+        files = SandboxFiles(sandbox.seat)
+        context = ToolContext(sandbox=sandbox, agent_path="mcp", budget=None)
         baseline = await files.snapshot()
         _report("inputs", opened.inputs, view)
         try:
@@ -82,7 +80,5 @@ def _instructions(sandbox: Sandbox, inputs: Transfer, output_dir: Path | None) -
 def _report(kind: str, transfer: Transfer, view: ConsoleView) -> None:
     if transfer.files:
         view.note(f"Copied the {kind}: {len(transfer.files):,} in all.", "dim")
-    if transfer.omitted:
-        view.note(f"Left out of the {kind}: {list_omissions(transfer.omitted)}")
-    for path, new in transfer.renamed.items():
-        view.note(f"{path} is saved as {new}, so that it replaces no input and nothing under .git.")
+    for text in notices_of(transfer, kind):
+        view.note(text)

@@ -108,7 +108,8 @@ class Failure:
     def transient(self) -> bool:
         if self.overflow or _NO_CREDIT.search(self.details) or _NO_TOOLS.search(self.details):
             return False
-        return self.network or self.status in (408, 409, 429) or (500 <= (self.status or 0) != 501)
+        status = self.status or 0
+        return self.network or status in (408, 409, 429) or (status >= 500 and status != 501)
 
     def delay(self, delays: Sequence[float], retries: int) -> float | None:
         """How long to wait after `retries` retries, or None to give up."""

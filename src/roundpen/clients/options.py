@@ -53,10 +53,9 @@ def check_options(model: str, options: Mapping[str, Any]) -> None:
             lambda v: isinstance(v, Prices) or (isinstance(v, Mapping) and fits(v)),
         ),
     }
-    for name in options.keys() - ClientOptions.__annotations__:
-        raise SetupError(
-            f"A client has no option {name!r}. It has: {', '.join(ClientOptions.__annotations__)}."
-        )
+    known = ClientOptions.__annotations__
+    if unknown := [name for name in options if name not in known]:
+        raise SetupError(f"A client has no option {unknown[0]!r}. It has: {', '.join(known)}.")
     for names, (expected, accepts) in rules.items():
         for name in options.keys() & names.split():
             if not accepts(options[name]):

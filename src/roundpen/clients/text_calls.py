@@ -47,9 +47,8 @@ def as_text_request(request: Request) -> Request:
     messages: list[Message] = []
     for message in map(_as_text, request.messages):
         last = messages[-1] if messages else None
-        if isinstance(message, UserMessage) and isinstance(
-            last, UserMessage
-        ):  # many templates insist on turns
+        # Many chat templates insist that the two sides take turns.
+        if isinstance(message, UserMessage) and isinstance(last, UserMessage):
             content = f"{last.content}\n\n{message.content}"
             messages[-1] = UserMessage(content=content, images=last.images + message.images)
         else:

@@ -46,11 +46,8 @@ class ScriptedClient:
         context_window: int = 128_000,
         supports_images: bool = True,
     ) -> None:
-        self.model_slug, self.context_window, self.supports_images = (
-            model_slug,
-            context_window,
-            supports_images,
-        )
+        self.model_slug, self.context_window = model_slug, context_window
+        self.supports_images = supports_images
         self.requests: list[Request] = []
         self._script, self._summary, self._delay = list(script), summary, delay
         self._usage = usage or Usage(calls=1)

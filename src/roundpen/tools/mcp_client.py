@@ -67,9 +67,8 @@ class MCPToolProvider(ToolProvider):
 
     @asynccontextmanager
     async def open_tools(self, context: ToolContext) -> AsyncIterator[Sequence[Tool]]:
-        module = await anyio.to_thread.run_sync(
-            import_module, "roundpen.tools.mcp_link"
-        )  # the SDK loads slowly
+        # In a thread, as the SDK loads slowly.
+        module = await anyio.to_thread.run_sync(import_module, "roundpen.tools.mcp_link")
         async with module.connect(self) as link:
             tools: dict[str, Tool] = {}
             for offered in self._chosen(link.tools):

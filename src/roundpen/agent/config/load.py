@@ -156,9 +156,8 @@ def _with_prompt(table: Table, place: Place) -> Table:
 
 
 def _explain(fault: ErrorDetails, place: Place) -> ConfigError:
-    keys = [
-        key for key in fault["loc"] if not str(key).endswith("]")
-    ]  # pydantic's names for a union's members
+    # A key such as "list[str]" is pydantic's name for a member of a union.
+    keys = [key for key in fault["loc"] if not str(key).endswith("]")]
     place = replace(place, keys=(*place.keys, *keys))
     if fault["type"] == "value_error":
         return place.error(fault["ctx"]["error"])
