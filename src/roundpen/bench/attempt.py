@@ -1,5 +1,6 @@
 """One attempt at a trial, here on this machine."""
 
+import json
 import re
 import time
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from roundpen.core.errors import RoundpenError, SandboxStartError, SetupError, d
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
 from roundpen.runs.bundle import ARTIFACTS
+from roundpen.runs.redaction import Redactor
 from roundpen.sandbox.backends.docker.engine import open_engine
 from roundpen.sandbox.backends.docker.images import ContainerImage, Images
 from roundpen.sandbox.backends.docker.provider import DockerCodeExecToolProvider
@@ -92,6 +94,8 @@ class Attempt:
     usage: Usage = field(default_factory=Usage)
     agent_seconds: float = 0
     warnings: list[str] = field(default_factory=list)
+    #: That of the agent's own record, since the trial's result lies in the same folder.
+    redactor: Redactor = field(default_factory=lambda: Redactor("none"))
 
     @property
     def conditions(self) -> Conditions:
@@ -131,19 +135,21 @@ class Attempt:
             verdict = _verdict(await self.order.task.run(self))
         except Exception as error:
             verdict = failure_facts(self.phase, error)
+            verdict["error"] = self._for_record(verdict["error"])
         outcome = self.outcome
         return Result.of(
             self.order,
             **verdict,
             ending=outcome and outcome.ending,
-            answer=clip(outcome.answer, MAX_TEXT)
-            if outcome and outcome.answer and not outcome.is_private
-            else None,
+            answer=self._for_record(outcome.answer) if outcome and outcome.answer else None,
             usage=self.usage,
             warnings=self.warnings,
             seconds=round(time.monotonic() - started, 3),
             agent_seconds=round(self.agent_seconds, 3),
         )
+
+    def _for_record(self, text: str) -> str:
+        return clip(json.loads(self.redactor.encode(self.redactor.redact(text))), MAX_TEXT)
 
 
 def _verdict(grade: Grade) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import anyio
 
 from roundpen.agent.agent import Agent
 from roundpen.agent.config import AgentConfig, build_agent, build_client, build_sandbox
+from roundpen.agent.config.build import strictest_redaction
 from roundpen.agent.delegation import SubAgent
 from roundpen.agent.exchange import Opened
 from roundpen.agent.recording import BundleRecorder
@@ -26,6 +27,7 @@ from roundpen.core.client import LLMClient
 from roundpen.core.errors import ContextOverflowError, ModelStuckError
 from roundpen.core.messages import ToolCall
 from roundpen.core.tools import Tool, ToolResult
+from roundpen.runs.redaction import Redactor
 from roundpen.runs.settings import backend_of, settings_of
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.plans import Plan
@@ -60,6 +62,7 @@ class ModelPlayer(Player):
             agent = replace(agent, budget=replace(budget, seconds=min(timeout, budget.seconds or timeout)))
         kind = BundleRecorder if stage.keeps_outputs else _WithoutOutputs
         recorder = kind(attempt.folder, exact=True, checkpoints=False, redaction=agent.redaction or "none")
+        attempt.redactor = recorder.redactor
         session = Session(agent, _OnStage(stage), Tree(MAX_DEPTH, MAX_CHILDREN, [], recorder))
         started = time.monotonic()
         try:
@@ -70,8 +73,7 @@ class ModelPlayer(Player):
         if result.status == "error" and not isinstance(result.exception, OWN_FAULTS):
             raise TrialError(result.error or "The run failed.")
         is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
-        is_private = agent.redaction not in (None, "none")
-        return Outcome("timeout" if is_late else result.status, result.answer, is_private=is_private)
+        return Outcome("timeout" if is_late else result.status, result.answer)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class ObjectPlayer(ModelPlayer):
         return self.agent.sandbox
 
     def describe(self) -> dict[str, Any]:
-        return _describe_agent(self.agent)
+        return _for_plan(_describe_agent(self.agent), self.agent.redaction)
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class ConfigPlayer(ModelPlayer):
             return {key: value for key, value in settings.items() if value not in (None, [], {})}
 
         names = {path: Path(path.name) for path in self.sources()}
-        return without_plumbing(self.moved(names).config.given())
+        return _for_plan(without_plumbing(self.moved(names).config.given()), strictest_redaction(self.config))
 
     def sources(self) -> Sequence[Path]:
         return list(dict.fromkeys(map(Path, _host_paths(self.config))))
@@ -163,6 +165,11 @@ class _WithoutOutputs(BundleRecorder):
 
 def describe_sandbox(provider: CodeExecToolProvider | None) -> dict[str, Any] | None:
     return {"backend": backend_of(provider), **settings_of(provider)} if provider else None
+
+
+def _for_plan(settings: dict[str, Any], redaction: str | None) -> dict[str, Any]:
+    """A redacted agent's prompts are stored as hashes, which still show that one has changed."""
+    return settings if redaction in (None, "none") else dict(Redactor("strict").redact(settings))
 
 
 def _describe_agent(agent: Agent) -> dict[str, Any]:

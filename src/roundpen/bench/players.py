@@ -39,7 +39,6 @@ class Outcome:
     ending: str
     answer: str | None = None
     ran: tuple[str, CommandResult] | None = None
-    is_private: bool = False
 
 
 class Player(ABC):

@@ -54,7 +54,7 @@ def build_agent(
     """
     sandbox = sandbox or next((each for each in tools if isinstance(each, CodeExecToolProvider)), None)
     top = _Inherited(config.model.given(), config.sandbox, client, sandbox)
-    if redaction := _strictest_redaction(config):
+    if redaction := strictest_redaction(config):
         options.setdefault("redaction", redaction)
     extra = [each for each in tools if each is not sandbox]
     return _Builder(ask).agent(config, _place_of(config), top, extra, options)
@@ -180,9 +180,9 @@ def _sandbox(table: Table | bool) -> CodeExecToolProvider | None:
     return load_sandbox(settings)
 
 
-def _strictest_redaction(config: AgentConfig) -> Redaction | None:
+def strictest_redaction(config: AgentConfig) -> Redaction | None:
     """A tree of agents writes one record, so what any of them asks for holds for all."""
-    modes = [mode for mode in (config.redaction, *map(_strictest_redaction, config.sub_agents)) if mode]
+    modes = [mode for mode in (config.redaction, *map(strictest_redaction, config.sub_agents)) if mode]
     return stricter(*modes) if modes else None
 
 
