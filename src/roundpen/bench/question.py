@@ -124,6 +124,8 @@ class Question(Task):
         if isinstance(function, ScorerFile):
             function = await anyio.to_thread.run_sync(function.load)
         extra = {"outputs": outputs} if "outputs" in inspect.signature(function).parameters else {}
+        if not (answer.strip() or extra):  # a scorer that raised on it would take the trial out of the score
+            return 0.0
         try:
             with anyio.fail_after(SCORER_TIME):
                 value = await call_either(partial(function, answer, self.answer, **extra))
