@@ -190,6 +190,39 @@ async def test_a_redacted_agents_answers_are_graded_and_not_stored(tmp_path):
     assert not any(b"private-word" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize("redaction", ["metadata_only", "strict"])
+async def test_a_redacted_agents_prompt_and_errors_are_in_no_file_of_the_job(tmp_path, redaction):
+    def agent(prompt):
+        return talker(ModelError("Refused: private-word"), system_prompt=prompt, redaction=redaction)
+
+    job = await run_job(SUMS[0], agent("private-word 1"), tmp_path, retries=1)
+    job.write_report()
+    assert (job.trials[0].phase, len(job.trials[0].retried)) == ("agent", 1)
+    assert not any(b"private-word" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    with pytest.raises(SetupError, match="system_prompt was"):
+        await run_job(SUMS[0], agent("private-word 2"), tmp_path)
+
+
+async def test_a_key_in_an_answer_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "sk-0123456789")
+    job = await run_job(SUMS[0], talker("It is sk-0123456789"), tmp_path)
+    assert job.trials[0].answer == "It is [key]"
+
+
+async def test_no_answer_is_wrong_even_where_the_scorer_could_not_read_it(tmp_path):
+    question = Question("q", "?", "4", scorer=lambda answer, expected: float(answer) == float(expected))
+    job = await run_job(question, talker(call("nothing"), max_turns=1), tmp_path)
+    assert (job.trials[0].status, job.trials[0].ending) == ("failed", "max_turns")
+
+
+@pytest.mark.parametrize("damage", [{"agents": {}}, {"tasks": {}}, {"epochs": -1}])
+async def test_a_plan_with_no_trials_is_called_damaged(tmp_path, damage):
+    job = await run_job(SUMS[0], talker("yes"), tmp_path)
+    (tmp_path / "job.json").write_text(json.dumps(job.plan.model_dump() | damage))
+    with pytest.raises(SetupError, match="is damaged"):
+        load_job(tmp_path)
+
+
 async def test_a_comparison_pairs_only_what_both_jobs_graded_alike(tmp_path):
     def tasks(last):
         return [Question(name, f"Say {name}.", "yes") for name in "abcde"] + [Question("f", last, "yes")]

@@ -17,6 +17,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field, PositiveInt
+
 from roundpen.bench.stats import Summary, summarise
 from roundpen.bench.task import digest_of
 from roundpen.bench.trial import Trial
@@ -35,11 +37,11 @@ class JobPlan(Record):
     """`tasks` has each task's digest, and `agents` and `conditions` all else that could change a score."""
 
     format_version: int = FORMAT_VERSION
-    agents: dict[str, dict[str, Any]]
+    agents: dict[str, dict[str, Any]] = Field(min_length=1)
     conditions: dict[str, Any]
-    epochs: int
+    epochs: PositiveInt
     warnings: tuple[str, ...] = ()
-    tasks: dict[str, str]
+    tasks: dict[str, str] = Field(min_length=1)
 
     def trials(self) -> Iterator[tuple[str, str, int]]:
         """Task, agent and epoch, in an order that leaves a job fair to its agents wherever it is stopped."""
