@@ -115,6 +115,14 @@ def test_a_run_goes_on_in_another_backend():
     assert RunBundle.open(run_dir).manifest.sandbox["image_id"].startswith("sha256:")
 
 
+@pytest.mark.docker
+def test_a_workspace_that_is_the_whole_system_is_never_listed_and_still_resumes():
+    settings = {"sandbox": DockerCodeExecToolProvider(base_image(), workdir="/", user="root")}
+    run_dir = broken_off(shell("echo kept > /tmp/a.txt"), settings=settings)
+    assert (RunBundle.open(run_dir).manifest.outputs, (run_dir / "checkpoints").exists()) == ((), False)
+    assert results_of(go_on(run_dir, 1, shell("cat /tmp/a.txt"), settings=settings))[-1] == "kept"
+
+
 @pytest.mark.parametrize("why", ["turned off", "out of time", "damaged"])
 def test_without_a_checkpoint_the_calls_are_run_again_and_a_new_result_is_told(why, monkeypatch):
     if why == "out of time":

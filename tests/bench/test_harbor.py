@@ -243,6 +243,18 @@ async def test_files_that_the_agent_leaves_do_not_steer_strict_tests(harbor_task
 
 
 @docker
+async def test_a_hook_in_the_images_own_tests_folder_does_not_steer_strict_tests(harbor_task, run):
+    task = harbor_task(
+        image=None,
+        solve="touch /tests/conftest.py",
+        test="[ -e /tests/data ] && [ ! -e /tests/conftest.py ] && pass || fail",
+        files={"environment/Dockerfile": f"FROM {base_image()}\nRUN mkdir /tests && touch /tests/data"},
+    )
+    [trial] = await run(task, strict=True)
+    assert (trial.error, trial.status) == (None, "passed")
+
+
+@docker
 async def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(harbor_task, run):
     test = (
         '#!/bin/bash\n[ "$(ls /app /app/out | xargs)" = "/app: out /app/out: inner run" ] && /app/out/inner'

@@ -89,13 +89,13 @@ class BundleRecorder(Recorder):
         await super().agent_opened(state, opened)
         if state.parent is None:
             await self._root_opened(state, opened)
-        if (
-            self._takes_checkpoints and state.sandbox and not state.sandbox.seat.number
-        ):  # a shared one is its parent's
-            start = await SandboxFiles(state.sandbox.seat).snapshot(exact=True)
+        sandbox = state.sandbox
+        # A shared sandbox is its parent's to keep, and the files of a whole system cannot be listed.
+        if self._takes_checkpoints and sandbox and not sandbox.seat.number and sandbox.workspace != "/":
+            start = await SandboxFiles(sandbox.seat).snapshot(exact=True)
             store = CheckpointStore(self.folder, state.path, self.redactor.keys)
             self._checkpointers[state.path] = Checkpointer(
-                state, Keeper(state.sandbox, start, store, self.redactor)
+                state, Keeper(sandbox, start, store, self.redactor)
             )
 
     def agent_closed(self, state: State) -> None:

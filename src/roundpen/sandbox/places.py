@@ -94,7 +94,12 @@ class SandboxFiles:
         await self.seat.do("files.remove", path=folder, user=self.user)
 
     async def snapshot(self, *, exact: bool = False) -> Snapshot:
-        """Everything in the workspace, by relative path. An entry changes whenever its file does."""
+        """Everything in the workspace, by relative path. An entry changes whenever its file does.
+
+        A workspace of "/" is a whole system, with its /proc and /sys, and is not watched.
+        """
+        if self.seat.workspace == "/":
+            return {}
         try:
             listing = await self.scan([self.seat.workspace], exact=exact)
         except FileNotFoundError:

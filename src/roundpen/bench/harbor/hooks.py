@@ -27,7 +27,7 @@ HOOKS = frozenset(
 )
 #: `python -m pytest` would run these in the test runner's place.
 STAND_INS = ("pytest.py", "pytest/__init__.py", "unittest.py", "unittest/__init__.py")
-#: In the workspace these may be the agent's proper work. Above it they can only be meant for the tests.
+#: In the workspace these may be the agent's proper work. Outside it they can only be meant for the tests.
 PROJECT_FILES = ("pyproject.toml", "setup.cfg", "tox.ini")
 
 
@@ -56,14 +56,13 @@ class Hooks:
 
 async def _find(sandbox: Sandbox) -> dict[str, "Entry"]:
     files, workspace = SandboxFiles(sandbox.seat, ROOT), PurePosixPath(sandbox.workspace)
-    inside = await files.snapshot(exact=True) if workspace.parents else {}
+    inside = await files.snapshot(exact=True)
     found = {
         str(workspace / path): entry for path, entry in inside.items() if posixpath.basename(path) in HOOKS
     }
-    above = [
-        folder / name for folder in workspace.parents or [workspace] for name in (*HOOKS, *PROJECT_FILES)
-    ]
-    for path in (*above, *(workspace / name for name in STAND_INS)):
+    folders = (*(workspace.parents or [workspace]), PurePosixPath("/tests"))  # which an image may bring
+    outside = [folder / name for folder in folders for name in (*HOOKS, *PROJECT_FILES)]
+    for path in (*outside, *(workspace / name for name in STAND_INS)):
         with suppress(FileNotFoundError):
             [(_, [found[str(path)], *_])] = await files.scan([str(path)], exact=True)
     return found
