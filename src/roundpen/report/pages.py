@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -17,6 +17,12 @@ from roundpen.report import markup
 
 def render_page(template: str, /, **context: object) -> str:
     """Fill a template that extends base.html. A page runs no script, fetches nothing, and has no style attributes."""
+    return _environment().get_template(template).render(context)
+
+
+@cache
+def _environment() -> Environment:
+    """It keeps the compiled templates, and a job has a page for each trial."""
     environment = Environment(
         loader=PackageLoader("roundpen.report"),
         autoescape=True,
@@ -42,8 +48,8 @@ def render_page(template: str, /, **context: object) -> str:
     policy = (
         f"default-src 'none'; img-src data:; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
     )
-    page = environment.get_template(template)
-    return page.render(context, style=Markup(style), policy=policy, version=roundpen.__version__)
+    environment.globals.update(style=Markup(style), policy=policy, version=roundpen.__version__)
+    return environment
 
 
 def _shown(value: object) -> object:
