@@ -42,7 +42,8 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     task = asyncio.create_task(work)
     with anyio.CancelScope(shield=True):
         try:
-            return await asyncio.shield(task)
+            await asyncio.shield(task)
         except asyncio.CancelledError:  # a second one gets through, for a user who insists
             await asyncio.wait([task])
             raise
+    return task.result()
