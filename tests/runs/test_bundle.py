@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from roundpen import LocalCodeExecToolProvider, SetupError
-from roundpen.agent.replaying import replay
+from roundpen.agent.records.replaying import replay
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import read_transcript
 from tests.support.agents import tree_of

@@ -7,7 +7,7 @@ import logging
 import pytest
 
 from roundpen import Agent, LocalCodeExecToolProvider, ModelError, SetupError, ToolCall
-from roundpen.agent.replaying import transcript_to_replay
+from roundpen.agent.records.replaying import transcript_to_replay
 from roundpen.core.messages import AssistantMessage
 from roundpen.runs.bundle import RunBundle
 from roundpen.testing import call

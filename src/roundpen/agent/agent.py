@@ -10,7 +10,7 @@ import anyio
 from roundpen.agent.delegation import SandboxMode, SubAgent, check_tree
 from roundpen.agent.exchange import HostExchange
 from roundpen.agent.finish import DEFAULT_FINISH
-from roundpen.agent.recorder import Recorder
+from roundpen.agent.records.recorder import Recorder
 from roundpen.agent.result import RunResult
 from roundpen.agent.session import Session, Task
 from roundpen.agent.state import Tree
@@ -124,12 +124,12 @@ class Agent:
         }
         recorder: Recorder
         if resume is not None:
-            from roundpen.agent.resuming import ResumingRecorder
+            from roundpen.agent.records.resuming import ResumingRecorder
 
             recorder = ResumingRecorder(resume, checkpoints=checkpoints, **modes)
             exchange = recorder.exchange(self, input_files, output_dir)
         elif runs_dir is not None:
-            from roundpen.agent.recording import BundleRecorder
+            from roundpen.agent.records.recording import BundleRecorder
 
             exchange = HostExchange(self.sandbox, input_files, output_dir, is_recorded=True)
             recorder = BundleRecorder(runs_dir, checkpoints=checkpoints, **modes)

@@ -15,7 +15,7 @@ from roundpen.agent.ledger import Ledger
 from roundpen.agent.loop import take_turn
 from roundpen.agent.opening import as_sync_listener, open_agent
 from roundpen.agent.outputs import collect
-from roundpen.agent.recorder import Recorder
+from roundpen.agent.records.recorder import Recorder
 from roundpen.agent.result import Ending, RunResult
 from roundpen.agent.state import CallContext, Run, State, Tree
 from roundpen.core.errors import describe

@@ -11,7 +11,7 @@ import anyio
 
 from roundpen.agent.conversation import Conversation
 from roundpen.agent.ledger import Ledger
-from roundpen.agent.recorder import Recorder
+from roundpen.agent.records.recorder import Recorder
 from roundpen.core.errors import RoundpenWarning, SetupError
 from roundpen.core.events import Event, Listener, MessageAdded, Notice
 from roundpen.core.messages import Message, ToolCall, UserMessage
@@ -21,7 +21,7 @@ from roundpen.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
     from roundpen.agent.agent import Agent
-    from roundpen.agent.resumption import Resumption
+    from roundpen.agent.records.resumption import Resumption
     from roundpen.runs.transcript import Turn
 
 logger = logging.getLogger("roundpen")

@@ -16,7 +16,7 @@ from roundpen.agent.config import AgentConfig, build_agent, build_client, build_
 from roundpen.agent.config.build import strictest_redaction
 from roundpen.agent.delegation import SubAgent
 from roundpen.agent.exchange import Opened
-from roundpen.agent.recording import BundleRecorder
+from roundpen.agent.records.recording import BundleRecorder
 from roundpen.agent.session import Session
 from roundpen.agent.state import State, Tree
 from roundpen.bench.attempt import Attempt

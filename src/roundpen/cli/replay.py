@@ -20,8 +20,8 @@ from roundpen.sandbox.profiles import load_sandbox
 from roundpen.sandbox.provider import CodeExecToolProvider
 
 if TYPE_CHECKING:
-    from roundpen.agent.redoing import Redone
-    from roundpen.agent.replaying import Replay
+    from roundpen.agent.records.redoing import Redone
+    from roundpen.agent.records.replaying import Replay
 
 DIFF_LINES = 20
 #: Only their names are on record.
@@ -41,7 +41,7 @@ def replay(
 
     The exit status is 1 if anything differs; with -i, only if a call now fails or an output is missing.
     """
-    from roundpen.agent import replaying
+    from roundpen.agent.records import replaying
 
     bundle = RunBundle.open(run)
     root = replaying.transcript_to_replay(bundle)

@@ -10,8 +10,8 @@ from typing import Literal
 import anyio
 
 from roundpen.agent.exchange import Exchange
-from roundpen.agent.inputs import NewInputs, SameInputs
-from roundpen.agent.redoing import Redoer, Redone, hand_over
+from roundpen.agent.records.inputs import NewInputs, SameInputs
+from roundpen.agent.records.redoing import Redoer, Redone, hand_over
 from roundpen.core.errors import InputNotFoundError, SetupError
 from roundpen.core.messages import ToolCall
 from roundpen.runs.bundle import RunBundle, sha256_of

@@ -14,11 +14,11 @@ import anyio
 
 from roundpen.agent.delegation import SubAgent
 from roundpen.agent.exchange import HostExchange, Opened
-from roundpen.agent.inputs import SameInputs
 from roundpen.agent.prompts import list_omissions
-from roundpen.agent.recording import BundleRecorder
-from roundpen.agent.redoing import Redoer, Redone
-from roundpen.agent.resumption import Resumption, unfinished_turn
+from roundpen.agent.records.inputs import SameInputs
+from roundpen.agent.records.recording import BundleRecorder
+from roundpen.agent.records.redoing import Redoer, Redone
+from roundpen.agent.records.resumption import Resumption, unfinished_turn
 from roundpen.agent.state import State
 from roundpen.core.errors import SetupError
 from roundpen.core.events import AgentResumed, CallRedone, Notice, Outcome

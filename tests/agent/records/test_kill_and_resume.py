@@ -13,7 +13,7 @@ from tests.support.agents import tree_of
 from tests.support.runs import TASK, events_of, team
 
 MOMENTS = 20
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(scope="module")

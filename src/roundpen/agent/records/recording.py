@@ -12,11 +12,11 @@ from typing import Any
 
 import anyio
 
-from roundpen.agent.checkpointing import Checkpointer
 from roundpen.agent.exchange import Exchange, Opened
-from roundpen.agent.facts import config_hash, list_inputs, versions
-from roundpen.agent.provenance import Provenance
-from roundpen.agent.recorder import Recorder, keys_of
+from roundpen.agent.records.checkpointing import Checkpointer
+from roundpen.agent.records.facts import config_hash, list_inputs, versions
+from roundpen.agent.records.provenance import Provenance
+from roundpen.agent.records.recorder import Recorder, keys_of
 from roundpen.agent.result import RunResult
 from roundpen.agent.state import State
 from roundpen.core import events

@@ -1,7 +1,7 @@
 import pytest
 
 from roundpen import LocalCodeExecToolProvider, SetupError, tool
-from roundpen.agent.replaying import replay
+from roundpen.agent.records.replaying import replay
 from roundpen.runs.bundle import RunBundle
 from roundpen.testing import call
 from tests.support.runs import TASK, agent_of, python, shell
