@@ -115,9 +115,8 @@ class Kernel:
         deadline = time.monotonic() + INTERRUPT_GRACE
         while not self._is_idle() and time.monotonic() < deadline:
             send(self.child.pid, signal.SIGINT)
-            await self._guest.processes.end_marked(
-                mark, spare=self.child.pid
-            )  # os.system() is deaf until then
+            # os.system() takes no notice until its child has ended.
+            await self._guest.processes.end_marked(mark, spare=self.child.pid)
             await until(self._is_idle, 0.5)
         if not self._is_idle():
             self.stop()
@@ -141,7 +140,7 @@ class Kernel:
             if b"\n" in data:
                 *lines, self._line = self._line.split(b"\n")
                 self.said.update(json.loads(line) for line in lines)
-        except (ValueError, TypeError):  # a cell wrote to a descriptor that was not its own
+        except (ValueError, TypeError, RecursionError):  # a cell wrote to a descriptor that was not its own
             self.stop()
         if len(self._line) > MAX_REPLY:
             self._line.clear()

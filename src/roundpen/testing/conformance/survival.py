@@ -59,8 +59,11 @@ class Survival:
         assert await output_of(sandbox, "echo next") == "next\n"
 
     async def test_a_cell_that_closes_or_scribbles_on_its_descriptors_costs_a_kernel_at_most(self, sandbox):
-        scribble = "for fd in range(3, 64):\n    try: os.write(fd, b'noise\\n')\n    except OSError: pass"
-        for code in (scribble, "os.closerange(0, 64)", "sys.stdout.close(); sys.stderr = None"):
+        scribbles = [
+            f"for fd in range(3, 64):\n    try: os.write(fd, {noise} + b'\\n')\n    except OSError: pass"
+            for noise in ("b'noise'", "b'[' * 200_000")
+        ]
+        for code in (*scribbles, "os.closerange(0, 64)", "sys.stdout.close(); sys.stderr = None"):
             assert not (await sandbox.run_python(f"import os, sys\n{code}", timeout=30)).timed_out
             assert await value_of(sandbox, "1 + 1") == "2"
 
