@@ -39,8 +39,7 @@ def expand(pattern: str, base: str) -> list[str]:
     if os.path.lexists(path):
         return [path]
     found: dict[str, None] = {}
-    for match in sorted(glob.glob(os.path.join(glob.escape(base), pattern), recursive=True)):
-        match = os.path.normpath(match)
+    for match in sorted(map(os.path.normpath, _glob(base, pattern.split("/")))):
         if not any(parent in found for parent in _parents(match)):
             found[match] = None
     if not found:
@@ -77,6 +76,31 @@ def skip_caches(path: str, is_folder: bool) -> str:
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _glob(base: str, parts: list[str]) -> Iterator[str]:
+    """The standard library's `**` would follow links round in circles, with two of them for ever."""
+    if "**" not in parts:
+        yield from glob.glob(os.path.join(glob.escape(base), "/".join(parts)))
+        return
+    stars = parts.index("**")
+    for top in _glob(base, [*parts[:stars], ""]):
+        for folder in _folders_from(top):
+            yield from _glob(folder, [".", *parts[stars + 1 :]])
+
+
+def _folders_from(top: str) -> Iterator[str]:
+    """`top` and the folders below it that are not hidden. A link is followed only to somewhere new."""
+    reached = [os.path.realpath(top)]
+    for folder, names, _ in os.walk(top, followlinks=True):
+        if folder != top and os.path.islink(folder):
+            target, here = os.path.realpath(folder), os.path.realpath(os.path.dirname(folder))
+            if is_within(here, target) or any(is_within(target, each) for each in reached):
+                names.clear()
+                continue
+            reached.append(target)
+        names[:] = sorted(name for name in names if not name.startswith("."))
+        yield folder
 
 
 def _examine(name: str, path: str, boundary: str, keep_links: bool) -> Entry:
