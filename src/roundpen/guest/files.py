@@ -92,8 +92,11 @@ async def excerpt(guest: Guest, call: Call, request: dict[str, Any]) -> None:
         fd = archive.open_regular(os.path.join(guest.workspace, request["path"]), os.O_RDONLY)
     with open(fd, "rb") as file:
         skip = request["skip"]
-        while skip and (line := file.readline(archive.BATCH)):
-            skip -= line.endswith(b"\n")
+        while skip > 0 and (block := file.read(archive.BATCH)):
+            if (lines := block.count(b"\n")) >= skip:
+                file.seek(-len(block.split(b"\n", skip)[-1]), os.SEEK_CUR)
+            skip -= lines
+            await call.give_way()
         await call.send(file.read(request["size"]))
 
 

@@ -45,6 +45,10 @@ class Call:
             raise Cancelled
         return bool(condition())
 
+    async def give_way(self) -> None:
+        """In long work, let the other calls run, and a cancel end this one."""
+        await self.wait(lambda: False, 0)
+
     async def _receive_exactly(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:

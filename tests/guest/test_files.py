@@ -1,0 +1,29 @@
+import anyio
+import pytest
+
+from roundpen import LocalCodeExecToolProvider
+from roundpen.guest.archive import BATCH
+from roundpen.sandbox.places import SandboxFiles
+from roundpen.testing.conformance.support import output_of, running
+
+
+@pytest.fixture
+async def sandbox():
+    async with LocalCodeExecToolProvider().open() as sandbox:
+        yield sandbox
+
+
+async def test_an_excerpt_starts_at_its_line_wherever_the_blocks_end(sandbox):
+    lines = [b"a\n", b"b" * (BATCH - 3) + b"\n", b"\n", b"c" * 2 * BATCH + b"\n", b"d\n", b"end"]
+    await sandbox.write_file_bytes("lines", b"".join(lines))
+    for skip in range(len(lines) + 2):
+        excerpt = await SandboxFiles(sandbox.seat).excerpt("lines", size=4, skip_lines=skip)
+        assert excerpt == b"".join(lines[skip:])[:4]
+
+
+async def test_looking_for_a_line_in_a_huge_file_holds_up_nothing_and_can_be_cancelled(sandbox):
+    await output_of(sandbox, "truncate -s 200G hollow")
+    async with running(lambda: SandboxFiles(sandbox.seat).excerpt("hollow", size=1, skip_lines=1)):
+        await anyio.wait_all_tasks_blocked()
+        with anyio.fail_after(20):
+            assert await output_of(sandbox, "sleep .1; echo next") == "next\n"
