@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider
+from roundpen.guest import archive
 from roundpen.sandbox.backends.docker.container import Container
 from roundpen.sandbox.backends.local import bubblewrap
 from roundpen.sandbox.connection import connect_process
@@ -20,8 +21,8 @@ async def use(context):
         pass
 
 
-async def cancel_during(context, owner, name, monkeypatch):
-    """Cancel the use of `context` while its thread is about to call `owner.name`."""
+async def cancel_during(work, owner, name, monkeypatch):
+    """Cancel `work` while its thread is about to call `owner.name`."""
     function, reached, cancelled = getattr(owner, name), threading.Event(), threading.Event()
 
     def held(*arguments, **options):
@@ -30,7 +31,7 @@ async def cancel_during(context, owner, name, monkeypatch):
         return function(*arguments, **options)
 
     monkeypatch.setattr(owner, name, held)
-    task = asyncio.create_task(use(context))
+    task = asyncio.create_task(work)
     assert await anyio.to_thread.run_sync(reached.wait, 60)
     task.cancel()
     ended_early, _ = await asyncio.wait([task], timeout=0.2)
@@ -42,7 +43,14 @@ async def cancel_during(context, owner, name, monkeypatch):
 
 async def test_a_cancel_while_a_local_sandbox_is_prepared_leaves_no_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    await cancel_during(LocalCodeExecToolProvider().open(), bubblewrap, "isolate", monkeypatch)
+    await cancel_during(use(LocalCodeExecToolProvider().open()), bubblewrap, "isolate", monkeypatch)
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_cancel_while_an_output_is_written_leaves_no_part_of_it(tmp_path, monkeypatch):
+    async with LocalCodeExecToolProvider().open() as sandbox:
+        await sandbox.write_file_bytes("big", bytes(4 * archive.BATCH))
+        await cancel_during(sandbox.save_output_files("big", tmp_path), archive, "open_regular", monkeypatch)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -62,6 +70,6 @@ async def test_a_cancel_while_a_process_ends_waits_for_it(tmp_path):
 async def test_a_cancel_while_a_container_is_removed_waits_for_that(monkeypatch):
     mark = secrets.token_hex(8)
     provider = DockerCodeExecToolProvider(base_image(), labels={"test": mark})
-    await cancel_during(provider.open(), Container, "remove", monkeypatch)
+    await cancel_during(use(provider.open()), Container, "remove", monkeypatch)
     with engine() as client:
         assert client.api.containers(all=True, filters={"label": f"test={mark}"}) == []

@@ -7,6 +7,7 @@ from itertools import islice
 
 import anyio
 
+from roundpen.core.tasks import uninterrupted
 from roundpen.guest import archive, tree, wire
 from roundpen.guest.tree import Entry as Entry
 from roundpen.sandbox.ignore import IgnoreRules
@@ -47,8 +48,8 @@ class HostFiles:
 
     async def unpack(self, entries: Sequence[Entry], contents: Contents) -> dict[int, int]:
         unpacker = await anyio.to_thread.run_sync(archive.Unpacker, entries, True)
-        try:
-            await contents(lambda data: anyio.to_thread.run_sync(unpacker.feed, data))
+        try:  # a thread that was still writing would go on after the close
+            await contents(lambda data: uninterrupted(anyio.to_thread.run_sync(unpacker.feed, data)))
         finally:
             unpacker.close()
         return {**unpacker.failures, **unpacker.missing}
