@@ -27,8 +27,8 @@ class AllowList:
         self._names: set[str] = set()
         self._suffixes: tuple[str, ...] = ()
         self._blocks: list[Block] = []
-        for entry in entries:
-            self._add(entry)
+        #: Each in its plain spelling, for a backend that has a firewall of its own.
+        self.entries = [self._add(entry) for entry in entries]
 
     def lists(self, host: str) -> bool:
         """Whether a host is worth resolving. Looking up any other name would be a way to send data out."""
@@ -42,23 +42,26 @@ class AllowList:
         is_localhost = as_name(host) == "localhost" and address.is_loopback
         return is_public(address) or is_localhost or self.lists(str(address))
 
-    def _add(self, entry: object) -> None:
+    def _add(self, entry: object) -> str:
         text = entry.strip() if isinstance(entry, str) else ""
         if text in ("none", "open", "*"):
             advice = "network='none'" if text == "none" else "network='open'"
             raise SetupError(f"network cannot allow {entry!r} as a host. Pass {advice} instead of a list.")
         if name := as_name(text):
             self._names.add(name)
-        elif text.startswith("*.") and (name := as_name(text[2:])):
+            return name
+        if text.startswith("*.") and (name := as_name(text[2:])):
             self._suffixes += (f".{name}",)
-        else:
-            try:
-                self._blocks.append(ip_network(as_address(text) or text, strict=False))
-            except ValueError:
-                raise SetupError(
-                    f"network cannot allow {entry!r}. Give one host name, *.domain, address or CIDR block "
-                    "in each entry, with no scheme, port or path."
-                ) from None
+            return f"*.{name}"
+        try:
+            block = ip_network(as_address(text) or text, strict=False)
+        except ValueError:
+            raise SetupError(
+                f"network cannot allow {entry!r}. Give one host name, *.domain, address or CIDR block "
+                "in each entry, with no scheme, port or path."
+            ) from None
+        self._blocks.append(block)
+        return str(block[0] if block.num_addresses == 1 else block)
 
 
 class Refusal(NamedTuple):

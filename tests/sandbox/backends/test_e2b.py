@@ -79,9 +79,12 @@ def test_the_settings_load_no_sdk():
         ([], False, {}),
         ("open", True, {}),
         (
-            ["example.test", "*.example.test", "192.0.2.0/24"],
+            [" Example.test.", "*.Bücher.test", "192.0.2.0/24", "[2001:db8::1]"],
             True,
-            {"allowOut": ["example.test", "*.example.test", "192.0.2.0/24"], "denyOut": ["0.0.0.0/0"]},
+            {
+                "allowOut": ["example.test", "*.xn--bcher-kva.test", "192.0.2.0/24", "2001:db8::1"],
+                "denyOut": ["0.0.0.0/0"],
+            },
         ),
     ],
 )
@@ -269,6 +272,23 @@ async def test_a_cancellation_kills_the_sandbox(moment, library):
     (scope if library == "anyio" else task).cancel()
     await asyncio.wait([task])
     assert task.cancelled() or (task.result() is None and scope.cancelled_caught)
+    assert endings(account) == ["request"]
+
+
+@docker
+async def test_a_cancellation_while_the_sandbox_closes_does_not_spare_it(monkeypatch):
+    e2b = pytest.importorskip("e2b")
+    account, kill = Account(), e2b.AsyncSandbox.kill
+
+    async def cancel_and_kill(machine):
+        task.cancel()
+        await anyio.sleep(0.01)
+        await kill(machine)
+
+    monkeypatch.setattr(e2b.AsyncSandbox, "kill", cancel_and_kill)
+    task = asyncio.create_task(open_and_close(account.provider()))
+    await asyncio.wait([task])
+    assert task.cancelled()
     assert endings(account) == ["request"]
 
 

@@ -13,7 +13,7 @@ import anyio
 import e2b
 
 from roundpen.core.errors import SandboxStartError, describe
-from roundpen.core.tasks import in_background
+from roundpen.core.tasks import in_background, uninterrupted
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ async def rent(request: Mapping[str, Any], *, queue_timeout: float) -> AsyncIter
             await _check_size(machine, request)
             yield machine
     finally:
-        await _kill(machine)
+        await uninterrupted(_kill(machine))
 
 
 async def _wait_for_a_place(request: Mapping[str, Any], queue_timeout: float) -> e2b.AsyncSandbox:

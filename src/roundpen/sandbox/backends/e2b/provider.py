@@ -2,9 +2,7 @@
 
 import importlib
 import importlib.util
-import ipaddress
 import os
-import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -14,10 +12,10 @@ import anyio
 
 from roundpen.core.errors import SetupError, missing_extra
 from roundpen.sandbox.connection import Connection
+from roundpen.sandbox.network import AllowList
 from roundpen.sandbox.provider import CodeExecToolProvider
 
 EVERY_ADDRESS = "0.0.0.0/0"
-HOST_NAME = re.compile(r"(\*\.)?[\w-]+(\.[\w-]+)*", re.ASCII)
 LEASE_MARGIN = 60.0
 # As PID 1 of a namespace, the guest cannot be killed from inside, and the relay is not even seen there.
 AS_PID_1 = 'own="unshare --pid --fork --mount-proc"; $own true 2>/dev/null && exec $own "$@"; exec "$@"'
@@ -51,8 +49,6 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
                 raise SetupError(f"On E2B, {name} must be a whole number above 0. It is {value!r}.")
         if not (isinstance(self.queue_timeout, int | float) and self.queue_timeout >= 0):
             raise SetupError(f"queue_timeout must be 0 or more seconds. It is {self.queue_timeout!r}.")
-        for host in self._allowed_hosts():
-            _check_host(host)
 
     def enforces(self) -> set[str]:
         is_root = str(self.user).partition(":")[0] in ("root", "0")  # whom the limit on processes exempts
@@ -83,14 +79,12 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
         limit = ["prlimit", f"--nproc={int(self.max_processes)}"] if self.max_processes else []
         return ["/bin/sh", "-c", AS_PID_1, "sh", *limit, *self.guest_command()]
 
-    def _allowed_hosts(self) -> list[str]:
-        return [] if isinstance(self.network, str) else list(self.network or ())
-
     def _request(self) -> dict[str, Any]:
         """The arguments of the SDK's `create`."""
         # Left alone, E2B lets the sandbox reach the internet and the internet reach the sandbox's ports.
         network: dict[str, Any] = {"allow_public_traffic": False}
-        if hosts := self._allowed_hosts():
+        hosts = [] if isinstance(self.network, str) else AllowList(self.network or ()).entries
+        if hosts:
             network |= {"allow_out": hosts, "deny_out": [EVERY_ADDRESS]}
         return {
             **self.sdk_options,
@@ -116,15 +110,3 @@ def e2b_problem(api_key: str | None = None) -> SetupError | None:
 
 def _key(given: str | None) -> str:
     return (given or os.environ.get("E2B_API_KEY", "")).strip()
-
-
-def _check_host(host: str) -> None:
-    if HOST_NAME.fullmatch(host):
-        return
-    try:
-        ipaddress.ip_network(host, strict=False)
-    except ValueError:
-        raise SetupError(
-            f"E2B cannot allow {host!r}. Give a host name, *.domain, an address or a CIDR block, "
-            "with no scheme, port or path."
-        ) from None
