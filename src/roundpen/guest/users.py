@@ -23,7 +23,7 @@ class User:
                 raise OSError(errno.EINVAL, f"The sandbox has no user {name!r}") from None
             self.name, self.uid, self.gid, self.home = name, int(name), int(name), ""
         if group:
-            self.gid = int(group) if group.isdigit() else __import__("grp").getgrnam(group).gr_gid
+            self.gid = int(group) if group.isdigit() else _id_of_group(group)
         self.is_other = self.uid != os.geteuid()
         if self.is_other:
             self._groups = os.getgrouplist(self.name, self.gid)
@@ -46,3 +46,12 @@ class User:
             os.setresuid(0, 0, -1)
             os.setresgid(gid, gid, -1)
             os.setgroups(groups)
+
+
+def _id_of_group(name: str) -> int:
+    import grp
+
+    try:
+        return grp.getgrnam(name).gr_gid
+    except KeyError:
+        raise OSError(errno.EINVAL, f"The sandbox has no group {name!r}") from None

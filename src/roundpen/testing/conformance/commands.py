@@ -124,6 +124,8 @@ class Commands:
             assert await output_of(sandbox, "id -u; id -g", user="4321:4322", cwd="/") == "4321\n4322\n"
         with pytest.raises(OSError, match="no-such-user"):
             await sandbox.run_command("true", user="no-such-user")
+        with pytest.raises(OSError, match="no-such-group"):
+            await sandbox.run_command("true", user="0:no-such-group")
         assert await output_of(sandbox, "id -u") != "4321\n"
 
     async def test_a_command_that_reads_gets_end_of_file_and_no_terminal(self, sandbox):
