@@ -110,3 +110,10 @@ async def test_in_text_mode_a_fenced_block_is_the_call_and_a_guess_is_questioned
 )
 async def test_in_text_mode_a_whole_program_needs_no_fence(tmp_path, reply, results):
     assert (await play([reply, "ok"], out=tmp_path, client={"tool_calling": "text"})).results == results
+
+
+async def test_a_retry_is_logged_without_the_servers_words_which_may_quote_the_prompt(caplog):
+    caplog.set_level("INFO", "roundpen")
+    await play([Fail(503, "Cannot answer: the secret."), "ok"])
+    assert "(HTTP 503). Trying again" in caplog.text
+    assert "secret" not in caplog.text

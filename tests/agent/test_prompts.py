@@ -65,3 +65,11 @@ async def test_ignored_files_stay_out_and_both_model_and_user_are_told(tmp_path)
 async def test_the_prompt_shows_how_to_load_a_table(tmp_path, name, example):
     (tmp_path / name).touch()
     assert example in (await play(["Done."], inputs=tmp_path / name, out=tmp_path / "out")).system_prompt
+
+
+async def test_a_folder_that_ignores_all_of_itself_is_one_omission(tmp_path):
+    (tmp_path / "p/run").mkdir(parents=True)
+    for name in ("p/data.csv", "p/run/a", "p/run/b", "p/run/.roundpenignore"):
+        (tmp_path / name).write_text("*\n")
+    played = await play(["ok"], out=tmp_path / "o", inputs=tmp_path / "p")
+    assert "Left out: p/run (its .roundpenignore names everything)\n" in played.system_prompt

@@ -162,7 +162,10 @@ class BaseClient(ABC, Generic[Link]):
             problem = failure.as_error(self._who(), attempts=retries + 1, secrets=self._secrets())
             if (delay := failure.delay(self._retry_delays, retries)) is None:
                 raise problem
-            logger.info("%s Trying again in %.1f s.", problem, delay)
+            cause = (
+                f"HTTP {failure.status}" if failure.status else "no reply"
+            )  # its text may quote the prompt
+            logger.info("The call to %s failed (%s). Trying again in %.1f s.", self._who(), cause, delay)
             await anyio.sleep(delay)
             retries += 1
 

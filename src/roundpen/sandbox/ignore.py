@@ -37,7 +37,14 @@ class IgnoreRules:
                 return f"named in {IGNORE_FILE}" if ignored else ""
         if name in (".env", ".envrc") or name.startswith(".env."):
             return "may hold secrets"
+        if is_folder and self._ignores_itself(path):
+            return f"its {IGNORE_FILE} names everything"
         return ALWAYS.get(name) or tree.skip_caches(path, is_folder)
+
+    def _ignores_itself(self, folder: str) -> bool:
+        """As a run's bundle does. It is then one omission, and not one for each of its files."""
+        own = [spec for where, spec in self._specs_over(folder) if where == folder]
+        return [getattr(each, "pattern", None) for spec in own for each in spec.patterns] == ["*"]
 
     def _specs_over(self, folder: str) -> "list[tuple[str, GitIgnoreSpec]]":
         if folder not in self._specs:
