@@ -89,6 +89,7 @@ def test_several_agents_are_scored_reported_and_compared(roundpen, questions, tm
     for page in (tmp_path / "job/report.html", tmp_path / "pages/job.html"):
         links = re.findall(r'href="([^"]+)"', page.read_text())
         assert [(page.parent / unquote(link)).is_file() for link in links] == [True] * 6
+    assert "part of the record" in roundpen("report", "job", "-o", "job/job.json").stderr
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def test_an_impossible_time_is_called_damage(analysis, tmp_path, time):
 
 def test_output_may_be_a_folder_but_not_the_record_or_under_a_file(analysis, tmp_path):
     assert roundpen("report", analysis, "-o", tmp_path) == str(tmp_path / "report.html")
-    with pytest.raises(SetupError, match="part of the run's record"):
+    with pytest.raises(SetupError, match="part of the record"):
         roundpen("report", analysis, "-o", analysis / "events.jsonl")
     with pytest.raises(SetupError, match="a file is in the way"):
         roundpen("report", analysis, "-o", tmp_path / "report.html" / "page.html")

@@ -47,10 +47,12 @@ def save_page(page: str, folder: Path, output: Path | None) -> Path:
 
 def destination(output: Path, name: str, run: Path) -> Path:
     """The file that `--output` means. If it is a folder, that is `name` in it."""
+    from roundpen.bench.job import PLAN
+
     path = output.expanduser()
     path = path / name if path.is_dir() else path
-    if path.resolve() in [run.resolve() / each for each in (MANIFEST, JOURNAL, AUDIT, TRACE)]:
-        raise SetupError(f"{path} is part of the run's record. Give --output another name.")
+    if path.resolve() in [run.resolve() / each for each in (MANIFEST, JOURNAL, AUDIT, TRACE, PLAN)]:
+        raise SetupError(f"{path} is part of the record. Give --output another name.")
     return path
 
 
