@@ -1,6 +1,5 @@
 """One attempt at a trial, here on this machine."""
 
-import json
 import re
 import time
 from dataclasses import dataclass, field
@@ -61,15 +60,16 @@ class Builds:
 
     async def get(self, source: str | Path, timeout: float, retries: int) -> ContainerImage:
         async with self._locks.setdefault(source, anyio.Lock()):
-            if failure := source not in self._images and self._failures.get((source, retries)):
+            if source in self._images:
+                return self._images[source]
+            if failure := self._failures.get((source, retries)):
                 raise SandboxStartError(failure)
             try:
-                return self._images.get(source) or self._images.setdefault(
-                    source, await _make(source, timeout)
-                )
+                image = self._images[source] = await _make(source, timeout)
             except SandboxStartError as error:
                 self._failures[source, retries] = str(error)
                 raise
+            return image
 
 
 async def _make(source: str | Path, timeout: float) -> ContainerImage:
@@ -116,12 +116,11 @@ class Attempt:
         self.phase = "setup"
         return image
 
-    async def prepared(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
+    async def prepare(self, provider: CodeExecToolProvider) -> None:
         if isinstance(provider, DockerCodeExecToolProvider):
             self.phase = "build"
             await provider.prepare()
             self.phase = "setup"
-        return provider
 
     async def play(self, stage: Stage) -> Outcome:
         self.phase, started = "agent", time.monotonic()
@@ -149,7 +148,7 @@ class Attempt:
         )
 
     def _for_record(self, text: str) -> str:
-        return clip(json.loads(self.redactor.encode(self.redactor.redact(text))), MAX_TEXT)
+        return clip(self.redactor.without_keys(self.redactor.redact(text)), MAX_TEXT)
 
 
 def _verdict(grade: Grade) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from roundpen.bench.job import Job
 from roundpen.bench.stats import Interval, Summary
 from roundpen.bench.trial import Trial
 from roundpen.core.text import printable
-from roundpen.report.pages import format_cost, format_duration
+from roundpen.report.pages import counted, format_cost, format_duration
 
 STYLES = {"passed": "green", "failed": "red", "error": "yellow"}
 GRADINGS = {
@@ -53,13 +53,13 @@ class JobProgress:
             f"{agent} {fmean(total / count for total, count in tasks.values()):.3f}"
             for agent, tasks in self._rewards.items()
         ]
-        score = printable(
-            ", ".join(scores + [f"{self._statuses['error']} errors"] * bool(self._statuses["error"]))
-        )
+        if errors := self._statuses["error"]:
+            scores.append(counted(errors, "error"))
+        score = printable(", ".join(scores))
         self.bar.update(self._row, advance=1, description=score)
         if not self._console.is_terminal or trial.status == "error":
-            counted = f"{self._statuses.total()}/{self._total} "
-            line = Text.assemble(counted, (f"{trial.status:6}", STYLES[trial.status]), " ", _describe(trial))
+            place = f"{self._statuses.total()}/{self._total} "
+            line = Text.assemble(place, (f"{trial.status:6}", STYLES[trial.status]), " ", _describe(trial))
             self._console.print(line, Text(f"[{score}]", "dim"), soft_wrap=True)
 
 
@@ -71,9 +71,9 @@ def closing_words(job: Job) -> Iterator[RenderableType]:
     errors = [trial for trial in job.trials if trial.status == "error"]
     yield from (_line(_describe(trial), "yellow") for trial in errors[:LISTED])
     yield from (_line(warning, "yellow") for warning in job.warnings[:LISTED])
-    if job.missing or errors:
+    if ungraded := job.missing + len(errors):
         yield _line(
-            f"{job.missing + len(errors)} trials have no grade. The same command again runs only those."
+            f"No grade for {counted(ungraded, 'trial')}. The same command again keeps all the others."
         )
 
 
@@ -98,7 +98,7 @@ def describe_comparison(comparison: Comparison) -> Iterator[RenderableType]:
     c = comparison
     yield _line(f"First, {c.first}: {c.first_mean:.3f}\nSecond, {c.second}: {c.second_mean:.3f}")
     interval = f", 95% interval {c.interval[0]:+.3f} to {c.interval[1]:+.3f}" if c.interval else ""
-    yield _line(f"Difference over {c.tasks} paired tasks: {c.difference:+.3f}{interval}", "bold")
+    yield _line(f"Difference over {counted(c.tasks, 'paired task')}: {c.difference:+.3f}{interval}", "bold")
     if not c.interval or c.interval[0] <= 0 <= c.interval[1]:
         yield _line("These tasks do not tell the two apart.")
     for title, moved, style in (("Better", c.better, "green"), ("Worse", c.worse, "red")):

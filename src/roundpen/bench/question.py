@@ -79,11 +79,10 @@ class Question(Task):
         if self.files and not provider:
             raise TrialError("The question has input files, and the agent has no sandbox.", final=True)
         async with AsyncExitStack() as stack:
-            sandbox = (
-                await stack.enter_async_context((await attempt.prepared(provider)).open())
-                if provider
-                else None
-            )
+            sandbox = None
+            if provider:
+                await attempt.prepare(provider)
+                sandbox = await stack.enter_async_context(provider.open())
             inputs = await sandbox.upload_files(*self.files) if sandbox and self.files else Transfer()
             stage = Stage(
                 prompt=self.prompt, sandbox=sandbox, solve=self._solve, inputs=inputs, keeps_outputs=True

@@ -77,10 +77,8 @@ def _question(row: Row, number: int, scorer_file: Callable[[str], ScorerFile]) -
                 f"there is no field {name!r}. If it is {meant[0]!r}, write that; if not, rename it."
             )
     tolerance = row.text("tolerance", "") or None
-    name, scorer = (
-        row.text("id", f"{row.path.stem}-{number}"),
-        row.text("scorer", "numeric" if tolerance else "exact"),
-    )
+    name = row.text("id", f"{row.path.stem}-{number}")
+    scorer = row.text("scorer", "numeric" if tolerance else "exact")
     prompt, answer, files = row.text("prompt"), row.text("answer", ""), _files(row)
     try:
         return Question(

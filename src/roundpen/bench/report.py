@@ -51,12 +51,13 @@ def render_job(job: Job, *, job_folder: str = ".") -> str:
     for trial in job.trials:
         grid[trial.task][trial.agent].append(trial)
     figures = {agent: figures_of(summary) for agent, summary in summaries.items()}
+    columns = max(figures.values(), key=len)
     return render_page(
         "job.html",
         job=job,
         total=job.summary(),
         figures=figures,
-        columns=max(map(list, figures.values()), key=lambda names: len(names)),
+        columns=columns,
         notes={agent: list(notes_on(summary)) for agent, summary in summaries.items()},
         chart=_chart({agent: summary for agent, summary in summaries.items() if summary.tasks}),
         grid=grid,
@@ -93,25 +94,21 @@ def _chart(summaries: Mapping[str, Summary]) -> Chart | None:
     label: Callable[[float], str]
     with_model = [summary.usage for summary in summaries.values() if summary.usage.calls]
     if with_model and all(usage.cost is not None for usage in with_model):
-        measure, label, totals = "cost", format_cost, [each.usage.cost or 0 for each in summaries.values()]
+        measure, label = "cost", format_cost
+        totals = [each.usage.cost or 0 for each in summaries.values()]
     elif with_model:
-        measure, label, totals = (
-            "tokens",
-            _format_count,
-            [each.usage.total_tokens for each in summaries.values()],
-        )
+        measure, label = "tokens", _format_count
+        totals = [each.usage.total_tokens for each in summaries.values()]
     else:
-        measure, label, totals = "time", format_duration, [each.seconds for each in summaries.values()]
+        measure, label = "time", format_duration
+        totals = [each.seconds for each in summaries.values()]
     spent = [total / summary.trials for total, summary in zip(totals, summaries.values(), strict=True)]
     scores = [
         (each.mean_reward or 0, *(each.interval or [each.mean_reward or 0] * 2))
         for each in summaries.values()
     ]
-    widest, lowest, highest = (
-        _round_up(max(spent) * 1.05),
-        min(0, *map(min, scores)),
-        max(1, *map(max, scores)),
-    )
+    widest = _round_up(max(spent) * 1.05)
+    lowest, highest = min(0, *map(min, scores)), max(1, *map(max, scores))
 
     def x(value: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * value / widest, 1)

@@ -29,6 +29,7 @@ from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.sandbox import StrPath
 
 DEFAULT_CONCURRENCY = 4
+LISTED = 10
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 
 logger = logging.getLogger("roundpen")
@@ -146,7 +147,8 @@ def _following(earlier: Trial | None, trial: Trial) -> Trial:
 
 
 def _cause(trial: Trial) -> str:
-    return f"{trial.phase}: {(trial.error or '').partition(chr(10))[0][:300]}"
+    first_line = (trial.error or "").partition("\n")[0]
+    return f"{trial.phase}: {first_line[:300]}"
 
 
 @asynccontextmanager
@@ -164,9 +166,8 @@ async def _executor(
             cluster = await stack.enter_async_context(open_cluster(scheduler, [*players, sandbox]))
             yield cluster.execute, cluster.threads
             return
-        if any(isinstance(task, HarborTask) for task in tasks) and (
-            problem := await run_sync(docker_problem)
-        ):
+        needs_docker = any(isinstance(task, HarborTask) for task in tasks)
+        if needs_docker and (problem := await run_sync(docker_problem)):
             raise SetupError(f"Harbor tasks need Docker. {problem}")
         for player in players:
             await stack.enter_async_context(player.ready())
@@ -201,10 +202,10 @@ def _checked_tasks(
             task.check(conditions)
         except SetupError as error:
             refusals.append(f"Cannot run {task.id}. {error}")
+    if len(refusals) > LISTED:
+        refusals[LISTED:] = [f"And {len(refusals) - LISTED} more."]
     if refusals:
-        raise SetupError(
-            "\n".join(refusals[:10] + [f"And {len(refusals) - 10} more."] * (len(refusals) > 10))
-        )
+        raise SetupError("\n".join(refusals))
     return {task.id: task for task in tasks}
 
 

@@ -3,12 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 
 from roundpen.core.errors import SetupError
 
 Matcher = Callable[[str], bool]
 
+BUILT_IN = ("exact", "numeric", "regex", "dabench")
 DEFAULT_TOLERANCE = "1e-6"
 # A sign counts only where it cannot be a hyphen, and commas only where they group thousands.
 NUMBER = re.compile(
@@ -29,9 +31,6 @@ def matcher(scorer: str, expected: str, tolerance: str | None) -> Matcher:
     if tolerance:
         raise SetupError(f"the {scorer} scorer takes no tolerance. Leave it out, or use numeric.")
     return {"exact": _exact, "regex": _regex, "dabench": _named_values}[scorer](expected)
-
-
-BUILT_IN = ("exact", "numeric", "regex", "dabench")
 
 
 def _exact(expected: str) -> Matcher:
@@ -85,11 +84,8 @@ def _same_value(given: str, expected: str) -> bool:
 
 
 def _plain_number(name: str, text: str) -> Decimal:
-    try:
-        if (number := Decimal(text.replace("\N{MINUS SIGN}", "-"))).is_finite() and abs(
-            number.adjusted()
-        ) < 999:
+    with suppress(InvalidOperation):
+        number = Decimal(text.replace("\N{MINUS SIGN}", "-"))
+        if number.is_finite() and abs(number.adjusted()) < 999:
             return number
-    except InvalidOperation:
-        pass
     raise SetupError(f"the {name} {text!r} is not a plain number. Write it like 1234.5.")

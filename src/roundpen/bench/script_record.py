@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import UTC, datetime
@@ -17,7 +16,7 @@ from roundpen.core.messages import AssistantMessage, ToolCall, ToolMessage, User
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
 from roundpen.runs.bundle import ARTIFACTS, JOURNAL, sha256_of
-from roundpen.runs.manifest import Manifest, OutputFile
+from roundpen.runs.manifest import Manifest, OutputFile, new_run_id
 from roundpen.runs.redaction import Redactor
 from roundpen.runs.settings import backend_of
 from roundpen.runs.writer import BundleWriter
@@ -35,7 +34,7 @@ def record_script(
 ) -> None:
     seat = stage.sandbox and stage.sandbox.seat
     manifest = Manifest(
-        run_id=f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
+        run_id=new_run_id(),
         status=STATUSES[outcome.ending],
         started_at=datetime.fromtimestamp(started, UTC),
         finished_at=datetime.now(UTC),
@@ -72,13 +71,7 @@ def _events(manifest: Manifest, stage: Stage, outcome: "Outcome") -> Iterator[ev
     error = None
     if outcome.ran:
         command, result = outcome.ran
-        error = (
-            "Out of time."
-            if result.timed_out
-            else f"Exit code {result.exit_code}."
-            if result.exit_code
-            else None
-        )
+        error = {"timeout": "Out of time.", "error": f"Exit code {result.exit_code}."}.get(outcome.ending)
         call = ToolCall(name="shell", arguments={"command": command})
         reply = Reply(message=AssistantMessage(tool_calls=(call,)), usage=Usage(), finish_reason="tool_calls")
         output = clip(result.stdout + result.stderr, MAX_OUTPUT)
@@ -92,10 +85,8 @@ def _events(manifest: Manifest, stage: Stage, outcome: "Outcome") -> Iterator[ev
             duration=result.duration,
         )
         yield events.TurnFinished(agent=agent, turn=1)
-    answer, files = (
-        outcome.answer and clip(outcome.answer, MAX_OUTPUT),
-        tuple(each.path for each in manifest.outputs),
-    )
+    answer = outcome.answer and clip(outcome.answer, MAX_OUTPUT)
+    files = tuple(each.path for each in manifest.outputs)
     yield events.RunFinished(
         agent=agent, status=STATUSES[outcome.ending], answer=answer, error=error, files=files, usage=Usage()
     )

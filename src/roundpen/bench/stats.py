@@ -44,10 +44,8 @@ def summarise(trials: Sequence[Trial]) -> Summary:
     statuses = Counter(trial.status for trial in trials)
     graded = [trial for trial in trials if trial.reward is not None]
     by_task = list(rewards_by_task(graded).values())
-    means, with_errors = (
-        [fmean(each) for each in by_task],
-        [fmean(each) for each in rewards_by_task(trials).values()],
-    )
+    means = [fmean(each) for each in by_task]
+    with_errors = [fmean(each) for each in rewards_by_task(trials).values()]
     repeats = min(max(map(len, by_task), default=0), max((trial.epoch for trial in trials), default=0))
     return Summary(
         trials=len(trials),

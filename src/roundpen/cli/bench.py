@@ -89,6 +89,7 @@ def bench(
     """Run agents over tasks and score them. Options that name something can be repeated."""
     from roundpen.bench import load_job, load_tasks, run_job
     from roundpen.bench.console import JobProgress
+    from roundpen.bench.job import PLAN
 
     tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit)
     model = {
@@ -125,10 +126,9 @@ def bench(
     with live_view(console) as view:
         progress = JobProgress(console, len(tasks) * len(players) * epochs)
         with view.paused(), progress.bar:
-            if (interrupted := anyio.run(until_interrupted, work, view)) and not (
-                job_dir / "job.json"
-            ).exists():
-                raise typer.Exit(INTERRUPTED)
+            interrupted = anyio.run(until_interrupted, work, view)
+    if interrupted and not (job_dir.expanduser() / PLAN).exists():
+        raise typer.Exit(INTERRUPTED)
     _conclude(job := load_job(job_dir), as_json=as_json)
     raise typer.Exit(INTERRUPTED if interrupted else DID_NOT_FINISH if job.summary().errors else FINISHED)
 

@@ -10,8 +10,8 @@ from roundpen.cli import options
 
 
 def compare(
-    first: Annotated[Path, Argument(metavar="JOB")],
-    second: Annotated[Path, Argument(metavar="JOB")],
+    first: Annotated[Path, Argument(metavar="FIRST_JOB")],
+    second: Annotated[Path, Argument(metavar="SECOND_JOB")],
     first_agent: Annotated[
         str | None, Option(metavar="NAME", help="Which, if the first job has several.")
     ] = None,
@@ -20,7 +20,10 @@ def compare(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare two jobs task by task: the second's score less the first's, and the tasks that flipped."""
+    """Compare two jobs task by task: the second's score less the first's, and the tasks that flipped.
+
+    To compare the two agents of one job, name it twice.
+    """
     from roundpen import bench
     from roundpen.bench.console import describe_comparison
 

@@ -1,5 +1,7 @@
 """`manifest.json`: what a run was, at a glance. Fields may be added within a format version."""
 
+import secrets
+import time
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field
@@ -10,6 +12,10 @@ from roundpen.core.usage import Usage
 FORMAT_VERSION = 1
 
 Redaction = Literal["none", "metadata_only", "strict"]
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
 def is_relative(path: str) -> bool:

@@ -76,6 +76,9 @@ class Redactor:
             encoded = encoded.replace(key, b"[key]")
         return encoded + b"\n"
 
+    def without_keys(self, data: Any) -> Any:
+        return json.loads(self.encode(data))
+
     def _stand_in(self, value: Any) -> str:
         if self.mode == "strict":
             return f"sha256:{_hash(value)}"

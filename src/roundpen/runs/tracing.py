@@ -1,6 +1,5 @@
 """Spans for agents, turns, model calls and tools, named as OpenTelemetry's GenAI conventions have it."""
 
-import json
 import secrets
 import sys
 from collections.abc import Callable
@@ -160,7 +159,7 @@ class Tracer:
         )
 
     def _text(self, text: str) -> str:
-        return str(json.loads(self._json(self._redactor.redact(text))))
+        return str(self._redactor.without_keys(self._redactor.redact(text)))
 
     def _json(self, data: Any) -> str:
         return self._redactor.encode(data).decode().rstrip()

@@ -12,25 +12,9 @@ AGENT_KEYS = {
     *("sandbox_mode", "context_summarization_cutoff", "text_only_tool_responses"),
 }
 MODEL_KEYS = {
-    *(
-        "provider",
-        "name",
-        "context_window",
-        "tool_calling",
-        "stream",
-        "supports_images",
-        "temperature",
-        "top_p",
-    ),
-    *(
-        "frequency_penalty",
-        "presence_penalty",
-        "max_tokens",
-        "reasoning_effort",
-        "timeout",
-        "retry_delays",
-        "prices",
-    ),
+    *("provider", "name", "context_window", "tool_calling", "stream", "supports_images", "prices"),
+    *("temperature", "top_p", "frequency_penalty", "presence_penalty", "max_tokens", "reasoning_effort"),
+    *("timeout", "retry_delays"),
 }
 SANDBOX_KEYS = {"image", "template", "timeout", "preload"}
 SANDBOX_CHOICES = {
@@ -67,9 +51,8 @@ def config_concerns(config: Mapping[str, Any], prefix: str = "") -> Iterator[tup
 def sandbox_concerns(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         is_harmless = key in SANDBOX_KEYS or value in SANDBOX_CHOICES.get(key, ())
-        if not (is_harmless or (key in LIMITS and isinstance(value, int | float))) or _reads_a_variable(
-            value
-        ):
+        is_a_limit = key in LIMITS and isinstance(value, int | float)
+        if not (is_harmless or is_a_limit) or _reads_a_variable(value):
             yield f"{prefix}sandbox.{key}", value
 
 

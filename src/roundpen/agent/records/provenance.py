@@ -29,9 +29,8 @@ class Provenance:
     async def after_call(self, root: State, call: ToolCall, result: ToolResult) -> None:
         if root.sandbox is None or call.name in ("read_file", "view_image"):
             return
-        if (
-            not self._allowance.has_room
-        ):  # this call may have written anything, and no answer beats a wrong one
+        if not self._allowance.has_room:
+            # This call may have written anything, and no answer beats a wrong one.
             self.writers, self.seen = {}, None
             return
         with self._allowance.waiting(), suppress(SandboxError, OSError):

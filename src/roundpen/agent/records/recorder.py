@@ -1,8 +1,6 @@
 """The points at which a session lets a record be kept of it."""
 
 import os
-import secrets
-import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -15,7 +13,7 @@ from roundpen.core.errors import SetupError
 from roundpen.core.messages import ToolCall
 from roundpen.core.tools import ToolResult
 from roundpen.runs import otlp
-from roundpen.runs.manifest import Redaction
+from roundpen.runs.manifest import Redaction, new_run_id
 from roundpen.runs.redaction import Redactor, check_redaction, stricter
 from roundpen.runs.tracing import Tracer
 
@@ -35,7 +33,7 @@ class Recorder:
         self, *, redaction: Redaction = "none", trace_redaction: Redaction = "metadata_only"
     ) -> None:
         check_redaction(redaction, trace_redaction)
-        self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.run_id = new_run_id()
         self.run_dir: Path | None = None
         #: What the session was asked, from which a resume can ask it again.
         self.request: dict[str, Any] = {}

@@ -1,6 +1,5 @@
 """Keeping a session's record in a run bundle."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
@@ -166,7 +165,7 @@ class BundleRecorder(Recorder):
                 sandbox={"backend": backend_of(root.agent.sandbox)} if root.agent.sandbox else None,
                 trace_id=self._tracer.trace_id,
                 redaction=self.redactor.mode,
-                request=json.loads(self.redactor.encode(self.request)),
+                request=self.redactor.without_keys(self.request),
             )
             return self._writer.create(manifest)
 

@@ -123,7 +123,8 @@ class _Replayer(Redoer):
             self.on_call(call)
 
     def passed_over(self, agent: Transcript, call: ToolCall) -> None:
-        self.result.not_run += [call.name] * (call.name not in self.result.not_run)
+        if call.name not in self.result.not_run:
+            self.result.not_run.append(call.name)
 
 
 def _verdict(recorded: str | None, now: str | None) -> Verdict:

@@ -69,14 +69,12 @@ class ResumingRecorder(BundleRecorder):
         if manifest.inputs:
             return SameInputs(agent.sandbox, manifest.inputs, input_files, output_dir)
         # There were none, or the run died before it had them.
-        if (
-            input_files is None
-            and (input_files := (manifest.request or {}).get("inputs"))
-            and not self.bundle.is_own
-        ):
-            raise SetupError(
-                "This run stopped before it had read its inputs. Name them, with -i or input_files."
-            )
+        if input_files is None:
+            input_files = (manifest.request or {}).get("inputs")
+            if input_files and not self.bundle.is_own:
+                raise SetupError(
+                    "This run stopped before it had read its inputs. Name them, with -i or input_files."
+                )
         return HostExchange(agent.sandbox, input_files, output_dir, is_recorded=True)
 
     async def agent_opened(self, state: State, opened: Opened) -> None:
@@ -94,9 +92,8 @@ class ResumingRecorder(BundleRecorder):
     async def _start(self, root: State) -> None:
         def reopen() -> Transcript | None:
             self._writer.reopen()
-            stored = self._manifest = RunBundle.as_stored(
-                self.folder
-            ).manifest  # as it is now that we hold it
+            # Another process may have changed it before this one held the lock.
+            stored = self._manifest = RunBundle.as_stored(self.folder).manifest
             journal = list(self.bundle.events())
             for event in journal:
                 self._take_in(event)
@@ -213,4 +210,5 @@ class _CatchUp(Redoer):
 
     def passed_over(self, agent: Transcript, call: ToolCall) -> None:
         loss = f"{call.name} was not called again, so anything that it last put in the sandbox may be gone."
-        self.losses += [loss] * (loss not in self.losses)
+        if loss not in self.losses:
+            self.losses.append(loss)

@@ -167,9 +167,8 @@ class TaskConfig(Record):
     def unsupported(self) -> list[str]:
         """What it asks for that Roundpen cannot do."""
         network = self.environment.network()
-        services = {each.service or "main" for each in self.artifacts} | {
-            h.service for h in self.verifier.collect
-        }
+        services = {each.service or "main" for each in self.artifacts}
+        services |= {hook.service for hook in self.verifier.collect}
         asked: dict[str, object] = {
             "multi-step tasks (steps)": self.steps,
             "compose sidecars (service)": services - {"main"},
