@@ -9,6 +9,7 @@ from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider, Roun
 from roundpen.testing import SandboxConformance
 from tests.support.docker import base_image, no_python_image, non_root_image
 from tests.support.e2b_stand_in import Account
+from tests.support.pythons import find_python
 
 
 def test_the_rest_of_the_testing_package_needs_no_pytest():
@@ -29,11 +30,12 @@ class TestLocal(Isolated):
     def provider(cls):
         return LocalCodeExecToolProvider()
 
-    @pytest.mark.xfail(reason="pip cannot install into a virtual environment that is read-only", strict=False)
-    async def test_a_package_that_is_installed_serves_this_sandbox_at_once_and_no_other(self, sandbox, other):
-        await super().test_a_package_that_is_installed_serves_this_sandbox_at_once_and_no_other(
-            sandbox, other
-        )
+
+class TestLocalOnTheOldestPython(Isolated):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def provider(cls):
+        return LocalCodeExecToolProvider(python=find_python(8) or pytest.skip("This needs Python 3.8."))
 
 
 class TestLocalWithoutIsolation(SandboxConformance):
