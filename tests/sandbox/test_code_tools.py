@@ -5,6 +5,7 @@ import pytest
 
 from roundpen import LocalCodeExecToolProvider, ToolContext, ToolError
 from roundpen.sandbox.code_tools import CODE_TOOLS, MAX_SHOWN
+from roundpen.sandbox.variables import save_variables
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +106,22 @@ async def test_a_long_file_is_read_in_pages_with_nothing_skipped(use):
         lines += page.split()
         start = rest and int(re.search(r"start_line=(\d+)", rest)[1])
     assert lines == [str(number) for number in range(1, 9001)]
+
+
+async def test_a_line_that_is_too_long_for_a_page_is_said_to_be_cut(use, sandbox):
+    await sandbox.write_file_bytes("wide", b"\n" + b"x" * 2 * MAX_SHOWN + b"\nlast")
+    assert (await use("read_file", path="wide")).text == "\n[... truncated: read on with start_line=2 ...]"
+    page = (await use("read_file", path="wide", start_line=2)).text
+    assert page.endswith("x\n[... truncated: line 2 goes on, so use python for it. Next is start_line=3 ...]")
+
+
+async def test_a_kernel_that_dies_as_its_variables_are_copied_is_reported_with_the_next_cell(use, sandbox):
+    await use(
+        "python", code="import os\nclass Fatal:\n    def __reduce__(self): os._exit(7)\nfatal = Fatal()"
+    )
+    assert not (await save_variables(sandbox.seat, "/tmp/copy")).files
+    assert re.search(r"exit code 7.*are lost \(.*fatal", (await use("python", code="2")).text)
+    assert (await use("python", code="3")).text == "3"
 
 
 async def test_an_edit_keeps_line_ends_other_bytes_and_the_mode(use, sandbox):

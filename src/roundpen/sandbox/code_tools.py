@@ -67,7 +67,7 @@ async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
     if result.timed_out:
         note = f"{_timed_out(result, timeout)} It was ended, with all that it started."
     else:
-        note = f"Exit code {result.exit_code}." * (result.exit_code != 0)
+        note = f"Exit code {result.exit_code}." if result.exit_code else ""
     text = await _show(sandbox, result, [result.stdout, result.stderr], [*_refusals(sandbox, refused), note])
     metadata = {"exit_code": result.exit_code, "timed_out": result.timed_out, "duration": result.duration}
     return ToolResult(text, metadata, is_error=bool(note))
@@ -79,9 +79,10 @@ async def python(arguments: Python, context: ToolContext) -> ToolResult:
     refused = sandbox.seat.refusals.count
     cell = await sandbox.run_python(arguments.code, timeout=timeout)
     died = cell.kernel_lost is not None and cell.kernel_lost == cell.error
+    kept = "" if died else " Variables are kept."
     notes = [
         *_refusals(sandbox, refused),
-        _timed_out(cell, timeout) + " Variables are kept." * (not died) if cell.timed_out else "",
+        _timed_out(cell, timeout) + kept if cell.timed_out else "",
         "" if died else cell.kernel_lost or "",
         f"Figures saved: {clip(', '.join(cell.figures), 1000)}" if cell.figures else "",
         await hint_for(cell.error, arguments.code, sandbox.seat) if cell.error else "",
@@ -105,9 +106,12 @@ async def read_file(arguments: ReadFile, context: ToolContext) -> str:
         )
     if len(data) <= MAX_SHOWN:
         return data.decode("utf-8-sig", errors="replace") or "(empty)"
-    text = (data.rpartition(b"\n")[0] or data).decode("utf-8-sig", errors="replace")
-    next_line = arguments.start_line + text.count("\n") + 1
-    return f"{text}\n[... truncated: read on with start_line={next_line} ...]"
+    start = arguments.start_line
+    if whole_lines := data.count(b"\n"):
+        data, advice = data.rpartition(b"\n")[0], f"read on with start_line={start + whole_lines}"
+    else:
+        advice = f"line {start} goes on, so use python for it. Next is start_line={start + 1}"
+    return f"{data.decode('utf-8-sig', errors='replace')}\n[... truncated: {advice} ...]"
 
 
 async def write_file(arguments: WriteFile, context: ToolContext) -> str:
@@ -181,8 +185,8 @@ def _breaches(result: CommandResult | CellResult, sandbox: Sandbox) -> Iterator[
 def _refusals(sandbox: Sandbox, since: int) -> list[str]:
     """Most programs hide a proxy's answer, and a model would go on trying."""
     refusals = sandbox.seat.refusals.since(since)
-    more = [f"It refused {len(refusals) - REFUSALS_SHOWN} more."] * (len(refusals) > REFUSALS_SHOWN)
-    return [*map(str, refusals[:REFUSALS_SHOWN]), *more]
+    shown, more = refusals[:REFUSALS_SHOWN], refusals[REFUSALS_SHOWN:]
+    return [*map(str, shown), *([f"It refused {len(more)} more."] if more else [])]
 
 
 async def _show(

@@ -75,7 +75,8 @@ class Sandbox:
         started = time.monotonic()
         stdout, stderr, reply = await self.seat.ask_kernel("run", self._timeout(timeout), code=code)
         error = str(reply.lost) if reply.lost else reply.error
-        lost = reply.lost or reply.lost_earlier
+        lost = reply.lost or reply.lost_earlier or next(iter(self.seat.untold), None)
+        self.seat.untold.clear()
         return CellResult(
             stdout=stdout,
             stderr=stderr,

@@ -11,7 +11,7 @@ import anyio
 from roundpen.core.errors import SandboxLostError
 from roundpen.sandbox.channel import CANCEL_WAIT, Call, Channel
 from roundpen.sandbox.network import Refusals
-from roundpen.sandbox.replies import KERNEL_FACTS, KERNEL_REPLY, KernelFacts, KernelReply
+from roundpen.sandbox.replies import KERNEL_FACTS, KERNEL_REPLY, KernelFacts, KernelLoss, KernelReply
 
 if TYPE_CHECKING:
     from roundpen.sandbox.provider import CodeExecToolProvider
@@ -36,6 +36,8 @@ class Seat:
     originals: set[str] = field(default_factory=set)
     refusals: Refusals = field(default_factory=Refusals)
     kernel_lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+    #: Deaths of the kernel that came to light outside a cell. The next cell reports them.
+    untold: list[KernelLoss] = field(default_factory=list)
 
     def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:
         return self.channel.call(op, seat=self.number, **arguments)
@@ -64,7 +66,9 @@ class Seat:
     @asynccontextmanager
     async def another(self) -> AsyncIterator["Seat"]:
         """A fresh seat in the same sandbox."""
-        seat = replace(self, number=secrets.randbits(48), kernel_lock=anyio.Lock(fast_acquire=True))
+        seat = replace(
+            self, number=secrets.randbits(48), kernel_lock=anyio.Lock(fast_acquire=True), untold=[]
+        )
         try:
             yield seat
         finally:

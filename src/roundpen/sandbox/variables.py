@@ -25,6 +25,7 @@ class SavedVariables(Record):
 async def save_variables(seat: Seat, folder: str, *, max_bytes: int = MAX_VARIABLE_BYTES) -> SavedVariables:
     """Write the variables to `folder` in the sandbox, in place of what it held."""
     _, _, reply = await seat.ask_kernel("save_variables", TIMEOUT, folder=folder, max_bytes=max_bytes)
+    seat.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
     try:
         return SavedVariables.model_validate(reply.data)
     except ValidationError:
