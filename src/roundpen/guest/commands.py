@@ -105,7 +105,9 @@ class Job:
 async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
     """Run a command. One with its own directory, variables or user leaves the shell's state as it was."""
     stdin = await call.receive_blob() if request["has_input"] else None
-    shell = guest.shells.get(request["seat"]) or guest.shells.setdefault(request["seat"], Shell(guest))
+    if request["seat"] not in guest.shells:
+        guest.shells[request["seat"]] = Shell(guest)
+    shell = guest.shells[request["seat"]]
     user = guest.user_of(request)
     env, cwd, exports = guest.env, shell.cwd, shell.exports
     if request["user"]:  # another user does not get the agent's PATH

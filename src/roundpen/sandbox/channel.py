@@ -55,6 +55,13 @@ class Call:
         self._channel.flush()
         return data
 
+    async def receive_up_to(self, size: int) -> bytes:
+        pieces = []
+        while size and (piece := await self.receive(size)):
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
+
     async def receive_all(self, limit: int) -> bytes:
         data = await self.receive_up_to(limit + 1)
         if len(data) > limit:
@@ -111,13 +118,6 @@ class Call:
         if len(data) < size:
             raise wire.ProtocolError("a reply that was cut short")
         return data
-
-    async def receive_up_to(self, size: int) -> bytes:
-        pieces = []
-        while size and (piece := await self.receive(size)):
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
 
 
 class Channel:

@@ -59,9 +59,9 @@ class Client:
         if not self._left_of_blob:
             length = await self.call.receive_up_to(wire.LENGTH.size)
             self._left_of_blob = wire.LENGTH.unpack(length)[0] if len(length) == wire.LENGTH.size else 0
-        data = (
-            await self.call.receive(min(self._left_of_blob, wire.MAX_PAYLOAD)) if self._left_of_blob else b""
-        )
+        if not self._left_of_blob:
+            return b""
+        data = await self.call.receive(min(self._left_of_blob, wire.MAX_PAYLOAD))
         self._left_of_blob -= len(data)
         return data
 
@@ -153,9 +153,8 @@ async def resolve(name: str) -> list[str]:
 async def _addresses_of(name: str) -> list[Address]:
     with suppress(OSError), anyio.move_on_after(CONNECT_TIMEOUT):
         if addresses := [address for address in map(as_address, await resolve(name)) if address]:
-            return sorted(
-                dict.fromkeys(addresses), key=lambda address: address.version
-            )  # IPv6 often leads nowhere
+            # IPv6 goes last, as it often leads nowhere.
+            return sorted(dict.fromkeys(addresses), key=lambda address: address.version)
     raise Rejection(HTTPStatus.BAD_GATEWAY, f"{name} is allowed, but the name does not resolve.")
 
 

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import PurePosixPath
 
 from roundpen.core.errors import SetupError, TransferLimitError
@@ -65,11 +66,8 @@ def plan_outputs(listing: Listing, workspace: str) -> Plan:
     found: dict[str, tuple[str, Entry]] = {}
     plan = Plan()
     for root, entries in listing:
-        name = (
-            root[len(workspace.rstrip("/")) :].lstrip("/")
-            if is_within(root, workspace)
-            else os.path.basename(root)
-        )
+        is_inside = is_within(root, workspace)
+        name = root.removeprefix(workspace).lstrip("/") if is_inside else os.path.basename(root)
         for source, entry in _named(root, entries, name):
             if entry.path and found.setdefault(entry.path, (source, entry))[0] != source:
                 plan.omitted[source] = f"another output is named {entry.path}"
@@ -103,16 +101,14 @@ def plan_for_host(plan: Plan, folder: str, originals: Iterable[str], mounts: Ite
     protected = _Protected(originals, mounts)
     placed = Plan(omitted=dict(plan.omitted))
     taken = {entry.path for _, entry in plan.items}
-    real_parents: dict[str, str] = {}
+    realpath = cache(os.path.realpath)
     for source, entry in plan.items:
         parent, name = os.path.split(entry.path)
-        real = real_parents.get(parent) or real_parents.setdefault(
-            parent, os.path.realpath(f"{folder}/{parent}")
-        )
+        real = realpath(f"{folder}/{parent}")
         path = os.path.join(real, name)[len(real_folder) :].lstrip("/")
         safe = "/".join("_git" if part.casefold() == ".git" else part for part in path.split("/"))
         if safe != path:
-            real = os.path.realpath(os.path.dirname(f"{folder}/{safe}"))
+            real = realpath(os.path.dirname(f"{folder}/{safe}"))
         if not is_within(real, real_folder) or ".git" in real[len(real_folder) :].casefold().split("/"):
             placed.omitted[entry.path] = "a link in the output folder leads out of it"
             continue

@@ -13,7 +13,8 @@ from typing import Any
 from roundpen.core.documents import parse_table, read_text
 from roundpen.core.errors import SetupError
 from roundpen.core.plugins import find_plugins, load_plugin
-from roundpen.sandbox.provider import CodeExecToolProvider, StrPath
+from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.sandbox import StrPath
 from roundpen.sandbox.shipped import shipped
 
 FORMAT_VERSION = 1
@@ -126,11 +127,8 @@ def _for_backend(profile: Settings, backend: str) -> Settings:
     own = profile.get(backend, {})
     if not isinstance(own, Mapping):
         raise SetupError(f"{backend} must be a table of settings, [{backend}]. To choose it, set backend.")
-    unknown_tables = {key for key in profile if isinstance(profile[key], Mapping)} - {
-        *BACKENDS,
-        "env",
-        "mounts",
-    }
+    known = {*BACKENDS, "env", "mounts"}
+    unknown_tables = any(isinstance(value, Mapping) and key not in known for key, value in profile.items())
     tables = _backend_names() if unknown_tables else BACKENDS  # looking for plug-ins is slow
     return {key: value for key, value in profile.items() if key not in tables} | dict(own)
 

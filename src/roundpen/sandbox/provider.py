@@ -18,9 +18,7 @@ from roundpen.sandbox.bundle import BOOTSTRAP
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.connection import Connection
 from roundpen.sandbox.network import AllowList
-from roundpen.sandbox.sandbox import Sandbox
-
-StrPath = str | os.PathLike[str]
+from roundpen.sandbox.sandbox import Sandbox, StrPath
 
 
 @dataclass(frozen=True, kw_only=True)

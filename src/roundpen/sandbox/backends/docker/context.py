@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from roundpen.core.errors import SetupError
+from roundpen.sandbox.sandbox import StrPath
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class BuildContext:
     build_args: Mapping[str, str]
 
     @classmethod
-    def read(cls, where: str | os.PathLike[str], build_args: Mapping[str, str]) -> "BuildContext":
+    def read(cls, where: StrPath, build_args: Mapping[str, str]) -> "BuildContext":
         """The folder around a Dockerfile, less what its .dockerignore names."""
         from docker.utils.build import exclude_paths
 

@@ -18,6 +18,7 @@ from roundpen.core.errors import SandboxStartError, SetupError
 from roundpen.core.text import format_size, printable
 from roundpen.sandbox.backends.docker.context import BuildContext
 from roundpen.sandbox.backends.docker.engine import call, connect, engine_failures, one_at_a_time, starting
+from roundpen.sandbox.sandbox import StrPath
 from roundpen.sandbox.shipped import shipped
 
 if TYPE_CHECKING:
@@ -54,9 +55,7 @@ class Images:
             return await self._shipped(name)
         return await self._get(name, f"pull {name}", partial(_pull, name))
 
-    async def built(
-        self, dockerfile: str | os.PathLike[str], build_args: Mapping[str, str]
-    ) -> ContainerImage:
+    async def built(self, dockerfile: StrPath, build_args: Mapping[str, str]) -> ContainerImage:
         with starting(f"read the build context of {dockerfile}"):
             context = await call(BuildContext.read, dockerfile, build_args)
             tag = f"roundpen-build:{await call(context.digest)}"

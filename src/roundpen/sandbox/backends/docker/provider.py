@@ -20,7 +20,8 @@ from roundpen.sandbox.backends.docker.launcher import (
 )
 from roundpen.sandbox.backends.docker.ownership import sweep
 from roundpen.sandbox.connection import Connection
-from roundpen.sandbox.provider import CodeExecToolProvider, StrPath
+from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.sandbox import StrPath
 
 DEFAULT_IMAGE = "roundpen-data"
 WORKSPACE = "/workspace"
@@ -143,6 +144,9 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
 
     def _config(self, image: ContainerImage, user: str, *, as_root: bool) -> dict[str, Any]:
         launcher = launcher_command(self.guest_command(), needs_workspace=not as_root)
+        # Even for no network, the engine's set-up takes a third of a start. All that it adds is
+        # /etc/hosts, which a launcher that is root and comes first can write.
+        writes_hosts = (as_root or _is_root(user)) and not self.use_entrypoint
         return {
             "Image": image.id,
             "Entrypoint": [*(image.entrypoint if self.use_entrypoint else ()), *launcher],
@@ -150,11 +154,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             "WorkingDir": self.workdir or image.workdir,
             # The guest sets these for commands. An entrypoint comes before the guest.
             "Env": [f"{name}={value}" for name, value in self.resolved_env().items() if self.use_entrypoint],
-            # Even for no network, the engine's set-up takes a third of a start. All that it adds is
-            # /etc/hosts, which a launcher that is root and comes first can write.
-            "NetworkDisabled": self.network != "open"
-            and (as_root or _is_root(user))
-            and not self.use_entrypoint,
+            "NetworkDisabled": self.network != "open" and writes_hosts,
             "Labels": dict(self.labels),
             "HostConfig": {
                 "NetworkMode": "default" if self.network == "open" else "none",

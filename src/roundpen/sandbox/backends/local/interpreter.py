@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from roundpen.core.errors import SetupError
+from roundpen.sandbox.sandbox import StrPath
 
 # A prefix may be a project's folder or a home, so it is never shown whole.
 PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
@@ -30,7 +31,7 @@ class Interpreter:
     user_site: str | None = None
 
     @classmethod
-    def find(cls, python: str | os.PathLike[str] | None) -> "Interpreter":
+    def find(cls, python: StrPath | None) -> "Interpreter":
         """Our own Python, or the one that a name, a path or an environment's folder stands for."""
         if python is None:
             user_site = site.getusersitepackages()

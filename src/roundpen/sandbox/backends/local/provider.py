@@ -1,6 +1,5 @@
 """The local backend."""
 
-import os
 import shutil
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from roundpen.sandbox.backends.local.interpreter import Interpreter
 from roundpen.sandbox.backends.local.packages import LAYER, make_layer
 from roundpen.sandbox.connection import Connection, connect_process
 from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.sandbox import StrPath
 
 # Runs the sandbox in its cgroups, and then removes those and its folder. Being a process apart, it does so
 # after a SIGKILL of ours too. With cgroup v1, joining as a thread saves a wait for a lock on the whole machine.
@@ -51,7 +51,7 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
     in. With `isolation="none"` the code can do whatever you can.
     """
 
-    python: str | os.PathLike[str] | None = None
+    python: StrPath | None = None
     isolation: Literal["bubblewrap", "none"] = "bubblewrap"
 
     def __post_init__(self) -> None:
