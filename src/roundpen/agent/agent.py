@@ -1,6 +1,5 @@
 """An agent's settings."""
 
-import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,11 +23,10 @@ from roundpen.runs.manifest import Redaction
 from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.sandbox import StrPath
 
 if TYPE_CHECKING:
     from roundpen.agent.config import ConfigSource
-
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
