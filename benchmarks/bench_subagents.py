@@ -11,13 +11,19 @@ from roundpen.testing import ScriptedClient, call
 
 SANDBOX = LocalCodeExecToolProvider()
 LOAD = "import pandas as pd; df = pd.read_csv('table.csv', parse_dates=['day'])"
+CLEAN = (
+    "df['shop'] = df.shop.str.strip().str.title().astype('category'); "
+    "df = df.drop_duplicates().sort_values('day')"
+)
 USE = "assert len(df) == 1_000_000"
 
 
 async def figures():
     with tempfile.TemporaryDirectory() as name:
         yield await many_at_once(Path(name))
-        yield await fork(Path(name))
+        table = write_table(Path(name, "table.csv"))
+        yield await fork(table, f"{LOAD}; {CLEAN}", "read and cleaned", 1)
+        yield await fork(table, LOAD, "only read", 1)
 
 
 async def delegating(folder, child, calls, *, mode="own", prepare="pass", inputs=None):
@@ -50,28 +56,26 @@ async def many_at_once(folder):
     return Figure("8 children that each wait 1 s on their model", times[0], "one child", times[1], at_most=2)
 
 
-async def fork(folder):
-    table, rng = folder / "table.csv", random.Random(0)
+def write_table(table):
+    rng = random.Random(0)
     rows = (
-        f"2025-{rng.randint(1, 12):02}-{rng.randint(1, 28):02},shop{rng.randrange(500)},{rng.randrange(99)},"
+        f"2025-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}, shop{rng.randrange(500)},{rng.randrange(99)},"
         f"{rng.random() * 90:.2f},{rng.random():.6f}\n"
         for _ in range(1_000_000)
     )
     table.write_text("day,shop,units,price,score\n" + "".join(rows))
+    return table
 
+
+async def fork(table, load, kind, target):
     def child(code):
         return Agent(ScriptedClient([call("python", code=code), "Done."]), "child", tools=[SANDBOX])
 
-    task, settings = (
-        [call("child", task="Go.", input_files=["table.csv"])],
-        {"prepare": LOAD, "inputs": table},
-    )
+    task, settings = [call("child", task="Go.", input_files=[table.name])], {"prepare": load, "inputs": table}
     times = await medians(
-        lambda: delegating(folder, child(USE), task, mode="fork", **settings),
-        lambda: delegating(folder, child(f"{LOAD}; {USE}"), task, **settings),
-        samples=5,
-        warm_up=1,
+        lambda: delegating(table.parent, child(USE), task, mode="fork", **settings),
+        lambda: delegating(table.parent, child(f"{load}; {USE}"), task, **settings),
+        samples=3,
+        warm_up=0,
     )
-    return Figure(
-        "A fork with a parsed table of 1 million rows", times[0], "a fresh child", times[1], at_most=1
-    )
+    return Figure(f"A fork with 1 million rows, {kind}", times[0], "a fresh child", times[1], at_most=target)

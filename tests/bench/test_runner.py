@@ -68,7 +68,7 @@ async def test_a_retry_that_works_counts_once_and_what_came_before_is_still_paid
 async def test_an_agent_out_of_budget_is_graded_on_its_files_by_a_python_scorer(tmp_path, questions):
     (tmp_path / "checks.py").write_text(
         "def share(answer, expected, outputs):\n    return len((outputs / 'out').read_text()) / int(expected)\n"
-        "def broken(answer, expected):\n    return float('nan')\n"
+        "def broken(answer, expected, outputs):\n    return float('nan')\n"
     )
     path = questions(
         *({"prompt": "Write.", "answer": 4, "scorer": f"checks.py:{name}"} for name in ("share", "broken"))

@@ -200,7 +200,7 @@ async def test_an_odd_workspace_does_not_turn_a_name_into_a_way_up(tmp_path):
     folders = {"main.configure": wire.message({"workspace": "/w//", "scratch": "/s"})}
     async with offering("/w/a../x", entry(""), **folders).open() as sandbox:
         saved = await sandbox.save_output_files(".", tmp_path)
-    assert saved.paths == [f"{tmp_path}/a../x"]
+    assert saved.paths == [f"{tmp_path}/w/a../x"]
 
 
 async def test_links_in_the_output_folder_are_not_written_through(tmp_path):

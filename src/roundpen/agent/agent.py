@@ -1,4 +1,6 @@
-"""An agent's settings."""
+"""An agent's settings. What runs them is imported with the first session, which keeps importing this quick."""
+
+from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -6,20 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 
-from roundpen.agent.delegation import SandboxMode, SubAgent, check_tree
-from roundpen.agent.exchange import HostExchange
 from roundpen.agent.finish import DEFAULT_FINISH
-from roundpen.agent.records.recorder import Recorder
-from roundpen.agent.result import RunResult
-from roundpen.agent.session import Session, Task
-from roundpen.agent.state import Tree
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError
-from roundpen.core.events import Listener
 from roundpen.core.messages import ToolCall
 from roundpen.core.tools import Tool, ToolProvider, check_name, check_unique
-from roundpen.runs.manifest import Redaction
 from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.provider import CodeExecToolProvider
@@ -27,6 +21,11 @@ from roundpen.sandbox.sandbox import StrPath
 
 if TYPE_CHECKING:
     from roundpen.agent.config import ConfigSource
+    from roundpen.agent.delegation import SandboxMode
+    from roundpen.agent.result import RunResult
+    from roundpen.agent.session import Session, Task
+    from roundpen.core.events import Listener
+    from roundpen.runs.manifest import Redaction
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +76,7 @@ class Agent:
         _check_tools(tools, self.finish_tool or DEFAULT_FINISH)
 
     @staticmethod
-    def from_config(source: "ConfigSource", /, **overrides: Any) -> "Agent":
+    def from_config(source: ConfigSource, /, **overrides: Any) -> Agent:
         """The agent that a YAML, JSON or TOML file or a mapping describes.
 
         `overrides` win over it. They are its keys, and what no file can hold: `client`, `approve`, `ask`,
@@ -114,6 +113,12 @@ class Agent:
         With `runs_dir` it writes a run bundle there, less what `redaction` leaves out. Spans get the stricter
         of that and `trace_redaction`. `resume` is a bundle to go on with, and to write to.
         """
+        from roundpen.agent.delegation import check_tree
+        from roundpen.agent.exchange import HostExchange
+        from roundpen.agent.records.recorder import Recorder
+        from roundpen.agent.session import Session
+        from roundpen.agent.state import Tree
+
         _check_callback("on_event", on_event)
         check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
         modes: dict[str, Any] = {
@@ -162,6 +167,8 @@ class Agent:
         With `sandbox="own"` it gets a fresh sandbox and the files that the caller names. With "shared" it works
         on the caller's files. With "fork" it gets a copy of the caller's files and Python variables.
         """
+        from roundpen.agent.delegation import SubAgent
+
         agent = self if system_prompt is None else replace(self, system_prompt=system_prompt)
         return SubAgent.of(agent, name or self.name, description, sandbox)
 

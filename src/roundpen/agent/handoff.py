@@ -14,7 +14,7 @@ from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.transfer import copy, deliver, upload
-from roundpen.sandbox.variables import MAX_VARIABLE_BYTES, load_variables, save_variables
+from roundpen.sandbox.variables import MAX_VARIABLE_BYTES, importing_like, load_variables, save_variables
 
 VARIABLES_NAMED = 60
 
@@ -58,10 +58,11 @@ class Fork(Own):
         source, workspace = SandboxFiles(self.parent.seat), self.parent.workspace
         named = await _in_place(self.parent, self.patterns)
         async with self.provider.open() as sandbox:
-            everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
-            files = await copy(everything, source, SandboxFiles(sandbox.seat))
-            inputs = replace(named if self.patterns else files, omitted=files.omitted)
-            yield Opened(sandbox, inputs, [await self._copy_variables(sandbox)])
+            async with importing_like(self.parent.seat, sandbox.seat):
+                everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
+                files = await copy(everything, source, SandboxFiles(sandbox.seat))
+                note = await self._copy_variables(sandbox)
+            yield Opened(sandbox, replace(named if self.patterns else files, omitted=files.omitted), [note])
 
     async def _copy_variables(self, child: Sandbox) -> str:
         """Returns what the child should be told of them."""

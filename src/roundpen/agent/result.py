@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from roundpen.core.events import Status
 from roundpen.core.messages import Message
 from roundpen.core.usage import Usage
+
+if TYPE_CHECKING:
+    from roundpen.core.events import Status
 
 
 @dataclass(frozen=True)
 class Ending:
     """Why the loop stopped. `paths` are the outputs that the model named."""
 
-    status: Status
+    status: "Status"
     answer: str | None = None
     finish_params: Any = None
     paths: tuple[str, ...] = ()
@@ -37,7 +39,7 @@ class RunResult:
     - `metadata`: for each tool that was called, the metadata that its calls returned; and `token_usage`.
     """
 
-    status: Status
+    status: "Status"
     answer: str | None
     error: str | None
     files: list[Path]

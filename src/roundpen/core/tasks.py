@@ -1,6 +1,5 @@
 """Work in a task of its own: beside the body of an `async with`, or out of a cancellation's reach."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -39,6 +38,8 @@ async def in_background(*jobs: Callable[[], Awaitable[object]]) -> AsyncIterator
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """See `work` to its end. A shield is not enough, since `Task.cancel` and `asyncio.timeout` ignore it."""
+    import asyncio  # a running program has it already, and it is slow to import
+
     task = asyncio.create_task(work)
     with anyio.CancelScope(shield=True):
         try:

@@ -96,6 +96,21 @@ class Repl:
 
         return {"data": load(self.namespace, request["folder"], request["saved"])}
 
+    def list_imports(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The installed modules that cells have imported."""
+        modules = [value for value in list(self.namespace.values()) if isinstance(value, ModuleType)]
+        return {
+            "data": [
+                m.__name__ for m in modules if not str(vars(m).get("__file__")).startswith(self._workspace)
+            ]
+        }
+
+    def import_modules(self, request: dict[str, Any]) -> dict[str, Any]:
+        for name in request["names"]:
+            with suppress(Exception):
+                import_module(name)
+        return {}
+
     def _save_figures(self, request: dict[str, Any]) -> dict[str, Any]:
         return {"figures": self._figures.collect()}
 

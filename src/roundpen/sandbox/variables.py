@@ -1,10 +1,14 @@
 """Saving and restoring a kernel's variables. The host moves the pickles and never opens them."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated
 
 from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 
+from roundpen.core.errors import SandboxError
 from roundpen.core.record import Record
+from roundpen.core.tasks import in_background
 from roundpen.sandbox.seat import Seat
 
 MAX_VARIABLE_BYTES = 2 * 1024**3
@@ -20,6 +24,20 @@ class SavedVariables(Record):
     files: dict[str, Digest] = Field(default_factory=dict)
     skipped: dict[str, str] = Field(default_factory=dict)
     submodules: tuple[str, ...] = ()
+
+
+@asynccontextmanager
+async def importing_like(original: Seat, copy: Seat) -> AsyncIterator[None]:
+    """While the block runs, one kernel imports what another has: that is most of the time of loading its variables."""
+    _, _, reply = await original.ask_kernel("list_imports", TIMEOUT)
+    original.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
+
+    async def import_them() -> None:
+        with suppress(SandboxError):  # the block's own calls will meet it too
+            await copy.ask_kernel("import_modules", TIMEOUT, names=reply.data or [])
+
+    async with in_background(import_them):
+        yield
 
 
 async def save_variables(seat: Seat, folder: str, *, max_bytes: int = MAX_VARIABLE_BYTES) -> SavedVariables:

@@ -53,6 +53,9 @@ def isolate(
         command += ["--ro-bind", str(folder / name), f"/etc/{name}"]
     settings = [path for name in SETTINGS.split() for path in glob.glob(f"/etc/{name}")]
     shown = [path for path in python.paths() if not any(is_within(path, system) for system in SYSTEM)]
+    # Elsewhere the folders above a mount are read-only as part of /.
+    in_tmp = sorted({prefix for prefix in python.prefixes if prefix.startswith("/tmp/")})
+    command += [word for prefix in in_tmp for word in ("--tmpfs", prefix)]
     for path in (*settings, *(NAME_SERVICE if network else ()), *shown):
         command += ["--ro-bind-try", path, path]
     for link in python.links():
@@ -60,7 +63,8 @@ def isolate(
             command += ["--symlink", os.path.realpath(link), link]
     for inside, host in mounts.items():
         command += ["--ro-bind", str(host), inside]
-    return [*command, "--remount-ro", "/", "--chdir", "/", "--"]
+    command += [word for path in (*in_tmp, "/") for word in ("--remount-ro", path)]
+    return [*command, "--chdir", "/", "--"]
 
 
 def local_problem() -> str | None:
