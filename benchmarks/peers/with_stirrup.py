@@ -20,7 +20,7 @@ class Script:
         self.calls = iter(calls)
 
     async def generate(self, messages, tools):
-        self.last_heard = str(messages[-1].content)
+        self.last_heard = str(messages[-2:])  # a warning about turns may follow the result
         name, arguments = next(self.calls)
         return AssistantMessage(blocks=[ToolCall(name=name, arguments=json.dumps(arguments))])
 
