@@ -35,7 +35,8 @@ def test_the_demo_says_that_its_turns_are_stored_and_computes_its_report(tmp_pat
 
 @pytest.mark.docker
 def test_the_demo_needs_no_packages_in_its_sandbox(tmp_path):
-    assert roundpen("demo", "--image", base_image(), cwd=tmp_path).returncode == 0
+    done = roundpen("demo", "--image", base_image(), cwd=tmp_path)
+    assert (done.returncode, f"docker sandbox ({base_image()})" in done.stderr) == (0, True)
     assert (tmp_path / "demo-output/chart.svg").read_text().count("<polyline") == 4
     check_report(tmp_path)
 

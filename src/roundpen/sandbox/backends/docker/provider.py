@@ -139,7 +139,12 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             lease=lease,
             proxy=True,
             explain_loss=container.explain_loss,
-            details={"image": image.name, "image_id": image.id, "container_id": container.id},
+            details={
+                "backend": "docker",
+                "image": image.name,
+                "image_id": image.id,
+                "container_id": container.id,
+            },
         )
 
     def _config(self, image: ContainerImage, user: str, *, as_root: bool) -> dict[str, Any]:
