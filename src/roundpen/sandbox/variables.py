@@ -9,6 +9,7 @@ from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 from roundpen.core.errors import SandboxError
 from roundpen.core.record import Record
 from roundpen.core.tasks import in_background
+from roundpen.sandbox.replies import KernelReply
 from roundpen.sandbox.seat import Seat
 
 MAX_VARIABLE_BYTES = 2 * 1024**3
@@ -29,8 +30,7 @@ class SavedVariables(Record):
 @asynccontextmanager
 async def importing_like(original: Seat, copy: Seat) -> AsyncIterator[None]:
     """While the block runs, one kernel imports what another has: that is most of the time of loading its variables."""
-    _, _, reply = await original.ask_kernel("list_imports", TIMEOUT)
-    original.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
+    reply = await _ask_between_cells(original, "list_imports")
 
     async def import_them() -> None:
         with suppress(SandboxError):  # the block's own calls will meet it too
@@ -42,8 +42,7 @@ async def importing_like(original: Seat, copy: Seat) -> AsyncIterator[None]:
 
 async def save_variables(seat: Seat, folder: str, *, max_bytes: int = MAX_VARIABLE_BYTES) -> SavedVariables:
     """Write the variables to `folder` in the sandbox, in place of what it held."""
-    _, _, reply = await seat.ask_kernel("save_variables", TIMEOUT, folder=folder, max_bytes=max_bytes)
-    seat.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
+    reply = await _ask_between_cells(seat, "save_variables", folder=folder, max_bytes=max_bytes)
     try:
         return SavedVariables.model_validate(reply.data)
     except ValidationError:
@@ -57,3 +56,10 @@ async def load_variables(seat: Seat, folder: str, saved: SavedVariables) -> dict
         return saved.skipped | TypeAdapter(dict[str, str]).validate_python(reply.data)
     except ValidationError:
         return saved.skipped | dict.fromkeys(saved.files, str(reply.lost or reply.error)[-300:])
+
+
+async def _ask_between_cells(seat: Seat, action: str, **arguments: object) -> KernelReply:
+    """The model does not see this reply, so a kernel that turns out lost is left for its next cell to report."""
+    _, _, reply = await seat.ask_kernel(action, TIMEOUT, **arguments)
+    seat.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
+    return reply
