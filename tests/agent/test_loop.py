@@ -106,6 +106,30 @@ async def test_in_text_mode_a_fenced_block_is_the_call_and_a_guess_is_questioned
 
 
 @pytest.mark.parametrize(
+    ("code", "claim", "max_turns", "answer"),
+    [
+        ("n = 21 * 2", "It is 7.", 5, "Second thoughts: 8."),
+        ("n = 21 * 2", "It is 7.", 2, "It is 7."),
+        ("n = 21 * 2", "Saved as q3.txt.", 5, "Saved as q3.txt."),
+        ("print(21 * 2)", "It is 42.", 5, "It is 42."),
+    ],
+)
+async def test_in_text_mode_a_number_that_was_never_printed_is_questioned_once(
+    tmp_path, code, claim, max_turns, answer
+):
+    (tmp_path / "n.txt").write_text("21")
+    played = await play(
+        [f"```python\n{code}\n```", claim, "Second thoughts: 8."],
+        out=tmp_path / "out",
+        inputs=tmp_path / "n.txt",
+        client={"tool_calling": "text"},
+        max_turns=max_turns,
+    )
+    assert played.result.answer == answer
+    assert ("printed nothing" in played.last_words(-1)) == (answer != claim)
+
+
+@pytest.mark.parametrize(
     ("reply", "results"), [("import math\nprint(math.floor(2.5))", ["2"]), ("import duty", [])]
 )
 async def test_in_text_mode_a_whole_program_needs_no_fence(tmp_path, reply, results):

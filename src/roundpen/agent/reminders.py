@@ -1,6 +1,7 @@
 """What the model is told, unasked, to keep a run on course."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from roundpen.agent.model import EMPTY
@@ -8,6 +9,7 @@ from roundpen.agent.state import State
 from roundpen.core.client import Reply
 from roundpen.core.errors import ModelError, ModelStuckError
 from roundpen.core.messages import ToolCall, ToolMessage
+from roundpen.sandbox.code_tools import SILENT_CELL
 
 STUCK_AFTER = 5
 
@@ -33,17 +35,20 @@ def objection_to(reply: Reply, state: State) -> str | None:
         return "Your reply was empty. Go on with the task, or give your final answer."
     if finish := state.agent.finish_tool:
         return f"A reply in text does not end this task. When you are done, call `{finish.name}`."
-    if _is_guess(state) and state.run.first_time("guess"):
-        return "You have run no code on the files yet. Write a ```python block that computes and prints the answer."
+    if state.has_inputs and not state.client_supports("tools"):
+        return _objection_to_a_guess(reply.message.content, state)
     return None
 
 
-def _is_guess(state: State) -> bool:
-    """Small models, which are the ones without native tools, state results that they never computed."""
-    is_at_risk = state.has_inputs and not state.client_supports("tools")
-    return is_at_risk and not any(
-        each.role == "tool" for stretch in state.conversation.history for each in stretch
-    )
+def _objection_to_a_guess(answer: str, state: State) -> str | None:
+    """Small models, which are the ones without native tools, state results that they never saw."""
+    seen = [each.content for stretch in state.conversation.history for each in stretch if each.role == "tool"]
+    if not seen and state.run.first_time("guess"):
+        return "You have run no code on the files yet. Write a ```python block that computes and prints the answer."
+    is_unseen = set(seen) == {f"[{SILENT_CELL}]"} and re.search(r"\b\d", answer)
+    if is_unseen and state.run.turn < state.agent.max_turns and state.run.first_time("unseen"):
+        return "Your code has printed nothing, so that number is a guess. Write a ```python block that prints it."
+    return None
 
 
 def notice_repeats(state: State, calls: Sequence[ToolCall], results: Sequence[ToolMessage]) -> None:

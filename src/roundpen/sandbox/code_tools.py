@@ -21,6 +21,7 @@ MAX_EDIT = 10 * 1024**2
 MAX_TIMEOUT = 3600.0
 IMAGES_SHOWN = 6
 REFUSALS_SHOWN = 5
+SILENT_CELL = "It ran, with no output. To see a value, print it."
 SIGNATURES = {
     b"\x89PNG": "image/png",
     b"\xff\xd8\xff": "image/jpeg",
@@ -89,7 +90,7 @@ async def python(arguments: Python, context: ToolContext) -> ToolResult:
     ]
     outputs = [cell.stdout, cell.stderr, cell.value or "", cell.error or ""]
     if not any(outputs + notes):
-        notes.append("It ran, with no output. To see a value, print it.")
+        notes.append(SILENT_CELL)
     text = await _show(sandbox, cell, outputs, notes)
     metadata = {"figures": cell.figures, "timed_out": cell.timed_out, "duration": cell.duration}
     return ToolResult(
