@@ -3,6 +3,8 @@ import pytest
 
 from roundpen import LocalCodeExecToolProvider
 from roundpen.guest.archive import BATCH
+from roundpen.guest.files import LISTING_BATCH
+from roundpen.sandbox import channel, places
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.testing.conformance.support import output_of, running
 
@@ -27,3 +29,23 @@ async def test_looking_for_a_line_in_a_huge_file_holds_up_nothing_and_can_be_can
         await anyio.wait_all_tasks_blocked()
         with anyio.fail_after(20):
             assert await output_of(sandbox, "sleep .1; echo next") == "next\n"
+
+
+async def test_a_listing_arrives_whole_and_in_order_though_no_one_reply_could_hold_it(sandbox, monkeypatch):
+    monkeypatch.setattr(channel, "MAX_MESSAGE", 100 * LISTING_BATCH)
+    names = [f"{number:05}" for number in range(3 * LISTING_BATCH)]
+    await output_of(sandbox, f"mkdir many; touch one; cd many; seq -f %05g 0 {len(names) - 1} | xargs touch")
+    listing = await SandboxFiles(sandbox.seat).scan(["many", "one", "one"])
+    assert [(root, [entry.path for entry in entries]) for root, entries in listing] == [
+        ("/workspace/many", ["", *names]),
+        ("/workspace/one", [""]),
+        ("/workspace/one", [""]),
+    ]
+
+
+async def test_a_listing_that_is_too_long_is_refused_and_the_sandbox_lives(sandbox, monkeypatch):
+    monkeypatch.setattr(places, "MAX_LISTING", 1000)
+    await output_of(sandbox, "seq 100 | xargs touch")
+    with pytest.raises(OSError, match="names come to over 1,000 bytes"):
+        await SandboxFiles(sandbox.seat).snapshot()
+    assert await output_of(sandbox, "ls | wc -l") == "100\n"

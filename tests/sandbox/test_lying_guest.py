@@ -13,7 +13,7 @@ from anyio.abc import ByteStream
 from roundpen import CodeExecToolProvider, SandboxLostError, SandboxStartError, TransferLimitError
 from roundpen.core.tasks import in_background
 from roundpen.guest import archive, wire
-from roundpen.sandbox import boot, channel, transfer
+from roundpen.sandbox import boot, channel, places, transfer
 from roundpen.sandbox.places import SandboxFiles
 
 FILE = archive.RECORD.pack(archive.DATA, 3) + b"lie" + archive.RECORD.pack(archive.DONE, 0)
@@ -91,7 +91,7 @@ def entry(path, kind="file", size=3, detail=""):
 
 def offering(root, *entries, **answers):
     files = FILE * sum(kind == "file" for _, kind, *_ in entries)
-    return Liar(answers={"files.scan": wire.message([[root, entries]]), "files.pack": files, **answers})
+    return Liar(answers={"files.scan": wire.message([root, entries]), "files.pack": files, **answers})
 
 
 def repeating(kind, payload, *, to=None, pause=0):
@@ -187,6 +187,17 @@ async def test_a_listing_that_climbs_out_writes_nothing(tmp_path, root, lie):
         with pytest.raises(SandboxLostError, match="broke the protocol"):
             await sandbox.save_output_files(".", tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("entries", "limit"), [([], "MAX_FILES"), ([entry("a")], "MAX_FILES"), ([entry("a")], "MAX_LISTING")]
+)
+async def test_an_endless_listing_ends_the_sandbox(monkeypatch, entries, limit):
+    monkeypatch.setattr(places, limit, 200)
+    endless = repeating(wire.DATA, wire.message(["/w", entries]))
+    async with Liar(answers={"files.scan": endless}).open() as sandbox:
+        with pytest.raises(SandboxLostError, match="past its limits"):
+            await SandboxFiles(sandbox.seat).snapshot()
 
 
 @pytest.mark.parametrize("path", ["a", "a/x", "a/b/x"])

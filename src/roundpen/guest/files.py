@@ -7,34 +7,47 @@ import os
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Iterator
 
-from . import archive, tree
+from . import archive, tree, wire
 from .link import Call
 from .users import User
 
 if TYPE_CHECKING:
     from .state import Guest
 
+LISTING_BATCH = 2000
 
-async def scan(guest: Guest, call: Call, request: dict[str, Any]) -> list[object]:
-    """Each path that the patterns stand for, with its entries. Past the limit, the listing just stops."""
+
+async def scan(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """List what the patterns stand for, as messages of `[root, entries]`. The root "" goes on with the last.
+
+    Past the limit on files, the listing just stops.
+    """
 
     def skip(path: str, is_folder: bool) -> str:
         if path in guest.settings["mounts"]:
             return "a mount"
         return "" if request["exact"] else tree.skip_caches(path, is_folder)
 
-    found: list[object] = []
-    room = request["limit"]
-    with guest.user_of(request):
+    def parts() -> Iterator[tuple[str, list[tree.Entry]]]:
+        room = request["limit"]
         for pattern in request["patterns"]:
             for root in tree.expand(pattern, guest.workspace):
                 # A root outside the workspace is its own boundary, so it cannot be a link either.
                 unfollowed = os.path.join(os.path.realpath(os.path.dirname(root)), os.path.basename(root))
                 boundary = guest.workspace if tree.is_within(root, guest.workspace) else unfollowed
-                entries = list(islice(tree.walk(root, boundary, skip, request["exact"]), room))
-                room -= len(entries)
-                found.append([root, entries])
-    return found
+                entries = tree.walk(root, boundary, skip, request["exact"])
+                while batch := list(islice(entries, min(room, LISTING_BATCH))):
+                    yield root, batch
+                    root, room = "", room - len(batch)
+
+    def messages() -> Iterator[bytes]:
+        room = request["max_bytes"]
+        for data in map(wire.message, parts()):
+            if (room := room - len(data)) < 0:
+                raise OSError(errno.E2BIG, f"The files' names come to over {request['max_bytes']:,} bytes")
+            yield data
+
+    await _send(call, messages(), guest.user_of(request))
 
 
 async def pack(guest: Guest, call: Call, request: dict[str, Any]) -> None:
@@ -119,3 +132,4 @@ async def _send(call: Call, pieces: Iterator[bytes], user: User) -> None:
         if piece is None:
             return
         await call.send(piece)
+        await call.give_way()

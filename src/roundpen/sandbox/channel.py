@@ -32,6 +32,7 @@ class Call:
     def __init__(self, channel: "Channel", flow: wire.Flow, patience: float | None) -> None:
         self.flow, self.patience = flow, patience
         self.waited = 0.0
+        self.received = 0
         self.ended = False
         self._channel = channel
         self._error: Exception | None = None
@@ -46,11 +47,9 @@ class Call:
 
     async def receive(self, limit: int = wire.WINDOW) -> bytes:
         """The next bytes, or none once the guest has ended the call."""
-        while not (self.flow.inbox or self.ended):
-            await self._change()
-        if self._error and not self.flow.inbox:
-            raise self._error
+        await self._has_more()
         data = self.flow.pull(limit)
+        self.received += len(data)
         self._forgive(len(data))
         self._channel.flush()
         return data
@@ -77,10 +76,11 @@ class Call:
     async def receive_message(self, shape: TypeAdapter[T]) -> T:
         data = await self.receive_blob(MAX_MESSAGE)
         await self.receive_all(0)  # a message is a call's last word
-        try:
-            return shape.validate_python(json.loads(data))
-        except (ValueError, RecursionError) as error:
-            raise wire.ProtocolError("a reply of the wrong shape") from error
+        return _parse(data, shape)
+
+    async def receive_next(self, shape: TypeAdapter[T]) -> T | None:
+        """One of a series of messages, or None at their end."""
+        return _parse(await self.receive_blob(MAX_MESSAGE), shape) if await self._has_more() else None
 
     def notify(self) -> None:
         if self._changed:
@@ -98,6 +98,13 @@ class Call:
     @property
     def is_waiting(self) -> bool:
         return self._changed is not None
+
+    async def _has_more(self) -> bool:
+        while not (self.flow.inbox or self.ended):
+            await self._change()
+        if self._error and not self.flow.inbox:
+            raise self._error
+        return bool(self.flow.inbox)
 
     def _push(self, data: memoryview) -> memoryview:
         rest = self.flow.push(data)
@@ -229,6 +236,13 @@ async def explain_loss(connection: Connection, error: Exception) -> str:
         with anyio.move_on_after(15), suppress(Exception):
             return printable(await connection.explain_loss())
     return printable(str(error))
+
+
+def _parse(data: bytes, shape: TypeAdapter[T]) -> T:
+    try:
+        return shape.validate_python(json.loads(data))
+    except (ValueError, RecursionError) as error:
+        raise wire.ProtocolError("a reply of the wrong shape") from error
 
 
 def _nonsense(error: wire.ProtocolError) -> str:

@@ -11,10 +11,11 @@ from roundpen.core.tasks import uninterrupted
 from roundpen.guest import archive, tree, wire
 from roundpen.guest.tree import Entry as Entry
 from roundpen.sandbox.ignore import IgnoreRules
-from roundpen.sandbox.replies import FAILURES, LISTING
+from roundpen.sandbox.replies import FAILURES, LISTING_PART
 from roundpen.sandbox.seat import Seat
 
 MAX_FILES = 200_000
+MAX_LISTING = 256 * 1024**2
 MAX_PATH = 8192  # twice what Linux takes
 
 #: Absolute paths, each with its own entry and all those below it. It stops one entry past `MAX_FILES`.
@@ -61,10 +62,19 @@ class SandboxFiles:
     user: str | None = None
 
     async def scan(self, patterns: Sequence[str], *, exact: bool = False) -> Listing:
-        request = {"patterns": list(patterns), "exact": exact, "limit": MAX_FILES + 1, "user": self.user}
-        async with self.seat.call("files.scan", **request) as call:
-            listing = await call.receive_message(LISTING)
-            _check(listing, links_allowed=exact)
+        request = {"patterns": list(patterns), "exact": exact, "user": self.user}
+        listing: Listing = []
+        room = MAX_FILES + 1
+        async with self.seat.call("files.scan", limit=room, max_bytes=MAX_LISTING, **request) as call:
+            while part := await call.receive_next(LISTING_PART):
+                root, entries = part
+                if not 0 < len(entries) <= room or call.received > MAX_LISTING:
+                    raise wire.ProtocolError("a listing past its limits")
+                if root or not listing:
+                    listing.append((_checked_root(root), []))
+                listing[-1][1].extend(_checked(entry, links_allowed=exact) for entry in entries)
+                room -= len(entries)
+                await anyio.lowlevel.checkpoint()
             if exact:
                 _check_links(listing)
         return listing
@@ -115,16 +125,23 @@ def _expand_home(pattern: str) -> str:
     return pattern if os.path.lexists(pattern) else os.path.expanduser(pattern)
 
 
-def _check(listing: Listing, *, links_allowed: bool) -> None:
+def _checked_root(root: str) -> str:
+    if root == "/" or (root.startswith("/") and _is_plain(root[1:])):
+        return root
+    raise wire.ProtocolError(f"the path {root[:200]!r}")
+
+
+def _checked(entry: Entry, *, links_allowed: bool) -> Entry:
     """No path from a sandbox may climb out of the folder that it is joined to."""
-    kinds = {"file", "folder", "omitted", *(["link"] if links_allowed else [])}
-    for root, entries in listing:
-        if not (root.startswith("/") and (root == "/" or _is_plain(root[1:]))):
-            raise wire.ProtocolError(f"the path {root[:200]!r}")
-        for entry in entries:
-            is_sound = entry.kind in kinds and entry.size >= 0 and abs(entry.mtime_ns) < 2**63
-            if not is_sound or (entry.path and not _is_plain(entry.path)):
-                raise wire.ProtocolError(f"an entry for the path {entry.path[:200]!r}")
+    is_known = entry.kind in ("file", "folder", "omitted") or (entry.kind == "link" and links_allowed)
+    if (
+        is_known
+        and entry.size >= 0
+        and abs(entry.mtime_ns) < 2**63
+        and (not entry.path or _is_plain(entry.path))
+    ):
+        return entry
+    raise wire.ProtocolError(f"an entry for the path {entry.path[:200]!r}")
 
 
 def _check_links(listing: Listing) -> None:
