@@ -38,6 +38,8 @@ class Kernel:
         self.variables: list[str] = []
         self.busy = False
         self.mourned = False
+        #: How the one before it died, until a reply has said so.
+        self.lost_earlier: dict[str, object] | None = None
         self._guest = guest
         self._line = bytearray()
         self._breaches = dict(guest.limits.breaches)  # as of when it was last known to live
@@ -157,10 +159,11 @@ async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, An
     seat = request["seat"]
     await guest.limits.check()  # in case a limit has killed the kernel since its last cell
     await call.wait(lambda: not _kernel_of(guest, seat).busy)
-    kernel, earlier = guest.kernels[seat], None
+    kernel = guest.kernels[seat]
     if kernel.child.ended or kernel.mourned:
-        earlier = None if kernel.mourned else kernel.obituary()
+        earlier = kernel.lost_earlier or (None if kernel.mourned else kernel.obituary())
         kernel = guest.kernels[seat] = Kernel(guest, preload=[])  # the preloading may be what killed it
+        kernel.lost_earlier = earlier
     outputs = [Capture(), Capture()]
     kernel.busy = True
     try:
@@ -169,6 +172,7 @@ async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, An
     finally:
         kernel.busy = False
     await call.send(b"".join(wire.blob(capture.value()) for capture in outputs))
+    earlier, kernel.lost_earlier = kernel.lost_earlier, None
     return {**reply, "lost_earlier": earlier, "omitted_bytes": sum(capture.omitted for capture in outputs)}
 
 

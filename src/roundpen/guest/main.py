@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import sys
 from importlib import import_module
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 PR_SET_DUMPABLE = 4
 PR_SET_CHILD_SUBREAPER = 36
+OPEN_FILES = 8192
 
 
 def main(bundle: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -59,6 +61,9 @@ def _harden() -> None:
     os.closerange(3, 1024)
     os.chdir("/")
     os.umask(0o022)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:  # each command that leaves a job behind keeps two of ours open
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))
     # Handlers, unlike SIG_IGN, are not passed on to children.
     for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM"):
         signal.signal(signal.Signals[f"SIG{name}"], lambda *_: None)
