@@ -120,3 +120,14 @@ async def test_fifty_sessions_of_one_agent_keep_their_files_apart(tmp_path):
         assert tree_of(tmp_path / str(number) / "out") == {
             "seen.txt": f"{number}['id.txt', 'seen.txt']".encode()
         }
+
+
+def test_a_client_with_no_context_window_is_refused_before_the_run():
+    class Mine:
+        model_slug = "mine"
+
+        async def generate(self, request):
+            raise AssertionError("It was called.")
+
+    with pytest.raises(SetupError, match="Mine needs a context_window"):
+        Agent(Mine(), "lead", tools=[]).run_sync("Go.")

@@ -5,7 +5,7 @@ import pytest
 
 from roundpen import Agent, DockerCodeExecToolProvider, LocalCodeExecToolProvider
 from roundpen.testing import ScriptedClient, call
-from tests.support.docker import non_root_image
+from tests.support.docker import base_image, non_root_image
 from tests.support.e2b_stand_in import Account
 
 pytestmark = pytest.mark.docker
@@ -35,3 +35,11 @@ def test_a_child_whose_sandbox_does_not_start_is_the_parents_error(tmp_path):
     script = [call("child", task="Go."), lambda request: request.messages[-1].content]
     lead = Agent(ScriptedClient(script), "lead", tools=[LocalCodeExecToolProvider(), child.to_tool()])
     assert lead.run_sync("Go.", output_dir=tmp_path).answer.startswith("child was not started.")
+
+
+def test_a_workspace_that_is_the_whole_system_is_not_forked(tmp_path):
+    child = Agent(ScriptedClient(["ok"]), "child")
+    script = [call("child", task="Go."), lambda request: request.messages[-1].content]
+    tools = [DockerCodeExecToolProvider(base_image(), workdir="/"), child.to_tool(sandbox="fork")]
+    answer = Agent(ScriptedClient(script), "lead", tools=tools).run_sync("Go.", output_dir=tmp_path).answer
+    assert answer.startswith("child was not started. A fork copies the workspace")

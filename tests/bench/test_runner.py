@@ -9,6 +9,7 @@ from roundpen import Agent, Budget, LocalCodeExecToolProvider, ModelError, Setup
 from roundpen.bench import CommandAgent, Question, compare, load_job, run_job
 from roundpen.runs.bundle import RunBundle
 from roundpen.testing import ScriptedClient, call
+from tests.support.model_server import ModelServer
 
 SUMS = [Question(name, f"Say {name}.", "yes") for name in "abc"]
 
@@ -109,6 +110,17 @@ async def test_a_changed_job_is_refused_and_left_as_it_was(tmp_path, change, cau
     with pytest.raises(SetupError, match=cause):
         await run_job(**same | change)
     assert (load_job(tmp_path).plan, load_job(tmp_path).trials) == (job.plan, job.trials)
+
+
+async def test_a_model_that_a_variable_names_may_not_change_either(tmp_path, monkeypatch):
+    with ModelServer([], default="yes") as server:
+        config = {"model": {"name": "${CHOSEN}", "base_url": server.url}, "sandbox": False}
+        monkeypatch.setenv("CHOSEN", "small")
+        for _ in range(2):
+            assert (await run_job(SUMS, config, tmp_path)).summary().passed == 3
+        monkeypatch.setenv("CHOSEN", "large")
+        with pytest.raises(SetupError, match='was "small", and is "large"'):
+            await run_job(SUMS, config, tmp_path, epochs=2)
 
 
 async def test_an_input_file_may_move_but_not_change(tmp_path):

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from roundpen.core.events import Listener
     from roundpen.runs.manifest import Redaction
 
+MAX_DEPTH, MAX_CHILDREN = 5, 16
+
 
 @dataclass(frozen=True, eq=False)
 class Agent:
@@ -102,8 +104,8 @@ class Agent:
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
         on_event: Listener | None = None,
-        max_depth: int = 5,
-        max_children: int = 16,
+        max_depth: int = MAX_DEPTH,
+        max_children: int = MAX_CHILDREN,
     ) -> Session:
         """A conversation with a sandbox of its own, to use with `async with`.
 

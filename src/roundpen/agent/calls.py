@@ -16,11 +16,10 @@ from roundpen.agent.finish import DEFAULT_FINISH, ending_for
 from roundpen.agent.result import Ending
 from roundpen.agent.state import State, logger
 from roundpen.core.client import Reply
-from roundpen.core.errors import SandboxLostError, ToolError, describe
+from roundpen.core.errors import SandboxLostError
 from roundpen.core.events import Outcome, ToolFinished, ToolStarted
 from roundpen.core.messages import ToolCall, ToolMessage, UserMessage
-from roundpen.core.text import clip
-from roundpen.core.tools import Tool, ToolResult, call_either
+from roundpen.core.tools import Tool, ToolResult, call_either, failure_of
 
 
 class NotRun(Exception):
@@ -102,11 +101,9 @@ async def _run(state: State, job: Job) -> None:
     except NotRun as reason:
         _settle(state, job, ToolResult(str(reason), is_error=True), reason.outcome)
         return
-    except ToolError as error:
-        result = ToolResult(str(error), is_error=True)
     except (Exception, SystemExit) as error:
         logger.debug("The tool %s raised %s.", job.call.name[:64], type(error).__name__)
-        result = ToolResult(f"{job.call.name} failed. {clip(describe(error), 4000)}", is_error=True)
+        result = failure_of(job.call.name, error)
     else:
         job.ending = None if result.is_error else ending
     _settle(state, job, result, "error" if result.is_error else "ok")

@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 
 from roundpen.agent.exchange import Opened, find_inputs
 from roundpen.agent.prompts import list_omissions
+from roundpen.core.errors import SetupError
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.plans import Plan, plan_inputs, plan_outputs
 from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.transfer import copy, deliver, upload
-from roundpen.sandbox.variables import MAX_VARIABLE_BYTES, importing_like, load_variables, save_variables
+from roundpen.sandbox.variables import importing_like, load_variables, save_variables
 
+MAX_VARIABLE_BYTES = 2 * 1024**3
 VARIABLES_NAMED = 60
 
 
@@ -56,6 +58,8 @@ class Fork(Own):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Opened]:
         source, workspace = SandboxFiles(self.parent.seat), self.parent.workspace
+        if workspace == "/":
+            raise SetupError("A fork copies the workspace, and this one is the whole system. Set a workdir.")
         named = await _in_place(self.parent, self.patterns)
         async with self.provider.open() as sandbox:
             async with importing_like(self.parent.seat, sandbox.seat):

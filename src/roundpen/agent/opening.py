@@ -11,7 +11,8 @@ from roundpen.agent.exchange import Exchange, Opened
 from roundpen.agent.finish import DEFAULT_FINISH
 from roundpen.agent.prompts import notices_of, system_prompt
 from roundpen.agent.state import State, Tree
-from roundpen.core.errors import SandboxError, SandboxStartError
+from roundpen.core.client import connection_of
+from roundpen.core.errors import SandboxError, SandboxStartError, SetupError
 from roundpen.core.events import AgentStarted, Event, Listener, NetworkRefused, Notice
 from roundpen.core.messages import SystemMessage, ToolCall
 from roundpen.core.tasks import in_background
@@ -25,8 +26,9 @@ LISTENER_WAIT = 10.0
 async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, call: ToolCall | None) -> None:
     """Open the client, the sandbox and the tools on `stack`, and start the conversation."""
     agent = state.agent
-    if connected := getattr(agent.client, "connected", None):
-        await stack.enter_async_context(connected())
+    await stack.enter_async_context(connection_of(agent.client))
+    if not hasattr(agent.client, "context_window"):
+        raise SetupError(f"{type(agent.client).__name__} needs a context_window: its model's, in tokens.")
     opened = await stack.enter_async_context(exchange.open())
     state.sandbox, state.has_inputs = opened.sandbox, bool(opened.inputs.files)
     if opened.sandbox and not opened.sandbox.seat.refusals.listener:  # a shared sandbox reports as its owner

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +13,7 @@ import anyio
 from roundpen.agent.ledger import Ledger
 from roundpen.clients.extractors import extract_json, extract_text
 from roundpen.core.budget import Budget
-from roundpen.core.client import LLMClient, Reply, Request, ResponseFormat
+from roundpen.core.client import LLMClient, Reply, Request, ResponseFormat, connection_of
 from roundpen.core.errors import ModelError, RoundpenWarning, SetupError, describe
 from roundpen.core.messages import Message, SystemMessage, UserMessage
 from roundpen.core.text import clip
@@ -124,9 +123,7 @@ class StepAgent(ABC, Generic[State]):
         """Take steps until the state is solved or a limit is reached. The trace's `status` says which."""
         trace = StepTrace(states=[self.create_initial_state(*args, **kwargs)])
         ledger = Ledger(self.budget)
-        async with AsyncExitStack() as stack:
-            if connected := getattr(self.client, "connected", None):
-                await stack.enter_async_context(connected())
+        async with connection_of(self.client):
             with ledger.clock_running() as seconds, anyio.move_on_after(seconds) as clock:
                 try:
                     trace.status, trace.error = await self._solve(trace, ledger)

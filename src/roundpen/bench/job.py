@@ -24,6 +24,7 @@ from roundpen.bench.task import digest_of
 from roundpen.bench.trial import Trial
 from roundpen.core.errors import SetupError
 from roundpen.core.record import Record
+from roundpen.report.saving import PAGE, write_anew
 from roundpen.runs.bundle import MANIFEST
 from roundpen.runs.writer import replace_file
 from roundpen.sandbox.ignore import IGNORE_FILE
@@ -34,11 +35,12 @@ PLAN, TRIAL, PARTIAL, LOCK = "job.json", "trial.json", ".partial", ".lock"
 
 
 class JobPlan(Record):
-    """`tasks` has each task's digest, and `agents` and `conditions` all else that could change a score."""
+    """`tasks` has each task's digest, and the other tables all else that could change a score."""
 
     format_version: int = FORMAT_VERSION
     agents: dict[str, dict[str, Any]] = Field(min_length=1)
     conditions: dict[str, Any]
+    model_variables: dict[str, str] = Field(default_factory=dict)
     epochs: PositiveInt
     warnings: tuple[str, ...] = ()
     tasks: dict[str, str] = Field(min_length=1)
@@ -55,6 +57,9 @@ class JobPlan(Record):
                 return f"it has the agent {name}, and this has {', '.join(new.agents)}"
             if change := _first_change(settings, new.agents[name]):
                 return f"the agent {name} has changed: {change}"
+        for text, model in self.model_variables.items():
+            if change := _first_change(model, new.model_variables.get(text), text):
+                return f"a model has changed: {change}"
         for name, digest in self.tasks.items():
             if new.tasks.get(name) != digest:
                 return f"the task {name} has changed" if name in new.tasks else f"its task {name} is left out"
@@ -91,9 +96,9 @@ class Job:
 
     def write_report(self) -> Path:
         """Write `report.html` in its folder, and a page for each trial that has none."""
-        from roundpen.bench.report import render_job, write_page
+        from roundpen.bench.report import render_job
 
-        return write_page(self.path, render_job(self))
+        return write_anew(self.path / PAGE, render_job(self).encode())
 
     def summary(self, agent: str | None = None) -> Summary:
         """Of one agent's trials, or of all."""

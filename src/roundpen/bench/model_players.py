@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import anyio
 
-from roundpen.agent.agent import Agent
+from roundpen.agent.agent import MAX_CHILDREN, MAX_DEPTH, Agent
 from roundpen.agent.config import AgentConfig, build_agent, build_client, build_sandbox
 from roundpen.agent.config.build import strictest_redaction
+from roundpen.agent.config.secrets import expand
 from roundpen.agent.delegation import SubAgent
 from roundpen.agent.exchange import Opened
 from roundpen.agent.records.recording import BundleRecorder
@@ -23,8 +24,8 @@ from roundpen.bench.attempt import Attempt
 from roundpen.bench.players import Outcome, Player
 from roundpen.bench.task import Stage, TrialError, digest_of
 from roundpen.core.budget import Budget
-from roundpen.core.client import LLMClient
-from roundpen.core.errors import ContextOverflowError, ModelStuckError
+from roundpen.core.client import LLMClient, connection_of
+from roundpen.core.errors import ContextOverflowError, ModelStuckError, SetupError
 from roundpen.core.messages import ToolCall
 from roundpen.core.tools import Tool, ToolResult
 from roundpen.runs.redaction import Redactor
@@ -38,7 +39,6 @@ from roundpen.sandbox.results import Transfer
 OWN_FAULTS = (ModelStuckError, ContextOverflowError)
 #: Settings of a model that change how it is reached, and not what it says.
 PLUMBING = ("api_key_env", "timeout", "retry_delays", "stream", "prices")
-MAX_DEPTH, MAX_CHILDREN = 5, 16
 
 
 class ModelPlayer(Player):
@@ -48,9 +48,7 @@ class ModelPlayer(Player):
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[None]:
         agent = await anyio.to_thread.run_sync(self.agent_in, await self.sandbox())
-        async with AsyncExitStack() as stack:
-            if connected := getattr(agent.client, "connected", None):
-                await stack.enter_async_context(connected())
+        async with connection_of(agent.client):
             yield
 
     async def play(self, stage: Stage, attempt: Attempt, timeout: float | None) -> Outcome:
@@ -112,6 +110,9 @@ class ConfigPlayer(ModelPlayer):
 
         names = {path: Path(path.name) for path in self.sources()}
         return _for_plan(without_plumbing(self.moved(names).config.given()), strictest_redaction(self.config))
+
+    def model_variables(self) -> dict[str, str]:
+        return dict(_model_variables(self.config))
 
     def sources(self) -> Sequence[Path]:
         return list(dict.fromkeys(map(Path, _host_paths(self.config))))
@@ -200,6 +201,15 @@ def _describe_agent(agent: Agent) -> dict[str, Any]:
         "sandbox": describe_sandbox(agent.sandbox),
         "tools": [describe_tool(each) for each in tools],
     }
+
+
+def _model_variables(config: AgentConfig) -> Iterator[tuple[str, str]]:
+    for text in filter(None, (config.model.provider, config.model.name)):
+        with suppress(SetupError):  # it may be set on a cluster's workers alone
+            if (value := expand(text)) != text:
+                yield text, value
+    for child in config.sub_agents:
+        yield from _model_variables(child)
 
 
 def _host_paths(config: AgentConfig) -> Iterator[str]:

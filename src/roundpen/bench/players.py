@@ -58,6 +58,10 @@ class Player(ABC):
         """All that could change its score."""
         return {"kind": type(self).__name__.lower()}
 
+    def model_variables(self) -> dict[str, str]:
+        """Each `${NAME}` that chooses one of its models, with what it stands for on this machine."""
+        return {}
+
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[None]:
         """Around its trials on this machine. What would fail them all is raised now."""

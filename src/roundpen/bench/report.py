@@ -14,9 +14,9 @@ from roundpen.bench.trial import Trial
 from roundpen.core.errors import SetupError
 from roundpen.report.html import render_report
 from roundpen.report.pages import format_cost, format_duration, render_page
+from roundpen.report.saving import PAGE, write_anew
 from roundpen.runs.bundle import MANIFEST, RunBundle
 
-PAGE = "report.html"
 LEFT, RIGHT, TOP, BOTTOM = 60, 860, 20, 250
 TICKS = 4
 
@@ -67,20 +67,13 @@ def render_job(job: Job, *, job_folder: str = ".") -> str:
     )
 
 
-def write_page(folder: Path, page: str) -> Path:
-    """The folder may be someone else's, so a link in it is not followed."""
-    (path := folder / PAGE).unlink(missing_ok=True)
-    path.write_text(page, encoding="utf-8")
-    return path
-
-
 def _ensure_page(job: Path, trial: Trial) -> bool:
     folder = job.resolve() / trial.path
     if folder.resolve() != folder or not (folder / MANIFEST).exists():
         return False
     try:
         if not (folder / PAGE).exists():
-            write_page(folder, render_report(RunBundle.open(folder)))
+            write_anew(folder / PAGE, render_report(RunBundle.open(folder)).encode())
     except (SetupError, OSError) as error:
         logger.warning("%s has no report. %s", trial.path, error)
         return False

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -210,7 +210,7 @@ def _checked_tasks(
 
 
 async def _plan(
-    tasks: Iterable[Task], players: Iterable[Player], conditions: Conditions, epochs: int
+    tasks: Collection[Task], players: Collection[Player], conditions: Conditions, epochs: int
 ) -> JobPlan:
     files, agents = FileDigests(), {}
     for player in players:
@@ -223,6 +223,7 @@ async def _plan(
             "strict": conditions.strict,
             "timeout": conditions.timeout,
         },
+        model_variables={text: value for each in players for text, value in each.model_variables().items()},
         epochs=epochs,
         warnings=await run_sync(lambda: tuple({each: None for task in tasks for each in task.warnings()})),
         tasks={task.id: await task.digest(files) for task in tasks},

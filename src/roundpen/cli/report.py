@@ -8,9 +8,8 @@ from typer import Argument, Option
 
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
+from roundpen.report.saving import PAGE, write_anew
 from roundpen.runs.bundle import AUDIT, JOURNAL, MANIFEST, TRACE, RunBundle
-
-PAGE = "report.html"
 
 
 def report(
@@ -39,10 +38,9 @@ def write_report(run: Path, output: Path | None = None) -> Path:
 
 
 def save_page(page: str, folder: Path, output: Path | None) -> Path:
-    """Write to `output`, or else into `folder`. That may be someone else's, so a link in it is not followed."""
-    return save(
-        page.encode(), destination(output, PAGE, folder) if output else folder / PAGE, anew=not output
-    )
+    if output:
+        return save(page.encode(), destination(output, PAGE, folder))
+    return save(page.encode(), folder / PAGE, anew=True)
 
 
 def destination(output: Path, name: str, run: Path) -> Path:
@@ -60,7 +58,7 @@ def save(content: bytes, path: Path, *, anew: bool = False) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if anew:
-            path.unlink(missing_ok=True)
+            return write_anew(path, content)
         path.write_bytes(content)
     except OSError as error:
         reason = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror

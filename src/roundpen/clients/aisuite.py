@@ -13,9 +13,10 @@ from roundpen.clients.base import BaseClient
 from roundpen.clients.chat_format import Json, StreamedCompletion, read_completion, request_body
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
-from roundpen.clients.threaded import in_thread, stream_in_thread
+from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.errors import SetupError, missing_extra
+from roundpen.core.tasks import in_own_thread
 
 # These hand their settings to an SDK of OpenAI's design. Others ignore `base_url` or refuse `max_retries`.
 _OPENAI_ROUTES = ("openai", "ollama", "lmstudio", "openrouter")
@@ -43,7 +44,7 @@ class AISuiteClient(BaseClient[Any]):
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[Any]:
-        provider = await in_thread(self._load)
+        provider = await in_own_thread(self._load)
         try:
             yield provider
         finally:
@@ -79,7 +80,7 @@ class AISuiteClient(BaseClient[Any]):
         if self._provider == "openai" and not self._endpoint.url and "max_tokens" in arguments:
             arguments["max_completion_tokens"] = arguments.pop("max_tokens")
         if request.on_text is None:
-            completion = await in_thread(
+            completion = await in_own_thread(
                 lambda: _plain(link.chat_completions_create(self._model, **arguments))
             )
             return read_completion(completion, request, self.model_slug)

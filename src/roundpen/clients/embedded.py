@@ -18,8 +18,8 @@ from roundpen.clients.chat_completions import ChatCompletionsClient
 from roundpen.clients.endpoint import Endpoint
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Prices
-from roundpen.clients.threaded import in_thread
 from roundpen.core.errors import SetupError, describe, missing_extra
+from roundpen.core.tasks import in_own_thread
 from roundpen.core.text import printable
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class EmbeddedClient(ChatCompletionsClient):
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator["AsyncOpenAI"]:
-        path = self._path or await in_thread(self._download)
+        path = self._path or await in_own_thread(self._download)
         async with _serving(path, self._wanted_window) as endpoint, self._connect(endpoint) as sdk:
             facts: Any = await sdk.get(str(sdk.base_url.join("/props")), cast_to=object)
             self._window = facts["default_generation_settings"]["n_ctx"]

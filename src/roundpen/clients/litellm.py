@@ -16,9 +16,10 @@ from roundpen.clients.base import BaseClient
 from roundpen.clients.chat_format import Json, cache_points, read_completion, request_body
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
-from roundpen.clients.threaded import in_thread, stream_in_thread
+from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.errors import SetupError, missing_extra
+from roundpen.core.tasks import in_own_thread
 from roundpen.core.text import well_formed
 
 # Without these, importing LiteLLM downloads files and loads whatever .env it finds.
@@ -50,7 +51,7 @@ class LiteLLMClient(BaseClient[_Link]):
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[_Link]:
-        link = await in_thread(self._load)
+        link = await in_own_thread(self._load)
         try:
             yield link
         finally:
@@ -85,7 +86,7 @@ class LiteLLMClient(BaseClient[_Link]):
             return link.sdk.completion(client=link.http, **self._arguments(request), **more)
 
         if (on_text := request.on_text) is None:
-            completion = await in_thread(complete)
+            completion = await in_own_thread(complete)
         else:
             chunks = []
 
@@ -97,7 +98,7 @@ class LiteLLMClient(BaseClient[_Link]):
             await stream_in_thread(
                 lambda: complete(stream=True, stream_options={"include_usage": True}), on_chunk
             )
-            completion = await in_thread(lambda: link.sdk.stream_chunk_builder(chunks))
+            completion = await in_own_thread(lambda: link.sdk.stream_chunk_builder(chunks))
         return read_completion(completion and completion.model_dump(warnings=False), request, self.model_slug)
 
     def _arguments(self, request: Request) -> Json:

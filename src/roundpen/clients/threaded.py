@@ -1,16 +1,13 @@
-"""Calling a blocking SDK without blocking the event loop."""
+"""Reading a blocking SDK's stream without blocking the event loop."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import anyio
 
+from roundpen.core.tasks import in_own_thread
+
 T = TypeVar("T")
-
-
-async def in_thread(function: Callable[[], T]) -> T:
-    """A call may take minutes, so it holds no slot of the shared pool. A cancelled one is left to end."""
-    return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
 
 
 async def stream_in_thread(start: Callable[[], Iterable[T]], on_chunk: Callable[[T], None]) -> None:
@@ -28,6 +25,6 @@ async def stream_in_thread(start: Callable[[], Iterable[T]], on_chunk: Callable[
             anyio.from_thread.run_sync(deliver, chunk)
 
     try:
-        await in_thread(read)
+        await in_own_thread(read)
     finally:
         wanted = False

@@ -1,6 +1,7 @@
 """What Roundpen asks of a model client."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Protocol
 
@@ -56,3 +57,8 @@ class LLMClient(Protocol):
     def context_window(self) -> int: ...
 
     async def generate(self, request: Request) -> Reply: ...
+
+
+def connection_of(client: LLMClient) -> AbstractAsyncContextManager[object]:
+    """Keeps a client's connections open between calls, if it has any."""
+    return (getattr(client, "connected", None) or nullcontext)()

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import secrets
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,8 @@ from roundpen.core.record import Record
 from roundpen.core.text import well_formed
 
 Text = Annotated[str, AfterValidator(well_formed)]
+
+_SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"(?s)RIFF....WEBP"}
 
 
 class Image(Record):
@@ -23,6 +26,11 @@ class Image(Record):
     @property
     def data_url(self) -> str:
         return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
+
+
+def image_type(data: bytes) -> str | None:
+    """The media type, if this is a picture of a kind that models take."""
+    return next((f"image/{kind}" for kind, start in _SIGNATURES.items() if re.match(start, data)), None)
 
 
 class ToolCall(Record):

@@ -1,4 +1,4 @@
-"""Work in a task of its own: beside the body of an `async with`, or out of a cancellation's reach."""
+"""Work apart: beside the body of an `async with`, out of a cancellation's reach, or in a thread."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
@@ -48,3 +48,12 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
             await asyncio.wait([task])
             raise
     return task.result()
+
+
+async def in_own_thread(function: Callable[..., T], *args: object) -> T:
+    """For a blocking call that may take minutes, and so must hold no slot of the shared pool.
+
+    A cancellation leaves it running, so it has to be safe to abandon.
+    """
+    limiter = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=True, limiter=limiter)

@@ -15,9 +15,10 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from roundpen.core.budget import Budget
 from roundpen.core.client import ToolSpec
-from roundpen.core.errors import SetupError
+from roundpen.core.errors import SetupError, ToolError, describe
 from roundpen.core.messages import Image
 from roundpen.core.schema import slim_schema
+from roundpen.core.text import clip
 
 if TYPE_CHECKING:
     from roundpen.sandbox.sandbox import Sandbox
@@ -118,6 +119,12 @@ class Tool:
         else:
             call = partial(self.executor, *([parameters] if rest else []), **injected)
         return _as_result(await call_either(call, in_thread=in_thread))
+
+
+def failure_of(tool: str, error: BaseException) -> ToolResult:
+    """What the model is told of a tool that raised."""
+    text = str(error) if isinstance(error, ToolError) else f"{tool} failed. {clip(describe(error), 4000)}"
+    return ToolResult(text, is_error=True)
 
 
 def check_unique(tools: Sequence[Tool]) -> None:

@@ -2,21 +2,20 @@
 
 import errno
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 
 import anyio
-from pydantic import ValidationError
 
 from roundpen.core.messages import ToolCall
 from roundpen.core.text import format_size
 from roundpen.runs.checkpoints import Checkpoint, CheckpointStore, SavedFile
 from roundpen.runs.redaction import Redactor
+from roundpen.runs.shell_state import ShellState, from_workspace
 from roundpen.sandbox.places import MAX_FILES, Entry, HostFiles, SandboxFiles, Snapshot
 from roundpen.sandbox.plans import Plan
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.transfer import copy
-from roundpen.sandbox.variables import SavedVariables, load_variables
+from roundpen.sandbox.variables import SavedVariables, load_variables, save_variables
 
 MAX_FILE_BYTES = 1024**3
 MAX_VARIABLE_BYTES = 256 * 1024**2
@@ -25,8 +24,6 @@ PICKLING_TIME = 30.0
 CLOCK_STEP = 0.01
 HOLDS_A_KEY = "it holds an API key"
 LEAVE_THE_KERNEL_ALONE = ("shell", "read_file", "write_file", "edit_file", "view_image")
-SHELL_STATE = "printf '%s\\0' \"$PWD\"; env -0"
-SHELLS_OWN = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
 class Keeper:
@@ -34,13 +31,10 @@ class Keeper:
 
     def __init__(self, sandbox: Sandbox, start: Snapshot, store: CheckpointStore, redactor: Redactor) -> None:
         self.last = Checkpoint(turns=0)
-        #: What the model has to be told, if saving the variables cost it the kernel.
-        self.kernel_loss: str | None = None
         self._sandbox, self._files = sandbox, SandboxFiles(sandbox.seat)
-        self._start, self.store, self._redactor = start, store, redactor
+        self._start, self.store, self._shell = start, store, ShellState(sandbox, redactor)
         self._pickles = f"{sandbox.seat.scratch}/checkpoint"
         self._copied: dict[Entry, str] = {}
-        self._first_exports: dict[str, str] | None = None
         self._shell_moved = self._kernel_moved = self._kernel_left_workspace = False
         self._unpicklable: SavedVariables | None = None
 
@@ -50,7 +44,7 @@ class Keeper:
             self._kernel_moved |= call.name not in LEAVE_THE_KERNEL_ALONE
             self._kernel_left_workspace |= call.name == "python" and "chdir" in str(call.arguments)
             if call.name == "shell":
-                await self._note_first_exports()
+                await self._shell.note_start()
                 self._shell_moved = True
 
     async def take(self, turns: int) -> None:
@@ -63,7 +57,7 @@ class Keeper:
                     "python": await self._save_kernel_folder(),
                 }
             if self._shell_moved:
-                parts["shell"] = await self._save_shell()
+                parts["shell"] = await self._shell.script()
             checkpoint = self.last.model_copy(update=parts | await self._save_files())
             await anyio.to_thread.run_sync(self.store.commit, checkpoint)
         except OSError:
@@ -91,7 +85,7 @@ class Keeper:
         await anyio.sleep(CLOCK_STEP)
 
         if checkpoint.shell:
-            await self._note_first_exports()
+            await self._shell.note_start()
             await self._sandbox.run_command(checkpoint.shell)
         missing = checkpoint.variables.skipped
         if checkpoint.variables.files:
@@ -140,15 +134,9 @@ class Keeper:
         seat = self._sandbox.seat
         # The pickles pass through the sandbox's own memory.
         limit = min(MAX_VARIABLE_BYTES, (seat.provider.memory_mb or MAX_VARIABLE_BYTES) * 1024**2 // 8)
-        *_, reply = await seat.ask_kernel(
-            "save_variables", PICKLING_TIME, folder=self._pickles, max_bytes=limit
-        )
-        if loss := reply.lost or reply.lost_earlier:
-            self.kernel_loss = str(loss)
-        try:
-            saved = SavedVariables.model_validate(reply.data)
-        except ValidationError:
-            saved = self._unpicklable = SavedVariables(skipped={"all variables": "saving them failed"})
+        saved = await save_variables(seat, self._pickles, max_bytes=limit, timeout=PICKLING_TIME)
+        if saved.has_failed:
+            self._unpicklable = saved
         failures: dict[str, str] = {}
         if new := {*saved.files.values()} - self.store.held:
             listing = await self._files.scan([self._pickles])
@@ -185,38 +173,7 @@ class Keeper:
         if not self._kernel_left_workspace:
             return ""
         folder = (await self._sandbox.run_python("print(__import__('os').getcwd(), end='')")).stdout
-        return f"__import__('os').chdir({self._from_workspace(folder)!r})"
-
-    async def _save_shell(self) -> str:
-        folder, exports = await self._shell_state()
-        first = self._first_exports or {}
-        lines = [f"cd -- {shlex.quote(self._from_workspace(folder))}"] * (folder != self._sandbox.workspace)
-        lines += [
-            f"export {name}={shlex.quote(text)}" for name, text in exports.items() if first.get(name) != text
-        ]
-        lines += [f"unset {name}" for name in first.keys() - exports.keys() if exports]
-        return "\n".join(line for line in lines if not self._redactor.holds_a_key(line))
-
-    async def _note_first_exports(self) -> None:
-        """Those that the sandbox was given may be secrets, so only what the agent changes is kept."""
-        if self._first_exports is None:
-            _, self._first_exports = await self._shell_state()
-
-    async def _shell_state(self) -> tuple[str, dict[str, str]]:
-        folder, *pairs = (await self._sandbox.run_command(SHELL_STATE)).stdout.split("\0")
-        exports = (pair.partition("=") for pair in pairs)
-        return folder, {
-            name: text for name, _, text in exports if name.isidentifier() and name not in SHELLS_OWN
-        }
-
-    def _from_workspace(self, folder: str) -> str:
-        """Another backend may have its workspace elsewhere."""
-        workspace = self._sandbox.workspace
-        return (
-            "." + folder.removeprefix(workspace)
-            if f"{folder}/".startswith(f"{workspace}/")
-            else folder or "."
-        )
+        return f"__import__('os').chdir({from_workspace(folder, self._sandbox.workspace)!r})"
 
     async def _remove(self, paths: Sequence[str]) -> None:
         if paths:

@@ -6,6 +6,7 @@ from typing import Any
 
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
+from roundpen.sandbox.profiles import LIMITS
 
 AGENT_KEYS = {
     *("format_version", "name", "description", "source", "system_prompt", "max_turns", "budget", "redaction"),
@@ -23,7 +24,6 @@ SANDBOX_CHOICES = {
     "network": ("none",),
     "isolation": ("bubblewrap",),
 }
-LIMITS = ("memory_mb", "cpus", "max_processes")
 
 
 def config_concerns(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

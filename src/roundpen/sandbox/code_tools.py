@@ -7,7 +7,7 @@ from contextlib import suppress
 from pydantic import AliasChoices, Field
 
 from roundpen.core.errors import ToolError
-from roundpen.core.messages import Image
+from roundpen.core.messages import Image, image_type
 from roundpen.core.record import Record
 from roundpen.core.text import clip, format_size
 from roundpen.core.tools import Tool, ToolContext, ToolResult
@@ -22,12 +22,6 @@ MAX_TIMEOUT = 3600.0
 IMAGES_SHOWN = 6
 REFUSALS_SHOWN = 5
 SILENT_CELL = "It ran, with no output. To see a value, print it."
-SIGNATURES = {
-    b"\x89PNG": "image/png",
-    b"\xff\xd8\xff": "image/jpeg",
-    b"GIF8": "image/gif",
-    b"RIFF": "image/webp",
-}
 
 
 class Shell(Record):
@@ -138,8 +132,7 @@ async def edit_file(arguments: EditFile, context: ToolContext) -> str:
 
 async def view_image(arguments: ViewImage, context: ToolContext) -> ToolResult:
     data = await sandbox_of(context).read_file_bytes(arguments.path, max_bytes=MAX_IMAGE)
-    media_type = next((kind for signature, kind in SIGNATURES.items() if data.startswith(signature)), None)
-    if media_type is None or (media_type == "image/webp" and data[8:12] != b"WEBP"):
+    if (media_type := image_type(data)) is None:
         raise ToolError(f"{arguments.path} is not a PNG, JPEG, GIF or WebP image. Convert it first.")
     return ToolResult(
         [f"Image {arguments.path}", Image(data=data, media_type=media_type, path=arguments.path)]

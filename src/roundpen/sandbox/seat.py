@@ -36,7 +36,7 @@ class Seat:
     originals: set[str] = field(default_factory=set)
     refusals: Refusals = field(default_factory=Refusals)
     kernel_lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
-    #: Deaths of the kernel that came to light outside a cell. The next cell reports them.
+    #: Deaths of the kernel that came to light outside a cell, until the model is told.
     untold: list[KernelLoss] = field(default_factory=list)
 
     def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:

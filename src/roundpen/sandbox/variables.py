@@ -12,7 +12,6 @@ from roundpen.core.tasks import in_background
 from roundpen.sandbox.replies import KernelReply
 from roundpen.sandbox.seat import Seat
 
-MAX_VARIABLE_BYTES = 2 * 1024**3
 TIMEOUT = 300.0
 
 Digest = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
@@ -26,11 +25,15 @@ class SavedVariables(Record):
     skipped: dict[str, str] = Field(default_factory=dict)
     submodules: tuple[str, ...] = ()
 
+    @property
+    def has_failed(self) -> bool:
+        return not self.python
+
 
 @asynccontextmanager
 async def importing_like(original: Seat, copy: Seat) -> AsyncIterator[None]:
     """While the block runs, one kernel imports what another has: that is most of the time of loading its variables."""
-    reply = await _ask_between_cells(original, "list_imports")
+    reply = await _ask_between_cells(original, "list_imports", TIMEOUT)
 
     async def import_them() -> None:
         with suppress(SandboxError):  # the block's own calls will meet it too
@@ -40,9 +43,11 @@ async def importing_like(original: Seat, copy: Seat) -> AsyncIterator[None]:
         yield
 
 
-async def save_variables(seat: Seat, folder: str, *, max_bytes: int = MAX_VARIABLE_BYTES) -> SavedVariables:
+async def save_variables(
+    seat: Seat, folder: str, *, max_bytes: int, timeout: float = TIMEOUT
+) -> SavedVariables:
     """Write the variables to `folder` in the sandbox, in place of what it held."""
-    reply = await _ask_between_cells(seat, "save_variables", folder=folder, max_bytes=max_bytes)
+    reply = await _ask_between_cells(seat, "save_variables", timeout, folder=folder, max_bytes=max_bytes)
     try:
         return SavedVariables.model_validate(reply.data)
     except ValidationError:
@@ -58,8 +63,8 @@ async def load_variables(seat: Seat, folder: str, saved: SavedVariables) -> dict
         return saved.skipped | dict.fromkeys(saved.files, str(reply.lost or reply.error)[-300:])
 
 
-async def _ask_between_cells(seat: Seat, action: str, **arguments: object) -> KernelReply:
-    """The model does not see this reply, so a kernel that turns out lost is left for its next cell to report."""
-    _, _, reply = await seat.ask_kernel(action, TIMEOUT, **arguments)
+async def _ask_between_cells(seat: Seat, action: str, timeout: float, **arguments: object) -> KernelReply:
+    """The model does not see this reply, so a kernel that turns out lost is noted for it."""
+    _, _, reply = await seat.ask_kernel(action, timeout, **arguments)
     seat.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
     return reply

@@ -16,11 +16,11 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import RequestTimeoutError
 
 from roundpen.core.errors import SetupError, ToolError, describe
-from roundpen.core.messages import Image
+from roundpen.core.messages import Image, image_type
 from roundpen.core.tasks import in_background
 from roundpen.core.text import clip, format_size, printable
 from roundpen.core.tools import ToolResult
-from roundpen.sandbox.code_tools import IMAGES_SHOWN, MAX_SHOWN, SIGNATURES
+from roundpen.sandbox.code_tools import IMAGES_SHOWN, MAX_SHOWN
 from roundpen.sandbox.sandbox import MAX_IMAGE
 
 if TYPE_CHECKING:
@@ -169,7 +169,7 @@ def _as_part(block: types.ContentBlock) -> str | Image:
         data = base64.b64decode(
             content.blob if isinstance(content, types.BlobResourceContents) else content.data
         )
-    kind = next((kind for signature, kind in SIGNATURES.items() if data.startswith(signature)), None)
+    kind = image_type(data)
     if kind and (content.mime_type or "").startswith("image/") and len(data) <= MAX_IMAGE:
         return Image(data=data, media_type=kind)
     return (

@@ -12,9 +12,9 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 import roundpen
-from roundpen.core.errors import ToolError, describe
-from roundpen.core.text import clip, well_formed
-from roundpen.core.tools import Tool, ToolContext, ToolResult
+from roundpen.core.errors import ToolError
+from roundpen.core.text import well_formed
+from roundpen.core.tools import Tool, ToolContext, ToolResult, failure_of
 
 READ_ONLY = ("read_file", "view_image")
 
@@ -32,8 +32,7 @@ async def serve(tools: Sequence[Tool], context: ToolContext, instructions: str) 
                 raise ToolError(f"Unknown tool {call.name[:64]!r}. The tools are: {', '.join(by_name)}.")
             return _answer(await tool.execute(tool.validate(call.arguments or {}), context))
         except Exception as error:
-            reason = str(error) if isinstance(error, ToolError) else clip(describe(error), 4000)
-            return _answer(ToolResult(reason, is_error=True))
+            return _answer(failure_of(call.name, error))
 
     server = Server(
         "roundpen",

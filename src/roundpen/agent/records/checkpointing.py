@@ -36,9 +36,9 @@ class Checkpointer:
 
     @asynccontextmanager
     async def during_turn(self) -> AsyncIterator[None]:
-        if self.keeper.kernel_loss:
-            self._state.tell_model(self.keeper.kernel_loss)
-            self.keeper.kernel_loss = None
+        assert self._state.sandbox
+        while untold := self._state.sandbox.seat.untold:  # saving the variables may have cost the kernel
+            self._state.tell_model(str(untold.pop(0)))
         if self._state.run.unfinished or not self._is_due:
             yield
             return

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from roundpen.agent.delegation import Assignment, exchange_for
 from roundpen.agent.exchange import Exchange
 from roundpen.agent.outputs import plan_for_ending
-from roundpen.core.errors import SandboxLostError, SetupError, ToolError, describe
+from roundpen.core.errors import SandboxLostError, SetupError
 from roundpen.core.events import RunFinished
 from roundpen.core.messages import ToolCall, ToolMessage
-from roundpen.core.text import clip
-from roundpen.core.tools import ToolContext, ToolResult
+from roundpen.core.tools import ToolContext, ToolResult, failure_of
 from roundpen.runs.transcript import Transcript, Turn
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.places import SandboxFiles, Snapshot
@@ -107,7 +106,5 @@ async def _execute(call: ToolCall, agent_path: str, sandbox: Sandbox) -> ToolRes
         return await tool.execute(tool.validate(call.arguments), context)
     except SandboxLostError:
         raise
-    except ToolError as error:
-        return ToolResult(str(error), is_error=True)
     except Exception as error:
-        return ToolResult(f"{call.name} failed. {clip(describe(error), 4000)}", is_error=True)
+        return failure_of(call.name, error)

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from roundpen.core.errors import SandboxStartError
-from roundpen.core.tasks import uninterrupted
+from roundpen.core.tasks import in_own_thread, uninterrupted
 from roundpen.core.text import printable
-from roundpen.sandbox.backends.docker.engine import call, engine_failures, starting
+from roundpen.sandbox.backends.docker.engine import engine_failures, starting
 from roundpen.sandbox.backends.docker.ownership import OWNER_LABEL, this_process
 from roundpen.sandbox.backends.docker.stream import AttachedStream, close_attached
 
@@ -37,7 +37,7 @@ async def run_container(api: "APIClient", config: Mapping[str, Any]) -> AsyncIte
     """Start a container that lives as long as its standard input, and no longer than the block."""
     container = Container(api, config)
     try:
-        await call(container.start)
+        await in_own_thread(container.start)
         container.stream = AttachedStream(container.attached)
         try:
             yield container
@@ -49,7 +49,7 @@ async def run_container(api: "APIClient", config: Mapping[str, Any]) -> AsyncIte
 
 async def _remove(container: "Container") -> None:
     with anyio.move_on_after(REMOVAL_WAIT):
-        await call(container.remove)
+        await in_own_thread(container.remove)
 
 
 class Container:
@@ -93,7 +93,7 @@ class Container:
     async def explain_loss(self) -> str:
         evidence = "The Docker engine no longer answers."
         with anyio.move_on_after(2 * EVIDENCE_WAIT), suppress(*engine_failures()):
-            evidence = await call(self._cause_of_death)
+            evidence = await in_own_thread(self._cause_of_death)
         return f"{evidence} {printable(self.stream.last_words)}".strip()
 
     def _attached_config(self) -> dict[str, Any]:

@@ -5,13 +5,14 @@ import hashlib
 import os
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import anyio
 
 from roundpen.core.errors import SandboxStartError
+from roundpen.core.tasks import in_own_thread
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -20,19 +21,10 @@ OLDEST_API = "1.41"
 PING_TIMEOUT = 10.0
 CALL_TIMEOUT = 120
 
-T = TypeVar("T")
-
-
-async def call(function: Callable[..., T], *args: object) -> T:
-    """Run a blocking call in a thread. A cancellation leaves it running, so it has to be safe to abandon."""
-    # With the shared limiter, a few dozen slow starts would hold up every other thread in the program.
-    limiter = anyio.CapacityLimiter(1)
-    return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=True, limiter=limiter)
-
 
 @asynccontextmanager
 async def open_engine() -> AsyncIterator["APIClient"]:
-    with closing(await call(connect)) as api:
+    with closing(await in_own_thread(connect)) as api:
         yield api
 
 

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from roundpen.core.errors import SandboxStartError, SetupError
+from roundpen.core.tasks import in_own_thread
 from roundpen.core.text import format_size, printable
 from roundpen.sandbox.backends.docker.context import BuildContext
-from roundpen.sandbox.backends.docker.engine import call, connect, engine_failures, one_at_a_time, starting
+from roundpen.sandbox.backends.docker.engine import connect, engine_failures, one_at_a_time, starting
 from roundpen.sandbox.sandbox import StrPath
 from roundpen.sandbox.shipped import shipped
 
@@ -57,21 +58,27 @@ class Images:
 
     async def built(self, dockerfile: StrPath, build_args: Mapping[str, str]) -> ContainerImage:
         with starting(f"read the build context of {dockerfile}"):
-            context = await call(BuildContext.read, dockerfile, build_args)
-            tag = f"roundpen-build:{await call(context.digest)}"
+            context = await in_own_thread(BuildContext.read, dockerfile, build_args)
+            tag = f"roundpen-build:{await in_own_thread(context.digest)}"
         return await self._get(tag, f"build {dockerfile}", partial(_build, context, tag, {}))
 
     async def _shipped(self, name: str) -> ContainerImage:
         """The tag depends on the shipped files alone, so an image built once serves with no variable set."""
-        context = await call(BuildContext.read, shipped("images") / name.removeprefix("roundpen-"), {})
+        context = await in_own_thread(
+            BuildContext.read, shipped("images") / name.removeprefix("roundpen-"), {}
+        )
         tag = f"{name}:{context.digest()}"
         base = os.environ.get("ROUNDPEN_BASE_IMAGE", "")
 
         async def build(job: _Job) -> None:
-            files = {**context.files, **await call(_wheels)} if name == "roundpen-data" else context.files
+            files = (
+                {**context.files, **await in_own_thread(_wheels)}
+                if name == "roundpen-data"
+                else context.files
+            )
             adapted = replace(context, files=files, build_args={"BASE": base} if base else {})
             await _build(adapted, tag, {BASE_LABEL: base}, job)
-            await call(self.api.tag, tag, name, "latest")
+            await in_own_thread(self.api.tag, tag, name, "latest")
 
         return await self._get(
             tag, f"build {name}", build, fits=lambda image: base in ("", image.labels.get(BASE_LABEL))
@@ -85,10 +92,10 @@ class Images:
         fits: Callable[[ContainerImage], bool] = lambda image: True,
     ) -> ContainerImage:
         with starting(what):
-            if (image := await call(self._find, name)) and fits(image):
+            if (image := await in_own_thread(self._find, name)) and fits(image):
                 return image
             async with one_at_a_time(f"{self.api.base_url} {name}"):
-                if (image := await call(self._find, name)) and fits(image):
+                if (image := await in_own_thread(self._find, name)) and fits(image):
                     return image
                 with anyio.move_on_after(self.timeout) as deadline, closing(_Job(what)) as job:
                     await make(job)
@@ -96,7 +103,7 @@ class Images:
                     raise SandboxStartError(
                         f"Docker did not {what} in {self.timeout:g} s. Raise build_timeout."
                     )
-                if not (image := await call(self._find, name)):
+                if not (image := await in_own_thread(self._find, name)):
                     raise SandboxStartError(f"Docker could not {what}: it stopped without making the image.")
                 return image
 
@@ -168,7 +175,7 @@ async def _pull(name: str, job: _Job) -> None:
                     log.info("Pulling %s: %s of %s", name, done, total)
 
     log.info("Pulling the image %s", name)
-    await call(follow)
+    await in_own_thread(follow)
 
 
 async def _build(context: BuildContext, tag: str, labels: Mapping[str, str], job: _Job) -> None:
@@ -200,7 +207,7 @@ async def _build(context: BuildContext, tag: str, labels: Mapping[str, str], job
                     log.log(logging.INFO if line.startswith("Step ") else logging.DEBUG, "%s", output[-1])
 
     log.info("Building the image %s. Later runs reuse it.", tag)
-    await call(follow)
+    await in_own_thread(follow)
 
 
 def _wheels() -> dict[str, Path]:

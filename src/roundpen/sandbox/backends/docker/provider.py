@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from roundpen.core.errors import SandboxStartError, SetupError
-from roundpen.core.tasks import in_background
+from roundpen.core.tasks import in_background, in_own_thread
 from roundpen.sandbox.backends.docker.container import Container, run_container
-from roundpen.sandbox.backends.docker.engine import call, is_remote, open_engine
+from roundpen.sandbox.backends.docker.engine import is_remote, open_engine
 from roundpen.sandbox.backends.docker.images import ContainerImage, Images
 from roundpen.sandbox.backends.docker.launcher import (
     launcher_command,
@@ -98,7 +98,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
 
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[Connection]:
-        async with open_engine() as api, in_background(lambda: call(sweep, api)):
+        async with open_engine() as api, in_background(lambda: in_own_thread(sweep, api)):
             images = Images(api, self.build_timeout)
             image = await self._image(images)
             user = image.user if self.user is None else str(self.user)
