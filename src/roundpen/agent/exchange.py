@@ -1,5 +1,6 @@
 """Where a session's sandbox and inputs come from, and where its outputs go."""
 
+import difflib
 import glob
 import os
 import tempfile
@@ -67,7 +68,7 @@ class HostExchange:
             await anyio.to_thread.run_sync(_check_writable, self._output_dir)
         async with self._provider.open() as sandbox:
             try:
-                inputs = await upload(plan, HostFiles(), SandboxFiles(sandbox.seat))
+                inputs = await furnish(sandbox, plan, HostFiles())
             except OSError as error:
                 raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
             yield Opened(sandbox, inputs)
@@ -89,13 +90,29 @@ class HostExchange:
         return await deliver(outputs, source, self._output_dir, None) if self._output_dir else Transfer()
 
 
+async def furnish(sandbox: Sandbox, inputs: Plan, source: Place) -> Transfer:
+    """Copy the inputs into a new sandbox, while its kernel starts and preloads."""
+    if inputs.items:
+        await sandbox.seat.do("kernels.start")
+    return await upload(inputs, source, SandboxFiles(sandbox.seat))
+
+
 async def find_inputs(place: Place, patterns: Sequence[str]) -> Listing:
     if "" in patterns:
         raise SetupError("An input's path is empty. For the whole folder, pass '.'.")
     try:
         return await place.scan(patterns) if patterns else []
     except FileNotFoundError as error:
-        raise InputNotFoundError(f"No file matches the input {error.filename!r}.") from None
+        is_on_host = isinstance(place, HostFiles)
+        meant = await anyio.to_thread.run_sync(_names_close_to, error.filename) if is_on_host else []
+        advice = "".join(f" Did you mean {name!r}?" for name in meant)
+        raise InputNotFoundError(f"No file matches the input {error.filename!r}.{advice}") from None
+
+
+def _names_close_to(path: str) -> list[str]:
+    folder, name = os.path.split(path)
+    beside = glob.glob("*", root_dir=folder or None)
+    return [os.path.join(folder, each) for each in difflib.get_close_matches(name, beside, n=1, cutoff=0.8)]
 
 
 def _check_writable(folder: str) -> None:

@@ -19,6 +19,7 @@ from .wire import MAX_PAYLOAD, ProtocolError
 DATA, DONE, FAILED = b"d", b".", b"!"
 RECORD = struct.Struct(">cI")
 BATCH = 4 * MAX_PAYLOAD
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def pack(paths: Iterable[str]) -> Iterator[bytes]:
@@ -50,15 +51,9 @@ def read_file(path: str) -> Iterator[bytes]:
         os.close(fd)
 
 
-def open_regular(path: str, flags: int, mode: int = 0o666) -> int:
+def open_regular(path: str, flags: int) -> int:
     """Open a file, with no wait if it turns out to be a pipe. To write one, make its folder too."""
-    try:
-        fd = os.open(path, flags | os.O_NONBLOCK, mode)
-    except FileNotFoundError:
-        if not flags & os.O_CREAT:
-            raise
-        _make_folders(os.path.dirname(path))
-        fd = os.open(path, flags | os.O_NONBLOCK, mode)
+    fd = _open(path, flags | os.O_NONBLOCK, 0o666)
     kind = os.fstat(fd).st_mode
     if not stat.S_ISREG(kind):
         os.close(fd)
@@ -66,6 +61,16 @@ def open_regular(path: str, flags: int, mode: int = 0o666) -> int:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         raise OSError(errno.EINVAL, "Not a regular file", path)
     return fd
+
+
+def _open(path: str, flags: int, mode: int) -> int:
+    try:
+        return os.open(path, flags, mode)
+    except FileNotFoundError:
+        if not flags & os.O_CREAT:
+            raise
+        _make_folders(os.path.dirname(path))
+        return os.open(path, flags, mode)
 
 
 def _make_folders(path: str) -> None:
@@ -147,11 +152,7 @@ class Unpacker:
 
     def _write(self, entry: Entry, data: bytearray, last: bool) -> None:
         if self._fd is None:
-            folder = os.path.dirname(entry.path)
-            aside = self._atomic or os.path.lexists(entry.path)
-            self._written = f"{folder}/.roundpen-{os.urandom(8).hex()}" if aside else entry.path
-            mode = 0o777 if entry.mode & 0o100 else 0o666
-            self._fd = open_regular(self._written, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+            self._written, self._fd = self._create(entry)
         write_all(self._fd, data)
         if last:
             if entry.mtime_ns:
@@ -161,3 +162,12 @@ class Unpacker:
                 os.replace(self._written, entry.path)
             os.close(self._fd)
             self._fd = None
+
+    def _create(self, entry: Entry) -> tuple[str, int]:
+        """A new file: in its place if that is free and may be seen unfinished, or else beside it."""
+        mode = 0o777 if entry.mode & 0o100 else 0o666
+        if not self._atomic:
+            with suppress(FileExistsError):
+                return entry.path, _open(entry.path, NEW_FILE, mode)
+        aside = f"{os.path.dirname(entry.path)}/.roundpen-{os.urandom(8).hex()}"
+        return aside, _open(aside, NEW_FILE, mode)

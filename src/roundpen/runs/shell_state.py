@@ -2,7 +2,6 @@
 
 import shlex
 
-from roundpen.guest.tree import is_within
 from roundpen.runs.redaction import Redactor
 from roundpen.sandbox.sandbox import Sandbox
 
@@ -42,4 +41,5 @@ class ShellState:
 
 def from_workspace(folder: str, workspace: str) -> str:
     """Another backend may have its workspace elsewhere."""
-    return "." + folder.removeprefix(workspace) if is_within(folder, workspace) else folder or "."
+    is_inside = f"{folder}/".startswith(f"{workspace}/")
+    return "." + folder.removeprefix(workspace) if is_inside else folder or "."
