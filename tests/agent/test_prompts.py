@@ -1,5 +1,6 @@
 import platform
 
+import openpyxl
 import pytest
 
 from roundpen import LocalCodeExecToolProvider
@@ -73,3 +74,32 @@ async def test_a_folder_that_ignores_all_of_itself_is_one_omission(tmp_path):
         (tmp_path / name).write_text("*\n")
     played = await play(["ok"], out=tmp_path / "o", inputs=tmp_path / "p")
     assert "Left out: p/run (its .roundpenignore names everything)\n" in played.system_prompt
+
+
+async def test_the_prompt_shows_the_top_of_each_sheet_of_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.title, book.active["A1"] = "Cover", "Read me\nfirst"
+    sales = book.create_sheet("Q1 sales")
+    for row in (["Sales"], [], ["region", None, "units"], *(["North", None, n] for n in range(9))):
+        sales.append(row)
+    for number in range(8):
+        book.create_sheet(f"Old {number}")
+    book.save(tmp_path / "a b.xlsx")
+    (tmp_path / "damaged.xlsx").write_text("no zip")
+    played = await play([call("python", code="dir()"), "ok"], out=tmp_path / "o", inputs=tmp_path / "*.xlsx")
+    assert "    Sheet 'Cover':\n      row 1: Read me first\n    Sheet 'Q1 sales':\n" in played.system_prompt
+    assert (
+        "      row 1: Sales\n      row 3: region | | units\n      row 4: North | | 0\n"
+        in played.system_prompt
+    )
+    assert "row 8" not in played.system_prompt
+    assert "More sheets: 'Old 6', 'Old 7'\n- damaged.xlsx (6 B)\nAlways" in played.system_prompt
+    assert "openpyxl" not in played.results[0]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+async def test_a_file_that_is_not_utf_8_fails_with_the_encoding_to_try(tmp_path, encoding):
+    (tmp_path / "t.csv").write_text("Stadt\nMünchen\n", encoding=encoding)
+    script = [call("python", code="open('t.csv').read()"), "ok"]
+    played = await play(script, out=tmp_path / "o", inputs=tmp_path / "t.csv")
+    assert played.results[0].endswith(f"Try encoding={encoding!r}.]")

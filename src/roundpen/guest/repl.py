@@ -96,6 +96,12 @@ class Repl:
 
         return {"data": load(self.namespace, request["folder"], request["saved"])}
 
+    def read_sheets(self, request: dict[str, Any]) -> dict[str, Any]:
+        from .sheets import read
+
+        path = os.path.join(self._workspace, request["path"])
+        return {"data": read(path, request["sheets"], request["rows"])}
+
     def list_imports(self, request: dict[str, Any]) -> dict[str, Any]:
         """The installed modules that cells have imported."""
         modules = [value for value in list(self.namespace.values()) if isinstance(value, ModuleType)]

@@ -31,6 +31,9 @@ async def hint_for(error: str, code: str, seat: Seat) -> str:
         return await similar_files(match[1], seat)
     if last.startswith("ModuleNotFoundError") and seat.provider.network == "none":
         return "There is no network to install it from. Use another package."
+    if last.startswith("UnicodeDecodeError: 'utf-8'"):
+        likely = "utf-16" if re.search("byte 0xf[ef] in position 0:", last) else "cp1252"
+        return f"The file is not UTF-8. Try encoding={likely!r}."
     if last.startswith("KeyError") and "pandas" in error:
         return "If that is a column, print the table's `.columns` for the exact names."
     if last.startswith("SyntaxError") and re.search(r"^\s*[!%]\w", code, re.MULTILINE):

@@ -63,6 +63,12 @@ class Seat:
                 await call.receive_message(KERNEL_REPLY),
             )
 
+    async def ask_between_cells(self, action: str, timeout: float, **arguments: Any) -> KernelReply:
+        """The model does not see this reply, so a kernel that turns out lost is noted for it."""
+        _, _, reply = await self.ask_kernel(action, timeout, **arguments)
+        self.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
+        return reply
+
     @asynccontextmanager
     async def another(self) -> AsyncIterator["Seat"]:
         """A fresh seat in the same sandbox."""

@@ -9,7 +9,6 @@ from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 from roundpen.core.errors import SandboxError
 from roundpen.core.record import Record
 from roundpen.core.tasks import in_background
-from roundpen.sandbox.replies import KernelReply
 from roundpen.sandbox.seat import Seat
 
 TIMEOUT = 300.0
@@ -33,7 +32,7 @@ class SavedVariables(Record):
 @asynccontextmanager
 async def importing_like(original: Seat, copy: Seat) -> AsyncIterator[None]:
     """While the block runs, one kernel imports what another has: that is most of the time of loading its variables."""
-    reply = await _ask_between_cells(original, "list_imports", TIMEOUT)
+    reply = await original.ask_between_cells("list_imports", TIMEOUT)
 
     async def import_them() -> None:
         with suppress(SandboxError):  # the block's own calls will meet it too
@@ -47,7 +46,7 @@ async def save_variables(
     seat: Seat, folder: str, *, max_bytes: int, timeout: float = TIMEOUT
 ) -> SavedVariables:
     """Write the variables to `folder` in the sandbox, in place of what it held."""
-    reply = await _ask_between_cells(seat, "save_variables", timeout, folder=folder, max_bytes=max_bytes)
+    reply = await seat.ask_between_cells("save_variables", timeout, folder=folder, max_bytes=max_bytes)
     try:
         return SavedVariables.model_validate(reply.data)
     except ValidationError:
@@ -61,10 +60,3 @@ async def load_variables(seat: Seat, folder: str, saved: SavedVariables) -> dict
         return saved.skipped | TypeAdapter(dict[str, str]).validate_python(reply.data)
     except ValidationError:
         return saved.skipped | dict.fromkeys(saved.files, str(reply.lost or reply.error)[-300:])
-
-
-async def _ask_between_cells(seat: Seat, action: str, timeout: float, **arguments: object) -> KernelReply:
-    """The model does not see this reply, so a kernel that turns out lost is noted for it."""
-    _, _, reply = await seat.ask_kernel(action, timeout, **arguments)
-    seat.untold.extend(filter(None, (reply.lost_earlier, reply.lost)))
-    return reply
