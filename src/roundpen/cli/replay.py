@@ -124,7 +124,8 @@ def _describe(result: "Replay") -> str:
         diff = list(difflib.unified_diff(then, now, "recorded", "now", n=1, lineterm=""))
         lines += [f"First difference: {_where(call)}", *(f"  {line[:200]}" for line in diff[:DIFF_LINES])]
     else:
-        lines.append(f"All {len(result.calls)} calls gave the recorded results.")
+        but = "" if {*result.outputs.values()} <= {"identical"} else ", but the outputs are not the same"
+        lines.append(f"All {len(result.calls)} calls gave the recorded results{but}.")
     if (failure := result.first_failure) and failure is not call:
         lines += [f"First failure: {_where(failure)}", clip(failure.result.text, 1000)]
     return "\n".join(lines)

@@ -1,3 +1,4 @@
+import anyio
 import pytest
 
 from roundpen import LocalCodeExecToolProvider, SetupError, tool
@@ -73,3 +74,36 @@ async def test_new_data_takes_the_recorded_name_and_other_inputs_stay(tmp_path):
     (tmp_path / "may.csv").write_text("9")
     with pytest.raises(SetupError, match="has changed since the run"):
         await again(recorded)
+
+
+@pytest.mark.parametrize(("max_children", "seen"), [(2, "[]"), (1, "['child-1']")])
+async def test_a_fork_is_replayed_with_the_files_that_it_started_with(max_children, seen):
+    started, both_started = [], anyio.Event()
+
+    async def look(request):
+        started.append(request)
+        if len(started) >= max_children:
+            both_started.set()
+        await both_started.wait()
+        return python("import os; seen = os.listdir(); open('seen', 'w').write(str(seen))")
+
+    child = agent_of(look, "Done.", name="child").to_tool(sandbox="fork")
+    lead = agent_of([call("child", task="Go.")] * 2, "Done.", tools=[child])
+    async with lead.session(runs_dir="runs", max_children=max_children) as session:
+        recorded = await session.run(TASK)
+    assert recorded.files[1].read_text() == seen
+    assert (await again(recorded)).is_identical
+
+
+async def test_a_workbook_differs_by_its_cells_and_not_by_when_it_was_saved():
+    code = """
+import datetime, openpyxl, os, random
+for name, cell in (("same", 1), ("other", os.urandom(8).hex())):
+    book = openpyxl.Workbook()
+    book.active["A1"] = cell
+    book.properties.created = datetime.datetime.fromtimestamp(random.randrange(2**31))
+    book.save(name + ".xlsx")
+open("no-zip.xlsx", "wb").write(os.urandom(50))
+"""
+    result = await again(agent_of(python(code), "Done.").run_sync(TASK, runs_dir="runs"))
+    assert result.outputs == {"no-zip.xlsx": "different", "other.xlsx": "different", "same.xlsx": "identical"}

@@ -58,9 +58,10 @@ def _stands_in_for(name: str, unclaimed: set[str], unplaced: set[str]) -> str:
     if len(old) == len(new) == 1 and is_relative(old[0]):
         return old[0]
     if unclaimed:
+        candidates = ", ".join(map(repr, sorted(old or unclaimed)[:10]))
         raise SetupError(
-            f"The recorded code reads {', '.join(map(repr, sorted(unclaimed)[:10]))}, and it is not clear which of "
-            f"those {name!r} stands in for. Give it that name."
+            f"The recorded code reads {candidates}, and it is not clear which of those {name!r} stands in for. "
+            "Give it that name."
         )
     return name
 

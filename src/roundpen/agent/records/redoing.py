@@ -4,8 +4,10 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+from roundpen.agent.agent import MAX_CHILDREN
 from roundpen.agent.delegation import Assignment, exchange_for
 from roundpen.agent.exchange import Exchange
 from roundpen.agent.outputs import plan_for_ending
@@ -63,34 +65,43 @@ class Redoer(ABC):
 
     async def redo(self, agent: Transcript, turns: Sequence[Turn], sandbox: Sandbox) -> None:
         for turn in turns:
-            for call in turn.calls_that_ran:
-                if child := turn.children.get(call.id):
-                    await self._redo_child(child, call, sandbox)
-                elif call.name in TOOLS:
-                    started, result = time.monotonic(), await _execute(call, agent.path, sandbox)
-                    recorded = turn.results[call.id].result
-                    self.redone(
-                        Redone(agent.path, turn.number, call, recorded, result, time.monotonic() - started)
-                    )
-                elif call.name != agent.finish_tool:
-                    self.passed_over(agent, call)
+            for calls in _as_they_ran(turn):
+                if calls[0].id in turn.children:
+                    await self._redo_children([(turn.children[call.id], call) for call in calls], sandbox)
+                else:
+                    await self._redo_call(agent, turn, calls[0], sandbox)
 
-    async def _redo_child(self, child: Transcript, call: ToolCall, parent: Sandbox) -> None:
-        if child.start.sandbox is None:
-            return
-        label = child.label
+    async def _redo_call(self, agent: Transcript, turn: Turn, call: ToolCall, sandbox: Sandbox) -> None:
+        if call.name in TOOLS:
+            started, result = time.monotonic(), await _execute(call, agent.path, sandbox)
+            recorded = turn.results[call.id].result
+            self.redone(Redone(agent.path, turn.number, call, recorded, result, time.monotonic() - started))
+        elif call.name != agent.finish_tool:
+            self.passed_over(agent, call)
+
+    async def _redo_children(self, children: Sequence[tuple[Transcript, ToolCall]], parent: Sandbox) -> None:
+        """They ran at once, so each gets its files before any has handed its own back."""
+        exchanges = [
+            (child, self._exchange(child, call, parent))
+            for child, call in children
+            if child.start.sandbox is not None
+        ]
+        async with AsyncExitStack() as stack:
+            sandboxes = [(await stack.enter_async_context(each.open())).sandbox for _, each in exchanges]
+            for (child, exchange), sandbox in zip(exchanges, sandboxes, strict=True):
+                assert sandbox
+                baseline = await SandboxFiles(sandbox.seat).snapshot()
+                done = await self.head_start(child, sandbox)
+                await self.redo(child, child.turns[done:], sandbox)
+                await hand_over(child.end, exchange, sandbox, baseline)
+
+    def _exchange(self, child: Transcript, call: ToolCall, parent: Sandbox) -> Exchange:
         try:
             inputs = Assignment.model_validate(call.arguments).input_files
         except ValueError:
-            raise SetupError(f"The record of the call to {label!r} is damaged.") from None
+            raise SetupError(f"The record of the call to {child.label!r} is damaged.") from None
         provider = self.provider_for(child) or parent.seat.provider
-        exchange = exchange_for(child.start.handoff or "own", provider, parent, inputs, label)
-        async with exchange.open() as opened:
-            assert opened.sandbox
-            baseline = await SandboxFiles(opened.sandbox.seat).snapshot()
-            done = await self.head_start(child, opened.sandbox)
-            await self.redo(child, child.turns[done:], opened.sandbox)
-            await hand_over(child.end, exchange, opened.sandbox, baseline)
+        return exchange_for(child.start.handoff or "own", provider, parent, inputs, child.label)
 
 
 async def hand_over(
@@ -98,6 +109,22 @@ async def hand_over(
 ) -> Transfer:
     files = SandboxFiles(sandbox.seat)
     return await exchange.hand_over(await plan_for_ending(files, end.named if end else (), baseline), files)
+
+
+def _as_they_ran(turn: Turn) -> list[list[ToolCall]]:
+    """Each call by itself, but for neighbouring sub-agents that had all started before any of them ended."""
+
+    def overlaps(earlier: ToolCall, later: ToolCall) -> bool:
+        first, second = turn.children.get(earlier.id), turn.children.get(later.id)
+        return bool(first and first.end and second and second.start.time < first.end.time)
+
+    groups: list[list[ToolCall]] = []
+    for call in turn.calls_that_ran:
+        if groups and len(groups[-1]) < MAX_CHILDREN and all(overlaps(each, call) for each in groups[-1]):
+            groups[-1].append(call)
+        else:
+            groups.append([call])
+    return groups
 
 
 async def _execute(call: ToolCall, agent_path: str, sandbox: Sandbox) -> ToolResult:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import anyio
 
@@ -14,13 +13,12 @@ from roundpen.agent.records.inputs import NewInputs, SameInputs
 from roundpen.agent.records.redoing import Redoer, Redone, hand_over
 from roundpen.core.errors import InputNotFoundError, SetupError
 from roundpen.core.messages import ToolCall
-from roundpen.runs.bundle import RunBundle, sha256_of
+from roundpen.runs.bundle import RunBundle
+from roundpen.runs.comparison import Verdict, compare_outputs
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.sandbox import Sandbox, StrPath
-
-Verdict = Literal["identical", "different", "missing", "new"]
 
 
 @dataclass
@@ -79,14 +77,8 @@ async def replay(
                 file.source for file in bundle.manifest.inputs if file.source
             )
             outputs = await replayer.play(root, exchange, opened.sandbox)
-        hashes = await anyio.to_thread.run_sync(
-            lambda: {name: sha256_of(path) for name, path in outputs.items()}
-        )
-    recorded = {file.path: file.sha256 for file in bundle.manifest.outputs}
-    result = replayer.result
-    result.outputs = {
-        name: _verdict(recorded.get(name), hashes.get(name)) for name in sorted(recorded | hashes)
-    }
+        result = replayer.result
+        result.outputs = await anyio.to_thread.run_sync(compare_outputs, bundle, outputs)
     result.files = [Path(path) for path in outputs.values()] if output_dir else []
     return result
 
@@ -125,9 +117,3 @@ class _Replayer(Redoer):
     def passed_over(self, agent: Transcript, call: ToolCall) -> None:
         if call.name not in self.result.not_run:
             self.result.not_run.append(call.name)
-
-
-def _verdict(recorded: str | None, now: str | None) -> Verdict:
-    if recorded is None or now is None:
-        return "new" if now else "missing"
-    return "identical" if recorded == now else "different"
