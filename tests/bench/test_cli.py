@@ -87,7 +87,7 @@ def test_several_agents_are_scored_reported_and_compared(roundpen, questions, tm
 
     assert roundpen("report", "job", "-o", "pages/job.html").returncode == 0
     for page in (tmp_path / "job/report.html", tmp_path / "pages/job.html"):
-        links = re.findall(r'href="([^"]+)"', page.read_text())
+        links = set(re.findall(r'href="([^"]+)"', page.read_text()))
         assert [(page.parent / unquote(link)).is_file() for link in links] == [True] * 6
     assert "part of the record" in roundpen("report", "job", "-o", "job/job.json").stderr
 
@@ -111,3 +111,17 @@ def test_wrong_usage_is_a_message_and_status_2(roundpen, tmp_path, monkeypatch, 
     done = roundpen(*arguments.split())
     assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
     assert message in done.stderr
+
+
+def test_the_results_say_why_an_answer_failed_and_what_was_kept_from_before(roundpen, questions, tmp_path):
+    replies = {"a": "<b>Yes</b>.", "b": "eyes", "c": "yes"}
+    with ModelServer(default=lambda body: replies.get(asked(body)) or Fail(404, "No such model.")) as server:
+        command = ["bench", questions(*SIX), "-o", "job", "-m", "m", "--base-url", server.url, "--retries", 0]
+        first, again = (roundpen(*command, "--agent", "nop") for _ in range(2))
+    assert "m: 1 failed though the answer holds the expected text." in first.stdout
+    assert (first.stdout.count("No such model"), "The same in 2 more." in first.stdout) == (1, True)
+    assert "kept from before" not in first.stderr
+    assert "Trials kept from before: 9 of 12." in again.stderr
+    assert '>yes</td><td class="wraps">&lt;b&gt;Yes&lt;/b&gt;.<' in (tmp_path / "job/report.html").read_text()
+    assert (tmp_path / "job/results.csv").read_text().splitlines()[1].endswith(",yes")
+    assert json.loads(roundpen("compare", "job", "--json").stdout)["better"] == {"c": [0, 1]}

@@ -131,7 +131,8 @@ class Attempt:
     async def run(self) -> Result:
         started = time.monotonic()
         try:
-            verdict = _verdict(await self.order.task.run(self))
+            verdict = _verdict(grade := await self.order.task.run(self))
+            verdict["expected"] = self._for_record(grade.expected) if grade.expected else None
         except Exception as error:
             verdict = failure_facts(self.phase, error)
             verdict["error"] = self._for_record(verdict["error"])

@@ -1,7 +1,9 @@
 """A job in a terminal: a bar while it runs, and a table at its end."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from statistics import fmean
 
 from rich import box
@@ -64,12 +66,11 @@ class JobProgress:
 
 
 def closing_words(job: Job) -> Iterator[RenderableType]:
-    summaries = {agent: job.summary(agent) for agent in job.agents}
-    yield _table(summaries)
-    for agent, summary in summaries.items():
-        yield from (_line(f"{agent}: {note}") for note in notes_on(summary))
+    yield _table({agent: job.summary(agent) for agent in job.agents})
+    for agent in job.agents:
+        yield from (_line(f"{agent}: {note}") for note in notes_on(job, agent))
     errors = [trial for trial in job.trials if trial.status == "error"]
-    yield from (_line(_describe(trial), "yellow") for trial in errors[:LISTED])
+    yield from (_line(text, "yellow") for text in _describe_errors(errors))
     yield from (_line(warning, "yellow") for warning in job.warnings[:LISTED])
     if ungraded := job.missing + len(errors):
         yield _line(
@@ -77,14 +78,17 @@ def closing_words(job: Job) -> Iterator[RenderableType]:
         )
 
 
-def notes_on(summary: Summary) -> Iterator[str]:
+def notes_on(job: Job, agent: str) -> Iterator[str]:
     """What a reader needs to know to believe the score."""
+    summary = job.summary(agent)
     if summary.errors:
         phases = ", ".join(f"{count} in {phase}" for phase, count in summary.errors_by_phase.items())
         yield (
             f"{summary.errors} of {summary.trials} trials ended in an error ({phases}) and are not in the score. "
             f"With each as 0 it is {summary.mean_with_errors:.3f}."
         )
+    if near := sum(_holds_expected(trial) for trial in job.trials if trial.agent == agent):
+        yield f"{near} failed though the answer holds the expected text. Ask for that alone, or set a scorer."
     if summary.retried:
         yield f"{summary.retried} got a grade only after a retry."
     if cut := {ending: count for ending, count in summary.endings.items() if ending != "finished"}:
@@ -146,6 +150,22 @@ def _table(summaries: Mapping[str, Summary]) -> Table:
     for name in max(figures, key=len):
         table.add_row(name, *(each.get(name, "-") for each in figures), style="bold" * (name == "Score"))
     return table
+
+
+def _describe_errors(errors: Iterable[Trial]) -> Iterator[str]:
+    """A server that is down gives the same error in every trial."""
+    alike: dict[tuple[str, str | None], list[Trial]] = {}
+    for trial in errors:
+        alike.setdefault((trial.agent, trial.error), []).append(trial)
+    for first, *others in islice(alike.values(), LISTED):
+        yield _describe(first) + (f" The same in {len(others)} more." if others else "")
+
+
+def _holds_expected(trial: Trial) -> bool:
+    if not (trial.status == "failed" and trial.expected and trial.answer):
+        return False
+    whole = rf"(?<![\w.,-]){re.escape(trial.expected)}(?![.,]?\w)"
+    return re.search(whole, trial.answer, re.IGNORECASE) is not None
 
 
 def _describe(trial: Trial) -> str:

@@ -88,7 +88,7 @@ class Question(Task):
                 prompt=self.prompt, sandbox=sandbox, solve=self._solve, inputs=inputs, keeps_outputs=True
             )
             outcome = await attempt.play(stage)
-        return Grade(await self._score(outcome.answer or "", attempt.outputs), "host")
+        return Grade(await self._score(outcome.answer or "", attempt.outputs), "host", expected=self.answer)
 
     async def digest(self, files: FileDigests) -> str:
         sources = {path.name: await files.of(path) for path in self.sources()}

@@ -58,9 +58,10 @@ def render_job(job: Job, *, job_folder: str = ".") -> str:
         total=job.summary(),
         figures=figures,
         columns=columns,
-        notes={agent: list(notes_on(summary)) for agent, summary in summaries.items()},
+        notes={agent: list(notes_on(job, agent)) for agent in job.agents},
         chart=_chart({agent: summary for agent, summary in summaries.items() if summary.tasks}),
         grid=grid,
+        wrong=[trial for trial in job.trials if trial.status == "failed" and trial.expected],
         links={
             t.path: quote(f"{job_folder}/{t.path}/{PAGE}") for t in job.trials if _ensure_page(job.path, t)
         },

@@ -13,7 +13,7 @@ from roundpen.runs.writer import replace_file
 
 COLUMNS = (
     *("task", "agent", "epoch", "status", "reward", "grading", "ending", "phase"),
-    *("input_tokens", "output_tokens", "cost", "seconds", "answer", "error", "path"),
+    *("input_tokens", "output_tokens", "cost", "seconds", "answer", "error", "path", "expected"),
 )
 # A spreadsheet that splits at another character than we do makes cells of what follows it.
 FORMULA_START = re.compile(r"(^|[;\t\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")

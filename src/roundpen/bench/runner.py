@@ -101,12 +101,16 @@ class _Run:
             for order, trial in queue:
                 self._tell(await self._one(order, trial))
 
-        wanted = []
-        for order, trial in await run_sync(lambda: [(each, earlier(each)) for each in orders]):
+        wanted, found = [], await run_sync(lambda: [(each, earlier(each)) for each in orders])
+        for order, trial in found:
             if trial and trial.status != "error":
                 self._tell(trial)
             else:
                 wanted.append((order, trial))
+        if kept := len(found) - len(wanted):
+            logger.info(
+                "Trials kept from before: %d of %d. A new folder would run them again.", kept, len(found)
+            )
         queue = iter(wanted)
         try:
             async with anyio.create_task_group() as group:

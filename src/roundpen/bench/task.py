@@ -57,6 +57,7 @@ class Grade:
     reward: float
     grading: str
     rewards: Mapping[str, float] = field(default_factory=dict)
+    expected: str | None = None
 
 
 class Task(ABC):

@@ -17,6 +17,7 @@ class Trial(Record):
     - `status`: "passed" (a reward of 1 or more), "failed", or "error", which has no reward.
     - `ending`: how the agent stopped: "finished", "max_turns", "budget_exceeded", "timeout" or "error".
     - `grading`: "host", "separate", "strict" or "shared".
+    - `expected`: a question's own answer, beside the agent's `answer`.
     - `phase`: where the infrastructure failed, and `error` how. `retried` are the failures before that.
     - `usage`: of the attempt that counts. `retried_usage` is what the earlier ones spent.
     - `path`: the trial's run bundle, from the job's folder.
@@ -31,6 +32,7 @@ class Trial(Record):
     grading: str | None = None
     ending: str | None = None
     answer: Text | None = None
+    expected: Text | None = None
     phase: str | None = None
     error: Text | None = None
     retried: tuple[Text, ...] = ()

@@ -11,7 +11,7 @@ from roundpen.cli import options
 
 def compare(
     first: Annotated[Path, Argument(metavar="FIRST_JOB")],
-    second: Annotated[Path, Argument(metavar="SECOND_JOB")],
+    second: Annotated[Path | None, Argument(metavar="[SECOND_JOB]")] = None,
     first_agent: Annotated[
         str | None, Option(metavar="NAME", help="Which, if the first job has several.")
     ] = None,
@@ -22,12 +22,12 @@ def compare(
 ) -> None:
     """Compare two jobs task by task: the second's score less the first's, and the tasks that flipped.
 
-    To compare the two agents of one job, name it twice.
+    To compare the two agents of one job, name it alone.
     """
     from roundpen import bench
     from roundpen.bench.console import describe_comparison
 
-    comparison = bench.compare(first, second, first_agent=first_agent, second_agent=second_agent)
+    comparison = bench.compare(first, second or first, first_agent=first_agent, second_agent=second_agent)
     if as_json:
         print(comparison.model_dump_json())
     else:
