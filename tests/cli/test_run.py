@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 import threading
 
@@ -41,6 +42,30 @@ def test_a_run_that_does_not_finish_exits_with_1_and_json_is_one_object(tmp_path
     assert (done.returncode, printed["status"], printed["answer"]) == (1, status, None)
     assert (printed["files"], printed["usage"]["calls"]) == ([str(tmp_path / "out/a")], 2)
     assert os.path.isdir(printed["run_dir"])
+    assert f"roundpen resume {printed['run_dir']}" in done.stderr
+
+
+def test_a_run_that_is_out_of_turns_says_the_command_that_goes_on(tmp_path):
+    with ModelServer([call("shell", command="true"), "Done."]) as server:
+        stopped = roundpen("run", "Go.", "--max-turns", 1, *on(server), cwd=tmp_path)
+        command = shlex.split(stopped.stderr.partition("To go on: roundpen ")[2])
+        done = roundpen(*command, "--tool-calling", "text", cwd=tmp_path)
+    assert (done.returncode, done.stdout, "To go on" in done.stderr) == (0, "Done.\n", False)
+    assert ["tools" in request for request in server.requests] == [True, False]
+    assert (
+        f"Did you mean {command[1]}?" in roundpen("report", os.path.basename(command[1]), cwd=tmp_path).stderr
+    )
+
+
+def test_an_input_that_was_forgotten_or_misspelt_is_pointed_out(tmp_path):
+    (tmp_path / "sales.csv").touch()
+    with ModelServer(default="Done.") as server:
+        forgotten, given, misspelt = (
+            roundpen("run", "Write a.md on sales.csv.", *flags, *on(server), cwd=tmp_path).stderr
+            for flags in ([], ["-i", "sales.csv"], ["-i", "sale.csv"])
+        )
+    assert ("The task names sales.csv," in forgotten, "The task names" in given) == (True, False)
+    assert "Did you mean 'sales.csv'?" in misspelt
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import signal
 import warnings
 from collections.abc import Awaitable, Callable, Iterator
@@ -17,6 +18,7 @@ from roundpen.core.errors import RoundpenWarning
 from roundpen.core.tasks import in_background
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView
+from roundpen.runs.bundle import RunBundle
 
 if TYPE_CHECKING:
     from roundpen.agent.result import RunResult
@@ -105,3 +107,16 @@ def print_result(result: "RunResult | None", *, as_json: bool) -> None:
         print(json.dumps(summary))
     elif result.answer:
         print(printable(result.answer))
+
+
+def say_how_to_go_on(result: "RunResult | None", max_turns: int, view: ConsoleView) -> None:
+    """For a run whose bundle holds its config."""
+    if not (result and result.run_dir) or result.status == "finished":
+        return
+    if RunBundle.as_stored(result.run_dir).manifest.redaction == "none":
+        command = shlex.join(["roundpen", "resume", str(result.run_dir)])
+        advice = {
+            "max_turns": f"All {max_turns} turns are used. To go on: {command} --max-turns {2 * max_turns}",
+            "budget_exceeded": f"To go on, give this a larger --budget flag: {command}",
+        }
+        view.note(advice.get(result.status, f"To go on: {command}"))

@@ -7,7 +7,7 @@ import typer
 
 from roundpen.agent.config import AgentConfig, build_agent, load_config
 from roundpen.cli import options
-from roundpen.cli.execute import execute, live_view, print_result
+from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
 from roundpen.cli.questions import Questions
 from roundpen.core.errors import SetupError
 from roundpen.core.events import RunStarted
@@ -25,6 +25,8 @@ def resume(
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     api_key_env: options.ApiKeyEnv = None,
+    tool_calling: options.ToolCalling = None,
+    context_window: options.ContextWindow = None,
     sandbox: options.SandboxName = None,
     image: options.ImageName = None,
     max_turns: options.MaxTurns = None,
@@ -56,7 +58,7 @@ def resume(
     config = load_config(
         config,
         name=bundle.manifest.agent,
-        model=model_flags,
+        model=model_flags | {"tool_calling": tool_calling, "context_window": context_window},
         sandbox={"profile": sandbox, "image": image},
         budget=options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls),
         max_turns=max_turns,
@@ -67,7 +69,8 @@ def resume(
     with live_view() as view:
         questions = Questions(view)
         approve = questions.confirm if confirm or request.get("confirm") else None
-        session = build_agent(config, ask=questions.ask, approve=approve).session(
+        agent = build_agent(config, ask=questions.ask, approve=approve)
+        session = agent.session(
             resume=bundle.path,
             input_files=inputs,
             output_dir=output_dir,
@@ -75,6 +78,7 @@ def resume(
             on_event=view,
         )
         status = execute(session, lambda: session.run(task), view)
+        say_how_to_go_on(session.result, agent.max_turns, view)
     print_result(session.result, as_json=as_json)
     raise typer.Exit(status)
 

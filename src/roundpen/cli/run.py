@@ -1,5 +1,7 @@
 """`roundpen run`."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +10,11 @@ import typer
 from roundpen.agent.config import build_agent, load_config
 from roundpen.agent.session import recorder_of
 from roundpen.cli import options
-from roundpen.cli.execute import execute, live_view, print_result
+from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
 from roundpen.cli.questions import Questions
 from roundpen.core.errors import SetupError
+
+FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]{1,200}\.\w{1,8}")
 
 
 def run(
@@ -69,6 +73,8 @@ def run(
             "Name a model with --model or ROUNDPEN_MODEL, such as openai/gpt-5. Or try: roundpen demo"
         )
     with live_view() as view:
+        if not inputs and (forgotten := next(filter(os.path.isfile, FILE_NAME.findall(task)), None)):
+            view.note(f"The task names {forgotten}, but the agent sees only what you pass with -i.")
         questions = Questions(view)
         agent = build_agent(config, ask=questions.ask, approve=questions.confirm if confirm else None)
         session = agent.session(
@@ -81,5 +87,6 @@ def run(
         )
         recorder_of(session).request |= {"task": task, "config": config.given(), "confirm": confirm}
         status = execute(session, lambda: session.run(task), view)
+        say_how_to_go_on(session.result, agent.max_turns, view)
     print_result(session.result, as_json=as_json)
     raise typer.Exit(status)

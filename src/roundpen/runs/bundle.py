@@ -135,6 +135,8 @@ def _read_manifest(folder: Path) -> Manifest:
     if (path := _plain_file(folder, MANIFEST)) is None:
         inside = sorted(folder.glob(f"*/{MANIFEST}"))
         advice = f"Name one in it, such as {inside[-1].parent}" if inside else "Name a folder under runs/."
+        if (meant := folder.parent / "runs" / folder.name).is_dir():
+            advice = f"Did you mean {meant}?"
         raise SetupError(f"{folder} is not a run: it has no {MANIFEST}. {advice}")
     try:
         fields = json.loads(path.read_bytes())

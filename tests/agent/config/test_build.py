@@ -95,6 +95,10 @@ def test_redaction_reaches_the_sessions(tmp_path, setting, is_stored):
         ("skills: gone", "skills: "),
         ("mcpServers: {db: {command: '${UNSET_HERE}'}}", "mcpServers.db: The variable UNSET_HERE is not set"),
         ("sub_agents: [{name: a, mcpServers: {db: {}}}]", "sub_agents[0].mcpServers.db: The MCP server"),
+        (
+            "sub_agents: [{name: a, sandbox: fork}]",
+            "sub_agents[0].sandbox: There is no sandbox 'fork'. For a sub",
+        ),
         ("sub_agents: [{name: a}, {name: a}]", "Two tools are named 'a'"),
     ],
 )

@@ -129,6 +129,8 @@ def test_paths_start_at_the_file_that_names_them_and_the_result_stands_alone(wri
     ("text", "message"),
     [
         ("modle: a", "There is no key 'modle'. Did you mean 'model'?"),
+        ("base_url: a", "There is no key 'base_url'. It goes under model."),
+        ("default: {}", "Did you mean 'defaults'?"),
         ("prompt: a", "Did you mean 'system_prompt'?"),
         ("model: {temprature: 1}", "model: There is no key 'temprature'. Did you mean 'temperature'?"),
         ("model: {temperature: '0,2'}", "model.temperature: It should be a valid number"),

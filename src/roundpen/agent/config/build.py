@@ -7,21 +7,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, get_args
 
 from roundpen.agent.agent import Agent
 from roundpen.agent.config.layers import Table, overlay_model, overlay_sandbox
 from roundpen.agent.config.load import ConfigSource, Place, load_config
 from roundpen.agent.config.schema import AgentConfig
 from roundpen.agent.config.secrets import expand
+from roundpen.agent.delegation import SandboxMode
 from roundpen.clients.registry import create_client, list_providers
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError, describe
+from roundpen.core.plugins import find_plugins
 from roundpen.core.tools import Tool, ToolProvider, tool
 from roundpen.runs.manifest import Redaction
 from roundpen.runs.redaction import stricter
-from roundpen.sandbox.profiles import BACKENDS, load_sandbox
+from roundpen.sandbox.profiles import BACKENDS, PLUGIN_GROUP, load_sandbox
 from roundpen.sandbox.provider import CodeExecToolProvider
 
 AS_THEY_ARE = ("system_prompt", "max_turns", "context_summarization_cutoff", "text_only_tool_responses")
@@ -175,6 +177,8 @@ def _sandbox(table: Table | bool) -> CodeExecToolProvider | None:
     settings = expand(table)
     if str(settings.get("profile")) in BACKENDS:
         settings.setdefault("backend", settings.pop("profile"))
+    if (mode := settings.get("profile")) in get_args(SandboxMode) and mode not in find_plugins(PLUGIN_GROUP):
+        raise SetupError(f"There is no sandbox {mode!r}. For a sub-agent, write sandbox_mode: {mode}")
     if "profile" in settings:
         return load_sandbox(str(settings.pop("profile")), **settings)
     return load_sandbox(settings)

@@ -78,10 +78,18 @@ class Section(BaseModel):
         for key in (key for key in given if key not in cls.model_fields):
             if key == "api_key":
                 raise SetupError("A config never holds an api_key. Name its variable in model.api_key_env.")
-            meant = get_close_matches(OTHER_WORDS.get(key, str(key).lower()), cls.model_fields, n=1)
-            fix = f"Did you mean {meant[0]!r}?" if meant else f"The keys are {', '.join(cls.model_fields)}."
-            raise SetupError(f"There is no key {key!r}. {fix}")
+            raise SetupError(f"There is no key {key!r}. {cls._advice_on(str(key))}")
         return {key: value for key, value in given.items() if value is not None}
+
+    @classmethod
+    def _advice_on(cls, key: str) -> str:
+        keys = [name for name in cls.model_fields if name != "source"]
+        if issubclass(cls, Defaults):
+            if key in ModelConfig.model_fields.keys() - {"name"}:
+                return "It goes under model."
+            keys += ["system_prompt_file", *(["defaults"] if cls is AgentConfig else [])]
+        meant = get_close_matches(OTHER_WORDS.get(key, key.lower()), keys, n=1)
+        return f"Did you mean {meant[0]!r}?" if meant else f"The keys are {', '.join(keys)}."
 
     def given(self) -> dict[str, Any]:
         """What was set, as plain data."""
