@@ -77,10 +77,12 @@ async def test_each_restriction_can_be_loosened():
 
 @needs_docker
 @pytest.mark.parametrize(
-    ("image", "workdir"), [(base_image, "/"), (non_root_image, "/a"), (non_root_image, None)]
+    ("image", "workdir"),
+    [(base_image, "/"), (non_root_image, "/a"), (non_root_image, None), (entrypoint_image, "/")],
 )
 async def test_with_no_network_a_server_is_still_reached_as_localhost(image, workdir):
-    async with DockerCodeExecToolProvider(image(), workdir=workdir).open() as sandbox:
+    provider = DockerCodeExecToolProvider(image(), workdir=workdir, use_entrypoint=image is entrypoint_image)
+    async with provider.open() as sandbox:
         cell = await sandbox.run_python(
             "import socket\n"
             "server = socket.create_server(('127.0.0.1', 8000))\n"

@@ -1,15 +1,18 @@
 """One container, from its creation to its removal, and the evidence if it dies in between."""
 
 import base64
+import io
 import json
 import logging
 import secrets
 import signal
+import tarfile
 import threading
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from os.path import getmtime
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -33,11 +36,16 @@ log = logging.getLogger("roundpen")
 
 
 @asynccontextmanager
-async def run_container(api: "APIClient", config: Mapping[str, Any]) -> AsyncIterator["Container"]:
-    """Start a container that lives as long as its standard input, and no longer than the block."""
+async def run_container(
+    api: "APIClient", config: Mapping[str, Any], files: Mapping[str, str] | None = None
+) -> AsyncIterator["Container"]:
+    """Start a container that lives as long as its standard input, and no longer than the block.
+
+    `files` are texts to put in it first, by their paths.
+    """
     container = Container(api, config)
     try:
-        await in_own_thread(container.start)
+        await in_own_thread(container.start, files or {})
         container.stream = AttachedStream(container.attached)
         try:
             yield container
@@ -67,12 +75,14 @@ class Container:
         self._turn = threading.Lock()
         self._unwanted = False
 
-    def start(self) -> None:
+    def start(self, files: Mapping[str, str]) -> None:
         with self._turn, starting("start a container"):
             if self._unwanted:
                 return
             self._create()
             self._check_mounts()
+            for path, text in files.items():
+                self._put(PurePosixPath(path), text.encode())
             # Attaching first loses no output, and leaves no moment in which the container runs on its own.
             self.attached = self._api.attach_socket(
                 self.id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
@@ -126,6 +136,13 @@ class Container:
                     f"This engine cannot enforce a limit: {warning} "
                     "Set memory_mb, cpus or max_processes to None to run without it."
                 )
+
+    def _put(self, path: PurePosixPath, content: bytes) -> None:
+        member = tarfile.TarInfo(path.name)
+        member.size = len(content)
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+            tar.addfile(member, io.BytesIO(content))
+        self._api.put_archive(self.id, str(path.parent), archive.getvalue())
 
     def _run(self) -> None:
         from docker.errors import APIError

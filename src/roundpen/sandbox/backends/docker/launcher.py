@@ -15,12 +15,13 @@ from roundpen.sandbox.backends.docker.images import Images
 VOLUME = "roundpen-python-1"
 LENT = "/.roundpen/python"
 START_WAIT = 120.0
+HOSTS = "127.0.0.1 localhost\n::1 localhost\n"
 
 # It reports before it becomes the guest, so an ordinary image costs one start and no probe. A link named
 # for its version saves running Python to ask.
 SCRIPT = f"""
 [ -w . ] || [ "$0" != needs-workspace ] || {{ echo "roundpen launcher: unwritable"; exit; }}
-[ -s /etc/hosts ] || printf '127.0.0.1 localhost\\n::1 localhost\\n' 2>/dev/null >/etc/hosts
+[ -s /etc/hosts ] || printf '{HOSTS}' 2>/dev/null >/etc/hosts
 IFS=:
 for folder in $PATH {LENT}/bin; do
     case $folder in /*) python=$folder/python3 ;; *) continue ;; esac

@@ -13,6 +13,7 @@ from roundpen.sandbox.backends.docker.container import Container, run_container
 from roundpen.sandbox.backends.docker.engine import is_remote, open_engine
 from roundpen.sandbox.backends.docker.images import ContainerImage, Images
 from roundpen.sandbox.backends.docker.launcher import (
+    HOSTS,
     launcher_command,
     lend_python,
     lent_python_mount,
@@ -107,7 +108,11 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             as_root = self.root_guest or not (_is_root(user) or made_for_it)
             lent = False
             while True:
-                async with run_container(api, self._config(image, user, as_root=as_root)) as container:
+                config = self._config(image, user, as_root=as_root)
+                # The launcher writes the file for free, if it is root and comes first.
+                writes_hosts = (as_root or _is_root(user)) and not self.use_entrypoint
+                files = {} if writes_hosts or self.network == "open" else {"/etc/hosts": HOSTS}
+                async with run_container(api, config, files) as container:
                     report = await read_report(container, image.name)
                     if report == "ready":
                         lease = REMOTE_LEASE if is_remote(api) else None
@@ -149,9 +154,6 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
 
     def _config(self, image: ContainerImage, user: str, *, as_root: bool) -> dict[str, Any]:
         launcher = launcher_command(self.guest_command(), needs_workspace=not as_root)
-        # Even for no network, the engine's set-up takes a third of a start. All that it adds is
-        # /etc/hosts, which a launcher that is root and comes first can write.
-        writes_hosts = (as_root or _is_root(user)) and not self.use_entrypoint
         return {
             "Image": image.id,
             "Entrypoint": [*(image.entrypoint if self.use_entrypoint else ()), *launcher],
@@ -159,7 +161,8 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             "WorkingDir": self.workdir or image.workdir,
             # The guest sets these for commands. An entrypoint comes before the guest.
             "Env": [f"{name}={value}" for name, value in self.resolved_env().items() if self.use_entrypoint],
-            "NetworkDisabled": self.network != "open" and writes_hosts,
+            # Even for no network, the engine's set-up takes a third of a start, and adds only /etc/hosts.
+            "NetworkDisabled": self.network != "open",
             "Labels": dict(self.labels),
             "HostConfig": {
                 "NetworkMode": "default" if self.network == "open" else "none",
