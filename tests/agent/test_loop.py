@@ -1,7 +1,7 @@
 import pytest
 from pydantic import BaseModel
 
-from roundpen import FinishParams, ModelError, Tool, ToolError, Usage, tool
+from roundpen import Budget, FinishParams, ModelError, Tool, ToolError, Usage, tool
 from tests.support.agents import play
 from tests.support.model_server import Fail, Say, call, usage
 
@@ -106,16 +106,17 @@ async def test_in_text_mode_a_fenced_block_is_the_call_and_a_guess_is_questioned
 
 
 @pytest.mark.parametrize(
-    ("code", "claim", "max_turns", "answer"),
+    ("code", "claim", "limits", "answer"),
     [
-        ("n = 21 * 2", "It is 7.", 5, "Second thoughts: 8."),
-        ("n = 21 * 2", "It is 7.", 2, "It is 7."),
-        ("n = 21 * 2", "Saved as q3.txt.", 5, "Saved as q3.txt."),
-        ("print(21 * 2)", "It is 42.", 5, "It is 42."),
+        ("n = 21 * 2", "It is 7.", {}, "Second thoughts: 8."),
+        ("n = 21 * 2", "It is 7.", {"max_turns": 2}, "It is 7."),
+        ("n = 21 * 2", "It is 7.", {"budget": Budget(tokens=200)}, "It is 7."),
+        ("n = 21 * 2", "1. Saved q-3.txt.", {}, "1. Saved q-3.txt."),
+        ("print(21 * 2)", "It is 42.", {}, "It is 42."),
     ],
 )
 async def test_in_text_mode_a_number_that_was_never_printed_is_questioned_once(
-    tmp_path, code, claim, max_turns, answer
+    tmp_path, code, claim, limits, answer
 ):
     (tmp_path / "n.txt").write_text("21")
     played = await play(
@@ -123,7 +124,7 @@ async def test_in_text_mode_a_number_that_was_never_printed_is_questioned_once(
         out=tmp_path / "out",
         inputs=tmp_path / "n.txt",
         client={"tool_calling": "text"},
-        max_turns=max_turns,
+        **limits,
     )
     assert played.result.answer == answer
     assert ("printed nothing" in played.last_words(-1)) == (answer != claim)

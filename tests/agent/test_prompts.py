@@ -86,15 +86,15 @@ async def test_the_prompt_shows_the_top_of_each_sheet_of_a_workbook(tmp_path):
         book.create_sheet(f"Old {number}")
     book.save(tmp_path / "a b.xlsx")
     (tmp_path / "damaged.xlsx").write_text("no zip")
-    played = await play([call("python", code="dir()"), "ok"], out=tmp_path / "o", inputs=tmp_path / "*.xlsx")
+    (tmp_path / "openpyxl.py").write_text("raise SystemExit(1)")
+    played = await play(["ok"], out=tmp_path / "o", inputs=[tmp_path / "*.xlsx", tmp_path / "*.py"])
     assert "    Sheet 'Cover':\n      row 1: Read me first\n    Sheet 'Q1 sales':\n" in played.system_prompt
     assert (
         "      row 1: Sales\n      row 3: region | | units\n      row 4: North | | 0\n"
         in played.system_prompt
     )
     assert "row 8" not in played.system_prompt
-    assert "More sheets: 'Old 6', 'Old 7'\n- damaged.xlsx (6 B)\nAlways" in played.system_prompt
-    assert "openpyxl" not in played.results[0]
+    assert "More sheets: 'Old 6', 'Old 7'\n- damaged.xlsx (6 B)\n- openpyxl.py" in played.system_prompt
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

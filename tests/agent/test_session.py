@@ -4,7 +4,7 @@ import threading
 import anyio
 import pytest
 
-from roundpen import Agent, AssistantMessage, Budget, UserMessage, testing, tool
+from roundpen import Agent, AssistantMessage, Budget, LocalCodeExecToolProvider, UserMessage, testing, tool
 from tests.support.agents import file_appears, play, tree_of
 from tests.support.model_server import ModelServer, Say, call
 
@@ -188,3 +188,14 @@ async def test_a_cancel_between_steps_does_not_swallow_the_next_task():
         session.cancel()
         assert (await session.run("Second.")).answer == "The second."
     assert [each.status for each in events if each.type == "run_finished"] == ["cancelled", "finished"]
+
+
+def test_a_module_among_the_inputs_can_be_preloaded(tmp_path):
+    (tmp_path / "large.bin").write_bytes(bytes(50_000_000))
+    (tmp_path / "mine.py").touch()
+    script = [
+        testing.call("python", code="import sys; 'mine' in sys.modules"),
+        lambda request: request.messages[-1].content,
+    ]
+    agent = Agent(testing.ScriptedClient(script), "lead", tools=[LocalCodeExecToolProvider(preload=["mine"])])
+    assert agent.run_sync("Go.", input_files=tmp_path / "*.*", output_dir=tmp_path / "out").answer == "True"

@@ -123,6 +123,13 @@ async def test_a_model_that_a_variable_names_may_not_change_either(tmp_path, mon
             await run_job(SUMS, config, tmp_path, epochs=2)
 
 
+async def test_a_redacted_agents_trial_does_not_hold_the_expected_answer(tmp_path):
+    job = await run_job(
+        SUMS[0], [talker("nah"), talker("nah", name="shy", redaction="metadata_only")], tmp_path
+    )
+    assert [trial.expected for trial in job.trials] == ["yes", None]
+
+
 async def test_an_input_file_may_move_but_not_change(tmp_path):
     for folder, text in (("first", "1"), ("moved", "1"), ("changed", "2")):
         (tmp_path / folder).mkdir()

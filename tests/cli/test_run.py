@@ -46,12 +46,13 @@ def test_a_run_that_does_not_finish_exits_with_1_and_json_is_one_object(tmp_path
 
 
 def test_a_run_that_is_out_of_turns_says_the_command_that_goes_on(tmp_path):
-    with ModelServer([call("shell", command="true"), "Done."]) as server:
+    with ModelServer([call("shell", command="true"), "```sh\ntrue\n```", "Done."]) as server:
         stopped = roundpen("run", "Go.", "--max-turns", 1, *on(server), cwd=tmp_path)
         command = shlex.split(stopped.stderr.partition("To go on: roundpen ")[2])
-        done = roundpen(*command, "--tool-calling", "text", cwd=tmp_path)
+        stopped = roundpen(*command, "--tool-calling", "text", cwd=tmp_path)
+        done = roundpen(*shlex.split(stopped.stderr.partition("To go on: roundpen ")[2]), cwd=tmp_path)
     assert (done.returncode, done.stdout, "To go on" in done.stderr) == (0, "Done.\n", False)
-    assert ["tools" in request for request in server.requests] == [True, False]
+    assert ["tools" in request for request in server.requests] == [True, False, False]
     assert (
         f"Did you mean {command[1]}?" in roundpen("report", os.path.basename(command[1]), cwd=tmp_path).stderr
     )

@@ -68,7 +68,7 @@ class HostExchange:
             await anyio.to_thread.run_sync(_check_writable, self._output_dir)
         async with self._provider.open() as sandbox:
             try:
-                inputs = await furnish(sandbox, plan, HostFiles())
+                inputs = await upload(plan, HostFiles(), SandboxFiles(sandbox.seat))
             except OSError as error:
                 raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
             yield Opened(sandbox, inputs)
@@ -88,13 +88,6 @@ class HostExchange:
 
     async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
         return await deliver(outputs, source, self._output_dir, None) if self._output_dir else Transfer()
-
-
-async def furnish(sandbox: Sandbox, inputs: Plan, source: Place) -> Transfer:
-    """Copy the inputs into a new sandbox, while its kernel starts and preloads."""
-    if inputs.items:
-        await sandbox.seat.do("kernels.start")
-    return await upload(inputs, source, SandboxFiles(sandbox.seat))
 
 
 async def find_inputs(place: Place, patterns: Sequence[str]) -> Listing:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from roundpen.agent.exchange import Opened, find_inputs, furnish
+from roundpen.agent.exchange import Opened, find_inputs
 from roundpen.agent.prompts import list_omissions
 from roundpen.core.errors import SetupError
 from roundpen.sandbox.places import SandboxFiles
@@ -14,7 +14,7 @@ from roundpen.sandbox.plans import Plan, plan_inputs, plan_outputs
 from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
-from roundpen.sandbox.transfer import copy, deliver
+from roundpen.sandbox.transfer import copy, deliver, upload
 from roundpen.sandbox.variables import importing_like, load_variables, save_variables
 
 MAX_VARIABLE_BYTES = 2 * 1024**3
@@ -35,7 +35,7 @@ class Own:
         source = SandboxFiles(self.parent.seat)
         plan = plan_inputs(await find_inputs(source, self.patterns), self.parent.workspace)
         async with self.provider.open() as sandbox:
-            yield Opened(sandbox, await furnish(sandbox, plan, source))
+            yield Opened(sandbox, await upload(plan, source, SandboxFiles(sandbox.seat)))
 
     async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
         if not outputs.items:

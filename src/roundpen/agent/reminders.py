@@ -12,6 +12,7 @@ from roundpen.core.messages import ToolCall, ToolMessage
 from roundpen.sandbox.code_tools import SILENT_CELL
 
 STUCK_AFTER = 5
+_FILE_NAME_OR_BULLET = re.compile(r"\S{1,200}\.[a-z]\w*|^ *\d+[.)] ", re.MULTILINE)
 
 
 def warn_of_limits(state: State) -> None:
@@ -45,8 +46,9 @@ def _objection_to_a_guess(answer: str, state: State) -> str | None:
     seen = [each.content for stretch in state.conversation.history for each in stretch if each.role == "tool"]
     if not seen and state.run.first_time("guess"):
         return "You have run no code on the files yet. Write a ```python block that computes and prints the answer."
-    is_unseen = set(seen) == {f"[{SILENT_CELL}]"} and re.search(r"\b\d", answer)
-    if is_unseen and state.run.turn < state.agent.max_turns and state.run.first_time("unseen"):
+    is_unseen = set(seen) == {f"[{SILENT_CELL}]"} and re.search(r"\b\d", _FILE_NAME_OR_BULLET.sub("", answer))
+    has_a_turn = state.run.turn < state.agent.max_turns and not state.run.ledger.exceeded()
+    if is_unseen and has_a_turn and state.run.first_time("unseen"):
         return "Your code has printed nothing, so that number is a guess. Write a ```python block that prints it."
     return None
 

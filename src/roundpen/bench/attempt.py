@@ -132,7 +132,8 @@ class Attempt:
         started = time.monotonic()
         try:
             verdict = _verdict(grade := await self.order.task.run(self))
-            verdict["expected"] = self._for_record(grade.expected) if grade.expected else None
+            if grade.expected and self.redactor.mode == "none":
+                verdict["expected"] = self._for_record(grade.expected)
         except Exception as error:
             verdict = failure_facts(self.phase, error)
             verdict["error"] = self._for_record(verdict["error"])

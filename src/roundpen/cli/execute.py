@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import warnings
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,7 +18,6 @@ from roundpen.core.errors import RoundpenWarning
 from roundpen.core.tasks import in_background
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView
-from roundpen.runs.bundle import RunBundle
 
 if TYPE_CHECKING:
     from roundpen.agent.result import RunResult
@@ -109,12 +108,12 @@ def print_result(result: "RunResult | None", *, as_json: bool) -> None:
         print(printable(result.answer))
 
 
-def say_how_to_go_on(result: "RunResult | None", max_turns: int, view: ConsoleView) -> None:
-    """For a run whose bundle holds its config."""
-    if not (result and result.run_dir) or result.status == "finished":
-        return
-    if RunBundle.as_stored(result.run_dir).manifest.redaction == "none":
-        command = shlex.join(["roundpen", "resume", str(result.run_dir)])
+def say_how_to_go_on(
+    result: "RunResult | None", arguments: Sequence[str], max_turns: int, view: ConsoleView
+) -> None:
+    """`arguments` are those of the command that would resume the run."""
+    if result and result.status != "finished":
+        command = shlex.join(["roundpen", *arguments])
         advice = {
             "max_turns": f"All {max_turns} turns are used. To go on: {command} --max-turns {2 * max_turns}",
             "budget_exceeded": f"To go on, give this a larger --budget flag: {command}",

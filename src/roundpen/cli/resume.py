@@ -1,5 +1,6 @@
 """`roundpen resume`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -78,7 +79,7 @@ def resume(
             on_event=view,
         )
         status = execute(session, lambda: session.run(task), view)
-        say_how_to_go_on(session.result, agent.max_turns, view)
+        say_how_to_go_on(session.result, sys.argv[1:], agent.max_turns, view)
     print_result(session.result, as_json=as_json)
     raise typer.Exit(status)
 

@@ -87,6 +87,7 @@ def run(
         )
         recorder_of(session).request |= {"task": task, "config": config.given(), "confirm": confirm}
         status = execute(session, lambda: session.run(task), view)
-        say_how_to_go_on(session.result, agent.max_turns, view)
+        if record and recorder_of(session).redactor.mode == "none":
+            say_how_to_go_on(session.result, ["resume", str(session.run_dir)], agent.max_turns, view)
     print_result(session.result, as_json=as_json)
     raise typer.Exit(status)

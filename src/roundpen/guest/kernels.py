@@ -7,7 +7,6 @@ import marshal
 import os
 import signal
 import time
-from contextlib import suppress
 
 from . import wire
 from .capture import Capture
@@ -148,12 +147,6 @@ class Kernel:
         if len(self._line) > MAX_REPLY:
             self._line.clear()
             self.stop()
-
-
-async def start(guest: Guest, call: Call, request: dict[str, Any]) -> None:
-    """Start the seat's kernel, and wait for nothing. If that fails, it fails again when the kernel is needed."""
-    with suppress(OSError):
-        _kernel_of(guest, request["seat"])
 
 
 async def describe(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:

@@ -96,11 +96,8 @@ class Repl:
 
         return {"data": load(self.namespace, request["folder"], request["saved"])}
 
-    def read_sheets(self, request: dict[str, Any]) -> dict[str, Any]:
-        from .sheets import read
-
-        path = os.path.join(self._workspace, request["path"])
-        return {"data": read(path, request["sheets"], request["rows"])}
+    def working_folder(self, request: dict[str, Any]) -> dict[str, Any]:
+        return {"data": os.getcwd()}
 
     def list_imports(self, request: dict[str, Any]) -> dict[str, Any]:
         """The installed modules that cells have imported."""

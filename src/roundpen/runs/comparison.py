@@ -1,9 +1,10 @@
 """Whether files are the outputs that a run recorded."""
 
+import hashlib
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from roundpen.runs.bundle import ARTIFACTS, RunBundle, sha256_of
 
@@ -12,6 +13,7 @@ Verdict = Literal["identical", "different", "missing", "new"]
 #: Archives that hold the time of their saving: on each member, and in `PROPERTIES`.
 DATED = (".xlsx", ".xlsm", ".docx", ".pptx", ".zip")
 PROPERTIES = "docProps/core.xml"
+MAX_UNPACKED = 1024**3
 
 
 def compare_outputs(bundle: RunBundle, files: Mapping[str, str]) -> dict[str, Verdict]:
@@ -31,13 +33,22 @@ def compare_outputs(bundle: RunBundle, files: Mapping[str, str]) -> dict[str, Ve
 
 
 def _hold_the_same(first: Path, second: Path) -> bool:
-    """By the sizes and checksums that the archives list, so that nothing is unpacked."""
-
-    def members(path: Path) -> list[tuple[str, int, int]]:
-        with zipfile.ZipFile(path) as archive:
-            return [(m.filename, m.file_size, m.CRC) for m in archive.infolist() if m.filename != PROPERTIES]
-
     try:
-        return members(first) == members(second)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return _digests(first) == _digests(second)
+    except Exception:  # zipfile has no one error for a damaged file
         return False
+
+
+def _digests(path: Path) -> list[tuple[str, bytes]]:
+    with zipfile.ZipFile(path) as archive:
+        members = [m for m in archive.infolist() if m.filename != PROPERTIES or path.suffix.lower() == ".zip"]
+        # Of the other methods, zipfile would unpack any amount at once.
+        is_bounded = all(m.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members)
+        if not is_bounded or sum(member.file_size for member in members) > MAX_UNPACKED:
+            raise ValueError("too much to unpack")
+        return [(member.filename, _digest(archive, member)) for member in members]
+
+
+def _digest(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    with archive.open(member) as file:
+        return hashlib.file_digest(cast(zipfile.ZipExtFile, file), "sha256").digest()

@@ -172,7 +172,7 @@ class Keeper:
     async def _save_kernel_folder(self) -> str:
         if not self._kernel_left_workspace:
             return ""
-        folder = (await self._sandbox.run_python("print(__import__('os').getcwd(), end='')")).stdout
+        folder = str((await self._sandbox.seat.ask_between_cells("working_folder", PICKLING_TIME)).data or "")
         return f"__import__('os').chdir({from_workspace(folder, self._sandbox.workspace)!r})"
 
     async def _remove(self, paths: Sequence[str]) -> None:

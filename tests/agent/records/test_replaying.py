@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import anyio
 import pytest
 
@@ -97,13 +99,19 @@ async def test_a_fork_is_replayed_with_the_files_that_it_started_with(max_childr
 
 async def test_a_workbook_differs_by_its_cells_and_not_by_when_it_was_saved():
     code = """
-import datetime, openpyxl, os, random
+import datetime, openpyxl, os, random, zipfile
 for name, cell in (("same", 1), ("other", os.urandom(8).hex())):
     book = openpyxl.Workbook()
     book.active["A1"] = cell
     book.properties.created = datetime.datetime.fromtimestamp(random.randrange(2**31))
     book.save(name + ".xlsx")
 open("no-zip.xlsx", "wb").write(os.urandom(50))
+with zipfile.ZipFile("same-crc.zip", "w") as archive:
+    archive.writestr("word", open("word.txt").read())
 """
-    result = await again(agent_of(python(code), "Done.").run_sync(TASK, runs_dir="runs"))
-    assert result.outputs == {"no-zip.xlsx": "different", "other.xlsx": "different", "same.xlsx": "identical"}
+    Path("word.txt").write_text("plumless")
+    recorded = agent_of(python(code), "Done.").run_sync(TASK, input_files="word.txt", runs_dir="runs")
+    Path("word.txt").write_text("buckeroo")
+    outputs = (await again(recorded, input_files="word.txt")).outputs
+    assert outputs.pop("same.xlsx") == "identical"
+    assert outputs == dict.fromkeys(["no-zip.xlsx", "other.xlsx", "same-crc.zip"], "different")

@@ -158,8 +158,9 @@ def test_checkpoints_hold_only_the_latest_changes_and_each_content_once():
     assert list(tree_of(run_dir / "checkpoints/lead/objects").values()) == [b"new\n"]
 
 
-def test_a_variable_that_kills_the_kernel_when_saved_is_reported_to_the_model():
-    code = "import os\nclass Bomb:\n    def __reduce__(self): os._exit(3)\nbomb = Bomb()"
+@pytest.mark.parametrize("first", ["pass", "os.chdir('.')"])
+def test_a_variable_that_kills_the_kernel_when_saved_is_reported_to_the_model(first):
+    code = f"import os; {first}\nclass Bomb:\n    def __reduce__(self): os._exit(3)\nbomb = Bomb()"
     result = agent_of(
         python(code), shell("true"), python(code), python("type(bomb).__name__"), "Done."
     ).run_sync(TASK, runs_dir="runs")

@@ -92,6 +92,14 @@ async def test_with_no_network_a_server_is_still_reached_as_localhost(image, wor
 
 
 @needs_docker
+async def test_a_mounted_hosts_file_is_the_one_in_use(tmp_path):
+    (tmp_path / "hosts").write_text("127.0.0.1 mine")
+    mounts = {tmp_path / "hosts": "/etc/hosts"}
+    async with DockerCodeExecToolProvider(non_root_image(), workdir=None, mounts=mounts).open() as sandbox:
+        assert await output(sandbox, "cat /etc/hosts") == "127.0.0.1 mine"
+
+
+@needs_docker
 async def test_named_capabilities_are_the_only_ones_kept():
     async with DockerCodeExecToolProvider(base_image(), capabilities=["CHOWN"]).open() as sandbox:
         assert int(await status(sandbox, "CapEff"), 16) == 1

@@ -109,9 +109,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             lent = False
             while True:
                 config = self._config(image, user, as_root=as_root)
-                # The launcher writes the file for free, if it is root and comes first.
-                writes_hosts = (as_root or _is_root(user)) and not self.use_entrypoint
-                files = {} if writes_hosts or self.network == "open" else {"/etc/hosts": HOSTS}
+                files = {"/etc/hosts": HOSTS} if self._lacks_hosts(as_root or _is_root(user)) else {}
                 async with run_container(api, config, files) as container:
                     report = await read_report(container, image.name)
                     if report == "ready":
@@ -177,6 +175,11 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
                 **self._resources(),
             },
         }
+
+    def _lacks_hosts(self, starts_as_root: bool) -> bool:
+        """The launcher writes /etc/hosts in no time, but only if it is root and comes first."""
+        is_given = self.network == "open" or not {"/etc", "/etc/hosts"}.isdisjoint(self.resolved_mounts())
+        return not is_given and (self.use_entrypoint or not starts_as_root)
 
     def _mounts(self) -> list[dict[str, Any]]:
         # A mount under the host's folder would stay writable, so none is brought along.
