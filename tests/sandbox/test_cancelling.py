@@ -50,7 +50,7 @@ async def test_a_cancel_while_a_local_sandbox_is_prepared_leaves_no_folder(tmp_p
 async def test_a_cancel_while_an_output_is_written_leaves_no_part_of_it(tmp_path, monkeypatch):
     async with LocalCodeExecToolProvider().open() as sandbox:
         await sandbox.write_file_bytes("big", bytes(4 * archive.BATCH))
-        await cancel_during(sandbox.save_output_files("big", tmp_path), archive, "open_regular", monkeypatch)
+        await cancel_during(sandbox.save_output_files("big", tmp_path), archive, "write_all", monkeypatch)
     assert list(tmp_path.iterdir()) == []
 
 

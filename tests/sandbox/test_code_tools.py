@@ -119,7 +119,7 @@ async def test_a_kernel_that_dies_as_its_variables_are_copied_is_reported_with_t
     await use(
         "python", code="import os\nclass Fatal:\n    def __reduce__(self): os._exit(7)\nfatal = Fatal()"
     )
-    assert not (await save_variables(sandbox.seat, "/tmp/copy")).files
+    assert not (await save_variables(sandbox.seat, "/tmp/copy", max_bytes=1024)).files
     assert re.search(r"exit code 7.*are lost \(.*fatal", (await use("python", code="2")).text)
     assert (await use("python", code="3")).text == "3"
 

@@ -74,9 +74,10 @@ class Job:
             self.child = Child(pid=0, mark=0, exit_code=126)
 
     def start(self, script: bytes) -> None:
-        self._writers[3].write(script, last=True)
+        # An earlier command may have stopped it as it waited. Sent later, this could undo the script's own stop.
         if not self.child.ended:
-            send(self.child.pid, signal.SIGCONT)  # an earlier command may have stopped it as it waited
+            send(self.child.pid, signal.SIGCONT)
+        self._writers[3].write(script, last=True)
 
     async def finish(self, call: Call, timeout: float) -> bool:
         """Wait for the job, and end it if it takes too long or is cancelled. Returns whether it was in time."""
