@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import anyio
+import psutil
 import pytest
 
 from roundpen import LocalCodeExecToolProvider, SandboxStartError, SetupError
@@ -186,6 +187,20 @@ async def test_a_sandbox_that_does_not_start_leaves_no_group(monkeypatch, tmp_pa
         async with LocalCodeExecToolProvider(max_processes=9, mounts=[tmp_path / "missing"]).open():
             pass
     assert [group.exists() for group in groups.paths] == [False]
+
+
+async def test_a_group_is_removed_when_its_janitor_was_killed_and_a_process_is_slow_to_end(monkeypatch):
+    need_cgroups("max_processes")
+    groups = Groups()
+    monkeypatch.setattr(cgroups, "Groups", lambda: groups)
+    async with LocalCodeExecToolProvider(max_processes=9).open():
+        [group] = groups.paths
+        [janitor] = [child for child in psutil.Process().children() if str(group) in child.cmdline()]
+        straggler = subprocess.Popen(["sleep", "0.5"])
+        (group / "sandbox/cgroup.procs").write_text(str(straggler.pid))
+        janitor.kill()
+    straggler.wait()
+    assert not group.exists()
 
 
 def test_v1_groups_are_found_under_their_mounts(tmp_path):

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -22,6 +23,9 @@ from roundpen.sandbox.connection import Connection, connect_process
 from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.sandbox import StrPath
 
+#: Seconds before each try to tidy up. A killed process holds its group, and can write, for a moment longer.
+PAUSES = (0, 0.1, 1, 5)
+
 # Runs the sandbox in its cgroups, and then removes those and its folder. Being a process apart, it does so
 # after a SIGKILL of ours too. With cgroup v1, joining as a thread saves a wait for a lock on the whole machine.
 JANITOR = f"""
@@ -34,7 +38,7 @@ folder=$1 groups=$2 IFS='\n'; shift 2; set -f
     exec "$@"
 ); status=$?
 command -p rm -rf "$folder" 2>/dev/null || {{ command -p chmod -R u+rwx "$folder"; command -p rm -rf "$folder"; }}
-for pause in 0 .1 1 5; do
+for pause in {" ".join(map(str, PAUSES))}; do
     for group in $groups; do
         [ ! -d "$group" ] || {{ command -p sleep $pause; command -p find "$group" -type d -delete 2>/dev/null; }}
     done
@@ -94,7 +98,7 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
                     details={"backend": "local", "isolation": self.isolation},
                 )
         finally:
-            if any(path.exists() for path in (folder, *groups.paths)):  # the janitor never ran, or was killed
+            if _is_left(folder, groups):  # the janitor never ran, or was killed
                 await uninterrupted(anyio.to_thread.run_sync(_remove, folder, groups))
 
     @cached_property
@@ -123,6 +127,13 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
         return [*isolate, *guest], env | {"HOME": "/tmp"}, bubblewrap.WORKSPACE
 
 
+def _is_left(folder: Path, groups: cgroups.Groups) -> bool:
+    return any(path.exists() for path in (folder, *groups.paths))
+
+
 def _remove(folder: Path, groups: cgroups.Groups) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    groups.remove()
+    for pause in PAUSES:
+        if _is_left(folder, groups):
+            time.sleep(pause)
+            groups.remove()
+            shutil.rmtree(folder, ignore_errors=True)
