@@ -109,6 +109,7 @@ class Kernel:
 
     def stop(self) -> None:
         self._requests.close()
+        self._replies.sink = discard  # a last "done" would leave its death to the next cell
         if not self.child.ended:
             send(self.child.pid, signal.SIGKILL)
 
