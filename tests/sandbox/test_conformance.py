@@ -38,6 +38,23 @@ class TestLocalOnTheOldestPython(Isolated):
         return LocalCodeExecToolProvider(python=find_python(8) or pytest.skip("This needs Python 3.8."))
 
 
+class OnCondasPython(LocalCodeExecToolProvider):
+    """Its guest cannot ask `posix_spawnp` for a new session."""
+
+    @staticmethod
+    def guest_command(*python):
+        *command, code = LocalCodeExecToolProvider.guest_command(*python)
+        refusal = "import os\ndef refuse(*_, **__): raise NotImplementedError\nos.posix_spawnp = refuse\n"
+        return [*command, refusal + code]
+
+
+class TestLocalOnCondasPython(Isolated):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def provider(cls):
+        return OnCondasPython()
+
+
 class TestLocalWithoutIsolation(SandboxConformance):
     @pytest.fixture(scope="class")
     @classmethod

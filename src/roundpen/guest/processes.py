@@ -18,10 +18,11 @@ from .loop import Loop, Reader, sleep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Mapping, Sequence
+    from typing import Callable, Mapping, NoReturn, Sequence
 
 RLIMIT_LOCKS = 10
 HIGHEST_CHILD_FD = 9  # the highest that a POSIX shell can name
+IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 TERM_GRACE = 0.3
 KILL_PATIENCE = 5.0
 
@@ -73,8 +74,10 @@ class Processes:
                 env,
                 file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in fds.items()],
                 setsid=True,
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+                setsigdef=IGNORED_BY_PYTHON,
             )
+        except NotImplementedError:  # a Python that was built for an old C library, as conda's is
+            pid = os.fork() or _become(argv, env, fds)
         finally:
             for fd in fds.values():
                 os.close(fd)
@@ -123,6 +126,21 @@ class Processes:
                 if child := self._children.pop(pid, None):
                     signalled = os.WIFSIGNALED(status)
                     child.exit_code = 128 + os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
+
+
+def _become(argv: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int]) -> NoReturn:
+    """In a fork of the guest, do what `posix_spawnp` would have."""
+    try:
+        for theirs, ours in fds.items():
+            os.dup2(ours, theirs)
+        os.setsid()
+        for number in IGNORED_BY_PYTHON:
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(argv[0], list(argv), env)
+    except OSError as error:
+        os.write(2, f"Cannot start {argv[0]}: {error.strerror}\n".encode())
+    finally:
+        os._exit(126)
 
 
 def send(pid: int, number: int) -> None:

@@ -4,13 +4,19 @@ import sys
 import venv
 import zipfile
 from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 
+import roundpen
 from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider, RoundpenWarning
 from roundpen.testing.conformance.support import output_of, value_of
 from tests.support.docker import base_image
 from tests.support.web import fake_resolver, serving
+
+# From 3.15 on, Python complains of an editable install whose source it cannot see.
+SOURCE = str(Path(roundpen.__file__).parents[1])
+EDITABLE = {SOURCE: SOURCE}
 
 
 def make_wheel(folder, name, version, requires=()):
@@ -49,7 +55,7 @@ def contents(folder):
 
 
 async def test_a_wheel_is_installed_for_the_running_kernel_and_the_shell_and_only_there(tmp_path):
-    provider = LocalCodeExecToolProvider(env={"PYTHONPATH": "/workspace/src"})
+    provider = LocalCodeExecToolProvider(env={"PYTHONPATH": "/workspace/src"}, mounts=EDITABLE)
     async with provider.open() as sandbox, provider.open() as other:
         assert "ModuleNotFoundError" in (await sandbox.run_python("import fresh")).error
         await sandbox.upload_files(make_wheel(tmp_path, "fresh", "1", requires=["anyio"]))
@@ -94,7 +100,7 @@ async def test_pip_installs_from_an_allowed_index(backend, tmp_path, monkeypatch
         provider = DockerCodeExecToolProvider("roundpen-minimal", network=network)
     else:
         python = f"{sys.base_prefix}/bin/python3" if backend == "no venv" else None
-        provider = LocalCodeExecToolProvider(network=network, python=python)
+        provider = LocalCodeExecToolProvider(network=network, python=python, mounts=EDITABLE)
     with serving(Index, "127.0.0.2") as index:
         async with provider.open() as sandbox:
             await sandbox.run_python("import json")
