@@ -1,3 +1,5 @@
+import pytest
+
 from roundpen import LocalCodeExecToolProvider
 from roundpen.testing.conformance.support import output_of, running
 from tests.support.agents import file_appears
@@ -13,13 +15,15 @@ async def test_a_kernel_that_died_between_cells_is_reported_once_though_the_next
         assert (await sandbox.run_python("pass")).kernel_lost is None
 
 
-async def test_a_kernel_that_is_killed_for_noise_is_not_believed_afterwards():
-    # All in the pipe at once, and too long for one read, so that "done" is heard between the kill and the death.
-    noise_then_done = """b'noise\\n' + b' ' * 300_000 + b'["done", {"value": null}]\\n'"""
-    code = (
-        f"import fcntl, os, time\nfcntl.fcntl(9, fcntl.F_SETPIPE_SZ, 2**20)\nos.write(9, {noise_then_done})"
-    )
+DONE = """b'["done", {"value": null}]\\n'"""
+
+
+# The spaces are too many for one read, so that "done" is heard between the kill and the death.
+@pytest.mark.parametrize("written", [f"b'noise\\n' + b' ' * 300_000 + {DONE}", f"{DONE} + b'noise\\n'"])
+async def test_a_kernel_that_is_killed_for_noise_does_not_cost_the_next_cell(written):
+    code = f"import fcntl, os, time\nfcntl.fcntl(9, fcntl.F_SETPIPE_SZ, 2**20)\nos.write(9, {written})"
     async with LocalCodeExecToolProvider().open() as sandbox:
         await sandbox.run_python("slow_to_free = b'x' * 200_000_000")
-        assert "The Python kernel died" in (await sandbox.run_python(f"{code}\ntime.sleep(60)")).error
+        cell = await sandbox.run_python(f"{code}\ntime.sleep(60)")
+        assert "The Python kernel died with exit code 137" in cell.error
         assert (await sandbox.run_python("1 + 1")).value == "2"

@@ -41,6 +41,7 @@ class Kernel:
         #: How the one before it died, until a reply has said so.
         self.lost_earlier: dict[str, object] | None = None
         self._guest = guest
+        self._stopped = False
         self._line = bytearray()
         self._breaches = dict(guest.limits.breaches)  # as of when it was last known to live
         self._start_errors = Capture()
@@ -63,6 +64,11 @@ class Kernel:
                 raise
         self._requests.write(marshal.dumps(guest.bundle))
         self._tell({"workspace": guest.workspace, "preload": preload})
+
+    @property
+    def is_dying(self) -> bool:
+        """Killed by us, and not yet known to be gone. Whatever it has said, it will run no other cell."""
+        return self._stopped and not (self.child.ended or self.mourned)
 
     async def wait_for(self, call: Call, word: str) -> dict[str, Any]:
         await call.wait(lambda: word in self.said or self.child.ended, START_TIMEOUT)
@@ -87,11 +93,13 @@ class Kernel:
         if not self._is_idle():
             await self._interrupt(mark)
         self._replies.drain()
+        if self.is_dying:
+            await until(lambda: self.child.ended, 1)
         self._redirect([discard, discard])
         reply = self.said.get("done", {})
         self.variables = reply.pop("variables", self.variables)
         breaches = await limits.report()
-        if not reply or self.child.ended:
+        if not reply or self.child.ended or self._stopped:
             reply = {"lost": self.obituary(killed=not in_time)}
             self.mourned = not call.cancelled
         else:
@@ -109,7 +117,7 @@ class Kernel:
 
     def stop(self) -> None:
         self._requests.close()
-        self._replies.sink = discard  # a last "done" would leave its death to the next cell
+        self._stopped = True
         if not self.child.ended:
             send(self.child.pid, signal.SIGKILL)
 
@@ -123,7 +131,6 @@ class Kernel:
             await until(self._is_idle, 0.5)
         if not self._is_idle():
             self.stop()
-            await until(lambda: self.child.ended, 1)
         await self._guest.processes.end_marked(mark, spare=self.child.pid)
 
     def _is_idle(self) -> bool:
@@ -159,7 +166,7 @@ async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, An
     """Pass a request to the seat's kernel, or to a new one if that has died."""
     seat = request["seat"]
     await guest.limits.check()  # in case a limit has killed the kernel since its last cell
-    await call.wait(lambda: not _kernel_of(guest, seat).busy)
+    await call.wait(lambda: not (_kernel_of(guest, seat).busy or guest.kernels[seat].is_dying))
     kernel = guest.kernels[seat]
     if kernel.child.ended or kernel.mourned:
         earlier = kernel.lost_earlier or (None if kernel.mourned else kernel.obituary())
