@@ -203,6 +203,27 @@ async def test_a_group_is_removed_when_its_janitor_was_killed_and_a_process_is_s
     assert not group.exists()
 
 
+TIDY_AS_A_USER = """
+import os, pathlib, tempfile
+from roundpen.sandbox.backends.local import cgroups, provider
+
+if os.getuid() == 0:
+    os.setuid(65534)
+folder, outside = (pathlib.Path(tempfile.mkdtemp(dir="/tmp")) for _ in range(2))
+(folder / "locked/inner").mkdir(parents=True)
+(folder / "locked/link").symlink_to(outside)
+(folder / "locked").chmod(0)
+outside.chmod(0o500)
+provider._remove(folder, cgroups.Groups())
+print(folder.exists(), oct(outside.stat().st_mode))
+outside.rmdir()
+"""
+
+
+def test_without_its_janitor_a_locked_folder_is_removed_and_no_link_is_followed():
+    assert subprocess.check_output([sys.executable, "-c", TIDY_AS_A_USER], text=True) == "False 0o40500\n"
+
+
 def test_v1_groups_are_found_under_their_mounts(tmp_path):
     for path in ("cpu,cpuacct/a", "memory/b", "cpuset"):
         (tmp_path / path).mkdir(parents=True)

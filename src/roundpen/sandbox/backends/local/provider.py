@@ -1,12 +1,13 @@
 """The local backend."""
 
+import os
 import shutil
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -136,4 +137,14 @@ def _remove(folder: Path, groups: cgroups.Groups) -> None:
         if _is_left(folder, groups):
             time.sleep(pause)
             groups.remove()
+            _unlock(folder)
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unlock(folder: Path) -> None:
+    """Only root can empty a folder that the agent made read-only."""
+    for parent, names, _ in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                if not (inner := Path(parent, name)).is_symlink():
+                    inner.chmod(0o700)
