@@ -4,8 +4,10 @@ import asyncio
 import secrets
 import tempfile
 import threading
+import time
 
 import anyio
+import psutil
 import pytest
 
 from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider
@@ -52,6 +54,27 @@ async def test_a_cancel_while_an_output_is_written_leaves_no_part_of_it(tmp_path
         await sandbox.write_file_bytes("big", bytes(4 * archive.BATCH))
         await cancel_during(sandbox.save_output_files("big", tmp_path), archive, "write_all", monkeypatch)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("cancelled", ["task", "scope"])
+async def test_a_cancel_at_any_step_of_a_process_start_leaves_no_pipe(cancelled):
+    async def connect(scope):
+        with scope:
+            async with connect_process(["sh", "-c", "(cat; :); :"]):
+                await anyio.sleep_forever()
+
+    before = psutil.Process().num_fds()
+    for steps in range(1, 12):
+        task = asyncio.create_task(connect(scope := anyio.CancelScope()))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+            time.sleep(0.01)
+        (task if cancelled == "task" else scope).cancel()
+        await asyncio.wait([task], timeout=30)
+        assert task.done()
+    with anyio.fail_after(10):
+        while psutil.Process().num_fds() > before:
+            await anyio.sleep(0.01)
 
 
 async def test_a_cancel_while_a_process_ends_waits_for_it(tmp_path):

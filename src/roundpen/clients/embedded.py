@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Unpack
 
 import anyio
+from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from roundpen.clients.chat_completions import ChatCompletionsClient
@@ -19,7 +20,7 @@ from roundpen.clients.endpoint import Endpoint
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Prices
 from roundpen.core.errors import SetupError, describe, missing_extra
-from roundpen.core.tasks import in_own_thread
+from roundpen.core.tasks import in_own_process, in_own_thread
 from roundpen.core.text import printable
 
 if TYPE_CHECKING:
@@ -98,22 +99,22 @@ async def _serving(path: Path, context_window: int) -> AsyncIterator[Endpoint]:
     settings = json.dumps({"path": str(path), "context_window": context_window, "key": key})
     command = [sys.executable, "-P", str(Path(__file__).with_name("llama_server.py"))]
     with tempfile.TemporaryFile() as log:
-        # In a session of its own, so that Ctrl-C leaves the order of stopping to the run.
-        process = await anyio.open_process(command, stderr=log, start_new_session=True)
-        assert process.stdin is not None
-        assert process.stdout is not None
-        try:
+        async with in_own_process(command, _stop, stderr=log) as process:
+            assert process.stdin is not None
+            assert process.stdout is not None
             await process.stdin.send(f"{settings}\n".encode())
             try:
                 address = await BufferedByteReceiveStream(process.stdout).receive_until(b"\n", 1024)
             except anyio.IncompleteRead:
                 raise SetupError(f"llama.cpp could not load {path}: {_cause(log)}") from None
             yield Endpoint(url=f"{address.decode()}/v1", given_key=key)
-        finally:
-            with anyio.CancelScope(shield=True):
-                with suppress(anyio.BrokenResourceError):
-                    await process.stdin.send(b"stop\n")
-                await process.aclose()
+
+
+async def _stop(server: Process) -> None:
+    assert server.stdin is not None
+    with suppress(anyio.BrokenResourceError):
+        await server.stdin.send(b"stop\n")
+    await server.aclose()
 
 
 def _cause(log: IO[bytes]) -> str:

@@ -1,10 +1,13 @@
-"""Work apart: beside the body of an `async with`, out of a cancellation's reach, or in a thread."""
+"""Work apart: beside the body of an `async with`, out of a cancellation's reach, in a thread or in a process."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
+
+if TYPE_CHECKING:
+    from anyio.abc import Process
 
 T = TypeVar("T")
 
@@ -57,3 +60,24 @@ async def in_own_thread(function: Callable[..., T], *args: object) -> T:
     """
     limiter = anyio.CapacityLimiter(1)
     return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=True, limiter=limiter)
+
+
+@asynccontextmanager
+async def in_own_process(
+    command: Sequence[str], end: Callable[["Process"], Coroutine[Any, Any, None]], **options: Any
+) -> AsyncIterator["Process"]:
+    """Start a process, and have `end` see to it afterwards, whenever a cancellation comes.
+
+    It has a session of its own, so that Ctrl-C leaves the order of stopping to us.
+    """
+    started: list[Process] = []
+
+    async def start() -> None:
+        started.append(await anyio.open_process(command, start_new_session=True, **options))
+
+    try:
+        await uninterrupted(start())  # asyncio leaves the pipes of a cancelled start open, and may hang
+        yield started[0]
+    finally:
+        if started:
+            await uninterrupted(end(started[0]))

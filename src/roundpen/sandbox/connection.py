@@ -3,15 +3,15 @@
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 
 import anyio
-from anyio.abc import ByteStream
+from anyio.abc import ByteStream, Process
 from anyio.streams.stapled import StapledByteStream
 
 from roundpen.core.errors import SandboxStartError
-from roundpen.core.tasks import in_background, uninterrupted
+from roundpen.core.tasks import in_background, in_own_process
 
 EXIT_WAIT = 10.0
 STDERR_KEPT = 2000
@@ -49,41 +49,40 @@ async def connect_process(
     command: Sequence[str], *, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[Connection]:
     """Start a command whose standard input and output lead to a guest, and see to its end."""
-    try:
-        # In a session of its own, Ctrl-C does not reach it before the outputs are saved.
-        process = await anyio.open_process(command, env=env, start_new_session=True)
-    except OSError as error:
-        raise SandboxStartError(f"Cannot start {command[0]}: {error.strerror}.") from error
-    stdin, stdout, stderr = process.stdin, process.stdout, process.stderr
-    assert stdin is not None and stdout is not None and stderr is not None  # noqa: PT018
-    last_words = bytearray()
-    stderr_ended = anyio.Event()
+    async with AsyncExitStack() as stack:
+        try:
+            process = await stack.enter_async_context(in_own_process(command, _see_to_its_end, env=env))
+        except OSError as error:
+            raise SandboxStartError(f"Cannot start {command[0]}: {error.strerror}.") from error
+        stdin, stdout, stderr = process.stdin, process.stdout, process.stderr
+        assert stdin is not None and stdout is not None and stderr is not None  # noqa: PT018
+        last_words = bytearray()
+        stderr_ended = anyio.Event()
 
-    async def keep_last_words() -> None:
-        async for chunk in stderr:
-            last_words[:] = (last_words + chunk)[-STDERR_KEPT:]
-        stderr_ended.set()
+        async def keep_last_words() -> None:
+            async for chunk in stderr:
+                last_words[:] = (last_words + chunk)[-STDERR_KEPT:]
+            stderr_ended.set()
 
-    async def explain_loss() -> str:
-        with anyio.move_on_after(2):
-            await process.wait()
-            await stderr_ended.wait()
-        status = "" if process.returncode is None else f" (exit status {process.returncode})"
-        return (last_words.decode(errors="replace").strip() + status).strip()
+        async def explain_loss() -> str:
+            with anyio.move_on_after(2):
+                await process.wait()
+                await stderr_ended.wait()
+            status = "" if process.returncode is None else f" (exit status {process.returncode})"
+            return (last_words.decode(errors="replace").strip() + status).strip()
 
-    async def see_to_its_end() -> None:
-        with anyio.move_on_after(EXIT_WAIT):
-            await stdin.aclose()
-            async for _ in stdout:  # the guest exits at end-of-file, and must not be stuck in a write
-                pass
-            await process.wait()
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        await process.aclose()
-
-    try:
         async with in_background(keep_last_words):
             yield Connection(StapledByteStream(stdin, stdout), explain_loss=explain_loss)
-    finally:
-        await uninterrupted(see_to_its_end())
+
+
+async def _see_to_its_end(process: Process) -> None:
+    assert process.stdin is not None and process.stdout is not None  # noqa: PT018
+    with anyio.move_on_after(EXIT_WAIT):
+        await process.stdin.aclose()
+        async for _ in process.stdout:  # the guest exits at end-of-file, and must not be stuck in a write
+            pass
+        await process.wait()
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    await process.aclose()
