@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 
-import anyio
 import pytest
 
 from roundpen import (
@@ -18,6 +17,7 @@ from roundpen import (
     UserMessage,
 )
 from tests.support.model_server import Call, Fail, ModelServer, Raw, Say, call
+from tests.support.waiting import until
 
 HELLO = [UserMessage(content="Hello")]
 KEY = "sk-planted-0123456789"
@@ -320,9 +320,7 @@ async def test_a_connection_is_reused_while_held_and_closed_after(server, stream
             async with client.connected():
                 await client.generate(Request(HELLO))
         assert (server.connections, server.open_connections) == (1, 1)
-    with anyio.fail_after(30):
-        while server.open_connections:
-            await anyio.sleep(0.01)
+    await until(lambda: not server.open_connections)
     gc.collect()
 
 

@@ -16,6 +16,7 @@ from roundpen.sandbox.backends.docker.container import Container
 from roundpen.sandbox.backends.local import bubblewrap
 from roundpen.sandbox.connection import connect_process
 from tests.support.docker import base_image, engine
+from tests.support.waiting import until
 
 
 async def use(context):
@@ -72,18 +73,14 @@ async def test_a_cancel_at_any_step_of_a_process_start_leaves_no_pipe(cancelled)
         (task if cancelled == "task" else scope).cancel()
         await asyncio.wait([task], timeout=30)
         assert task.done()
-    with anyio.fail_after(10):
-        while psutil.Process().num_fds() > before:
-            await anyio.sleep(0.01)
+    await until(lambda: psutil.Process().num_fds() <= before, seconds=10)
 
 
 async def test_a_cancel_while_a_process_ends_waits_for_it(tmp_path):
     closing, ended = tmp_path / "closing", tmp_path / "ended"
     script = 'cat; touch "$0"; sleep 0.5; touch "$1"'
     task = asyncio.create_task(use(connect_process(["sh", "-c", script, str(closing), str(ended)])))
-    with anyio.fail_after(60):
-        while not closing.exists():
-            await anyio.sleep(0.01)
+    await until(closing.exists, seconds=60)
     task.cancel()
     await asyncio.wait([task])
     assert ended.exists()

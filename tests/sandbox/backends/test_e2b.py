@@ -13,14 +13,9 @@ from roundpen import Agent, E2BCodeExecToolProvider, SandboxLostError, SandboxSt
 from roundpen.sandbox.backends.e2b.provider import e2b_problem
 from roundpen.testing import ScriptedClient, call
 from tests.support.e2b_stand_in import Account
+from tests.support.waiting import until
 
 docker = pytest.mark.docker
-
-
-async def until(condition):
-    with anyio.fail_after(30):
-        while not condition():
-            await anyio.sleep(0.02)
 
 
 async def open_and_close(provider):

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import anyio
 import psutil
 import pytest
 
@@ -14,6 +13,7 @@ from roundpen import LocalCodeExecToolProvider, SandboxStartError, SetupError
 from roundpen.sandbox.backends.local import cgroups
 from roundpen.sandbox.backends.local.cgroups import Groups, Parent, describe_limits, find_parents
 from tests.support.code_tools import shown
+from tests.support.waiting import until
 
 HOG = "import time; hog = [b'x' * 2**20 for _ in range(400)]; time.sleep(20)"
 SHELL_BURST = "for i in $(seq 100); do sleep 30 & done; wait"
@@ -174,9 +174,7 @@ async def test_the_groups_are_below_our_own_and_are_removed(ending):
         assert {group.parent for group in groups} == {ours["memory_mb"].path, ours["max_processes"].path}
         assert all((group / "sandbox/cgroup.procs").read_text() for group in groups)
         owner.kill() if ending == "SIGKILL" else owner.communicate("\n")
-    with anyio.fail_after(20):
-        while any(group.exists() for group in groups):
-            await anyio.sleep(0.02)
+    await until(lambda: not any(group.exists() for group in groups), seconds=20)
 
 
 async def test_a_sandbox_that_does_not_start_leaves_no_group(monkeypatch, tmp_path):
