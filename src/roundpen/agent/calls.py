@@ -11,8 +11,8 @@ from typing import Any
 import anyio
 from pydantic import ValidationError
 
-from roundpen.agent import reminders
 from roundpen.agent.finish import DEFAULT_FINISH, ending_for
+from roundpen.agent.repeats import notice_repeats
 from roundpen.agent.result import Ending
 from roundpen.agent.state import State, logger
 from roundpen.core.client import Reply
@@ -20,6 +20,7 @@ from roundpen.core.errors import SandboxLostError
 from roundpen.core.events import Outcome, ToolFinished, ToolStarted
 from roundpen.core.messages import ToolCall, ToolMessage, UserMessage
 from roundpen.core.tools import Tool, ToolResult, call_either, failure_of
+from roundpen.sandbox.long_results import cut_to_size
 
 
 class NotRun(Exception):
@@ -57,7 +58,7 @@ async def run_calls(state: State, reply: Reply, settled: Iterable[ToolFinished] 
                 return batch[0].ending
     finally:
         results = _add_results(state, jobs)
-    reminders.notice_repeats(state, calls, results)
+    notice_repeats(state, calls, results)
     return None
 
 
@@ -106,6 +107,7 @@ async def _run(state: State, job: Job) -> None:
         result = failure_of(job.call.name, error)
     else:
         job.ending = None if result.is_error else ending
+    result = await cut_to_size(result, state.sandbox)
     _settle(state, job, result, "error" if result.is_error else "ok")
     await state.tree.recorder.after_call(state, job.call, result)
 

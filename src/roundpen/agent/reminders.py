@@ -2,16 +2,13 @@
 
 import math
 import re
-from collections.abc import Sequence
 
 from roundpen.agent.model import EMPTY
 from roundpen.agent.state import State
 from roundpen.core.client import Reply
-from roundpen.core.errors import ModelError, ModelStuckError
-from roundpen.core.messages import ToolCall, ToolMessage
+from roundpen.core.errors import ModelError
 from roundpen.sandbox.code_tools import SILENT_CELL
 
-STUCK_AFTER = 5
 _FILE_NAME_OR_BULLET = re.compile(r"\S{1,200}\.[a-z]\w*|^ *\d+[.)] ", re.MULTILINE)
 
 
@@ -51,23 +48,3 @@ def _objection_to_a_guess(answer: str, state: State) -> str | None:
     if is_unseen and has_a_turn and state.run.first_time("unseen"):
         return "Your code has printed nothing, so that number is a guess. Write a ```python block that prints it."
     return None
-
-
-def notice_repeats(state: State, calls: Sequence[ToolCall], results: Sequence[ToolMessage]) -> None:
-    """Point out a turn that failed just as the last one did, and give up on a model that keeps at it."""
-    run = state.run
-    failure = [(call.name, call.arguments, call.malformed) for call in calls]
-    if not all(result.is_error for result in results):
-        run.failure, run.repeats = None, 0
-        return
-    run.failure, run.repeats = failure, run.repeats + 1 if failure == run.failure else 1
-    is_polling = any(call.name == "shell" and "command" in call.arguments for call in calls)
-    if run.repeats >= STUCK_AFTER and not is_polling:
-        raise ModelStuckError(
-            f"The model repeated the same failing call to {calls[0].name[:64]!r} {run.repeats} times: "
-            f"{results[0].content[-200:]}"
-        )
-    if run.repeats > 1:
-        state.tell_model(
-            "That is the same call as last time, and it failed again. Read the error and change it."
-        )

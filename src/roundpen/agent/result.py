@@ -52,6 +52,7 @@ class RunResult:
     history: list[list[Message]] = field(repr=False)
     metadata: dict[str, Any] = field(repr=False)
     run_dir: Path | None = None
+    moved_aside: dict[str, str] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.finish_params, self.history, self.metadata))

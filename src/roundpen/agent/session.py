@@ -204,6 +204,7 @@ class Session:
             files=[Path(path) for path in outputs.paths],
             omitted=outputs.omitted,
             renamed=outputs.renamed,
+            moved_aside=outputs.moved_aside,
             run_dir=self.run_dir,
             usage=ledger.usage,
             usage_by_agent=dict(ledger.by_agent),

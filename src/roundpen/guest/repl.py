@@ -36,9 +36,9 @@ class Repl:
         self._main = sys.modules["__main__"] = ModuleType("__main__")
         self.namespace = vars(self._main)
         self.namespace["__builtins__"] = builtins
-        self._workspace = workspace
-        self._figures = Figures(workspace)
-        self._cells = 0
+        self.workspace = workspace
+        self.figures = Figures(workspace)
+        self.cells = 0
         self._interruptible = False
         self.warnings: list[str] = []
 
@@ -53,9 +53,8 @@ class Repl:
         set_mark(request["mark"])
         signal.signal(signal.SIGINT, self._on_interrupt)  # again each time, as a cell may have changed it
         reply: dict[str, Any] = {}
-        steps = [getattr(self, request["action"])]
-        if request["action"] == "run":
-            steps.append(self._save_figures)  # also after an error
+        # Figures are saved after an error too.
+        steps = [self.run, self._save_figures] if request["action"] == "run" else [self._call]
         for step in steps:
             try:
                 self._interruptible = True
@@ -64,7 +63,7 @@ class Repl:
             except BaseException as error:
                 self._interruptible = False
                 if not (isinstance(error, SystemExit) and not error.code):
-                    reply.setdefault("error", _shorten(_format(error, self._workspace)))
+                    reply.setdefault("error", _shorten(_format(error, self.workspace)))
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
@@ -75,8 +74,8 @@ class Repl:
         while self.warnings:
             print(self.warnings.pop(), file=sys.stderr)
         _notice_user_site()
-        self._cells += 1
-        code, filename = request["code"], f"<cell {self._cells}>"
+        self.cells += 1
+        code, filename = request["code"], f"<cell {self.cells}>"
         linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
         tree = ast.parse(code, filename)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
@@ -86,36 +85,13 @@ class Repl:
         value = eval(compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), self.namespace)
         return {} if value is None else {"value": _shorten(repr(value))}
 
-    def save_variables(self, request: dict[str, Any]) -> dict[str, Any]:
-        from .variables import save
-
-        return {"data": save(self.namespace, request["folder"], request["max_bytes"])}
-
-    def load_variables(self, request: dict[str, Any]) -> dict[str, Any]:
-        from .variables import load
-
-        return {"data": load(self.namespace, request["folder"], request["saved"])}
-
-    def working_folder(self, request: dict[str, Any]) -> dict[str, Any]:
-        return {"data": os.getcwd()}
-
-    def list_imports(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The installed modules that cells have imported."""
-        modules = [value for value in list(self.namespace.values()) if isinstance(value, ModuleType)]
-        return {
-            "data": [
-                m.__name__ for m in modules if not str(vars(m).get("__file__")).startswith(self._workspace)
-            ]
-        }
-
-    def import_modules(self, request: dict[str, Any]) -> dict[str, Any]:
-        for name in request["names"]:
-            with suppress(Exception):
-                import_module(name)
-        return {}
+    def _call(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Any other action is "module.function" of the guest, which is imported on first use."""
+        module, _, function = request["action"].partition(".")
+        return {"data": getattr(import_module(f".{module}", __package__), function)(self, request)}
 
     def _save_figures(self, request: dict[str, Any]) -> dict[str, Any]:
-        return {"figures": self._figures.collect()}
+        return {"figures": self.figures.collect()}
 
     def _on_interrupt(self, *_: object) -> None:
         if self._interruptible:

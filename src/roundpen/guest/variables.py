@@ -63,7 +63,8 @@ class Unpickler(pickle.Unpickler):
         return self.namespace[name]
 
 
-def save(namespace: dict[str, Any], folder: str, max_bytes: int) -> dict[str, Any]:
+def save(repl: Any, request: dict[str, Any]) -> dict[str, Any]:
+    namespace, folder, max_bytes = repl.namespace, request["folder"], request["max_bytes"]
     os.makedirs(folder, exist_ok=True)
     names = {id(namespace): NAMESPACE}
     files: dict[str, str] = {}
@@ -89,8 +90,9 @@ def save(namespace: dict[str, Any], folder: str, max_bytes: int) -> dict[str, An
     return {"python": PYTHON, "files": files, "skipped": skipped, "submodules": _submodules(namespace)}
 
 
-def load(namespace: dict[str, Any], folder: str, saved: dict[str, Any]) -> dict[str, str]:
+def load(repl: Any, request: dict[str, Any]) -> dict[str, str]:
     """Returns the variables that did not arrive, each with the reason."""
+    namespace, folder, saved = repl.namespace, request["folder"], request["saved"]
     if saved["python"] != PYTHON:
         return dict.fromkeys(saved["files"], f"it is from Python {saved['python']}, and this is {PYTHON}")
     for module in saved["submodules"]:
@@ -108,6 +110,22 @@ def load(namespace: dict[str, Any], folder: str, saved: dict[str, Any]) -> dict[
     for digest in set(saved["files"].values()) & set(os.listdir(folder) if saved["files"] else ()):
         os.remove(os.path.join(folder, digest))
     return skipped
+
+
+def working_folder(repl: Any, request: dict[str, Any]) -> str:
+    return os.getcwd()
+
+
+def list_imports(repl: Any, request: dict[str, Any]) -> list[str]:
+    """The installed modules that cells have imported."""
+    modules = [value for value in list(repl.namespace.values()) if isinstance(value, ModuleType)]
+    return [m.__name__ for m in modules if not str(vars(m).get("__file__")).startswith(repl.workspace)]
+
+
+def import_modules(repl: Any, request: dict[str, Any]) -> None:
+    for name in request["names"]:
+        with suppress(Exception):
+            import_module(name)
 
 
 def _submodules(namespace: dict[str, Any]) -> list[str]:

@@ -65,8 +65,8 @@ class Keeper:
             raise
         self.last, self._kernel_moved, self._shell_moved = checkpoint, False, False
 
-    async def restore(self, checkpoint: Checkpoint) -> dict[str, str]:
-        """Bring a sandbox that is at its start to `checkpoint`. Returns the variables that are missing, and why."""
+    async def restore(self, checkpoint: Checkpoint) -> list[str]:
+        """Bring a sandbox that is at its start to `checkpoint`. Returns sentences on how its kernel differs."""
         replaced = [path for path in (*checkpoint.files, *checkpoint.left_out) if path in self._start]
         await self._remove([*checkpoint.removed, *replaced])
         items = [
@@ -94,7 +94,8 @@ class Keeper:
             self._kernel_left_workspace = True
             await self._sandbox.run_python(checkpoint.python)
         self.last = checkpoint
-        return missing
+        named = ", ".join(f"{name} ({reason[:200]})" for name, reason in list(missing.items())[:10])
+        return [f"These variables did not survive: {named}."] if missing else []
 
     async def _save_files(self) -> dict[str, object]:
         now, seen_at = await self._files.snapshot(exact=True), anyio.current_time()
@@ -172,7 +173,9 @@ class Keeper:
     async def _save_kernel_folder(self) -> str:
         if not self._kernel_left_workspace:
             return ""
-        folder = str((await self._sandbox.seat.ask_between_cells("working_folder", PICKLING_TIME)).data or "")
+        folder = str(
+            (await self._sandbox.seat.ask_between_cells("variables.working_folder", PICKLING_TIME)).data or ""
+        )
         return f"__import__('os').chdir({from_workspace(folder, self._sandbox.workspace)!r})"
 
     async def _remove(self, paths: Sequence[str]) -> None:

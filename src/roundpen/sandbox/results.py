@@ -57,12 +57,14 @@ class Transfer:
     """What a transfer did.
 
     `omitted` gives the reason for each path that was left out. `renamed` gives the new name of each that
-    would have replaced an input, or something under `.git`.
+    would have replaced an input, or something under `.git`. `moved_aside` says where each different file went
+    that stood in an output's place.
     """
 
     files: list[CopiedFile] = field(default_factory=list)
     omitted: dict[str, str] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
+    moved_aside: dict[str, str] = field(default_factory=dict)
 
     @property
     def paths(self) -> list[str]:

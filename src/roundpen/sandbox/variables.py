@@ -32,11 +32,11 @@ class SavedVariables(Record):
 @asynccontextmanager
 async def importing_like(original: Seat, copy: Seat) -> AsyncIterator[None]:
     """While the block runs, one kernel imports what another has: that is most of the time of loading its variables."""
-    reply = await original.ask_between_cells("list_imports", TIMEOUT)
+    reply = await original.ask_between_cells("variables.list_imports", TIMEOUT)
 
     async def import_them() -> None:
         with suppress(SandboxError):  # the block's own calls will meet it too
-            await copy.ask_kernel("import_modules", TIMEOUT, names=reply.data or [])
+            await copy.ask_kernel("variables.import_modules", TIMEOUT, names=reply.data or [])
 
     async with in_background(import_them):
         yield
@@ -46,7 +46,7 @@ async def save_variables(
     seat: Seat, folder: str, *, max_bytes: int, timeout: float = TIMEOUT
 ) -> SavedVariables:
     """Write the variables to `folder` in the sandbox, in place of what it held."""
-    reply = await seat.ask_between_cells("save_variables", timeout, folder=folder, max_bytes=max_bytes)
+    reply = await seat.ask_between_cells("variables.save", timeout, folder=folder, max_bytes=max_bytes)
     try:
         return SavedVariables.model_validate(reply.data)
     except ValidationError:
@@ -55,7 +55,7 @@ async def save_variables(
 
 async def load_variables(seat: Seat, folder: str, saved: SavedVariables) -> dict[str, str]:
     """Load the variables from `folder`, which is emptied. Returns those that are missing, with reasons."""
-    _, _, reply = await seat.ask_kernel("load_variables", TIMEOUT, folder=folder, saved=saved.model_dump())
+    _, _, reply = await seat.ask_kernel("variables.load", TIMEOUT, folder=folder, saved=saved.model_dump())
     try:
         return saved.skipped | TypeAdapter(dict[str, str]).validate_python(reply.data)
     except ValidationError:

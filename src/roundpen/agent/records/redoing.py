@@ -17,6 +17,7 @@ from roundpen.core.messages import ToolCall, ToolMessage
 from roundpen.core.tools import ToolContext, ToolResult, failure_of
 from roundpen.runs.transcript import Transcript, Turn
 from roundpen.sandbox.code_tools import CODE_TOOLS
+from roundpen.sandbox.long_results import cut_to_size
 from roundpen.sandbox.places import SandboxFiles, Snapshot
 from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.results import Transfer
@@ -74,6 +75,7 @@ class Redoer(ABC):
     async def _redo_call(self, agent: Transcript, turn: Turn, call: ToolCall, sandbox: Sandbox) -> None:
         if call.name in TOOLS:
             started, result = time.monotonic(), await _execute(call, agent.path, sandbox)
+            result = await cut_to_size(result, sandbox)
             recorded = turn.results[call.id].result
             self.redone(Redone(agent.path, turn.number, call, recorded, result, time.monotonic() - started))
         elif call.name != agent.finish_tool:

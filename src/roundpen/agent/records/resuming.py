@@ -178,11 +178,11 @@ class _CatchUp(Redoer):
             return 0
         if checkpoint is None or checkpoint.turns > len(agent.turns):
             return 0
-        missing = await keeper.restore(checkpoint)
+        differences = await keeper.restore(checkpoint)
         if checkpoint.left_out:
             self.losses.append(f"These files did not survive: {list_omissions(checkpoint.left_out)}.")
-        if missing and agent.path == self.state.path:
-            self.losses.append(f"These variables did not survive: {list_omissions(missing)}.")
+        if agent.path == self.state.path:
+            self.losses += differences
         return checkpoint.turns
 
     async def head_start(self, child: Transcript, sandbox: Sandbox) -> int:
