@@ -67,6 +67,13 @@ async def test_the_usual_key_goes_to_the_url_that_it_is_paired_with(server, monk
     assert [headers["Authorization"] for headers in server.headers] == [f"Bearer {KEY}"] * 2
 
 
+@pytest.mark.parametrize("name", ["Authorization", "authorization"])
+async def test_a_header_replaces_the_sdks_own(server, name):
+    server.default = "Hi"
+    await server.client(headers={name: "Basic abc"}).generate(Request(HELLO))
+    assert server.headers[0].get_all("Authorization") == ["Basic abc"]
+
+
 async def test_no_other_openai_variable_goes_to_another_server(server, monkeypatch):
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Token: {KEY}\nauthorization: Bearer {KEY}")
     monkeypatch.setenv("OPENAI_ORG_ID", KEY)
@@ -90,6 +97,9 @@ async def test_no_other_openai_variable_goes_to_another_server(server, monkeypat
         ({"prices": {"input": 1, "output": -1}}, "0 or more"),
         ({"temprature": 1}, "no option 'temprature'"),
         ({"api_key": "sk-\u2026abc"}, "Copy it again"),
+        ({"headers": "X-Key: 1"}, "must be a dict"),
+        ({"headers": {"X-Key: 1": ""}}, "no colon"),
+        ({"headers": {"X-Key": "a\nb"}}, "header X-Key must be one line"),
         ({"api_key_env": "NO_SUCH_KEY"}, "Set NO_SUCH_KEY"),
     ],
 )

@@ -186,6 +186,33 @@ async def test_the_key_is_sent_and_never_shown(route, server):
     assert KEY not in "".join(traceback.format_exception(caught.value)) + repr(client)
 
 
+async def test_headers_are_sent_and_never_shown(route, server):
+    server.script.append(Fail(403, f"The gateway does not know {KEY}"))
+    client = route.client(server, headers={"X-Gateway": f"Bearer {KEY}\n"})
+    with pytest.raises(ModelError, match="does not know") as caught:
+        await client.generate(Request(HELLO))
+    assert server.headers[0].get_all("X-Gateway") == [f"Bearer {KEY}"]
+    shown = [*traceback.format_exception(caught.value), repr(client), json.dumps(client.describe())]
+    assert KEY not in "".join(shown) + json.dumps(server.requests)
+
+
+async def test_a_reply_names_its_model_and_provider(route, server):
+    server.default = "Hi"
+    client = route.client(server)
+    reply = await client.generate(Request(HELLO))
+    provider = "anthropic" if route.server_type is AnthropicServer else "openai"
+    assert (reply.model, reply.provider) == (client.model_slug, provider)
+
+
+async def test_a_description_has_the_settings_and_outlasts_what_the_client_learns(route, server):
+    server.script += [Fail(400, "This model does not support image input"), "Hi"]
+    client = route.client(server, temperature=0, api_key=KEY)
+    before = client.describe()
+    await client.generate(Request([UserMessage(content="Look", images=[Image(data=b"picture")])]))
+    assert client.describe() == before != route.client(server, temperature=1).describe()
+    assert KEY not in json.dumps([before, route.client(server, extra_body={"api_key": KEY}).describe()])
+
+
 async def test_a_providers_key_does_not_go_to_another_server(route, server, monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
         monkeypatch.setenv(name, KEY)

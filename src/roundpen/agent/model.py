@@ -25,7 +25,7 @@ async def ask_for_turn(state: State) -> Reply:
     counted = max(reply.usage.input_tokens, reply.usage.cached_tokens)
     if not reply.usage.cached_tokens and conversation.looks_cut(counted):
         state.warn_user(
-            f"The server of {state.agent.client.model_slug} counts far fewer tokens than it is sent, so it is "
+            f"The server of {reply.model} counts far fewer tokens than it is sent, so it is "
             "probably truncating the prompt. Raise its context length (on Ollama: OLLAMA_CONTEXT_LENGTH or "
             "num_ctx), or set the client's context_window to what it is."
         )
@@ -44,16 +44,15 @@ async def ask_for_summary(state: State, prompt: str) -> str:
 async def _generate(state: State, purpose: Purpose, request: Request) -> Reply:
     state.emit(ModelStarted, purpose=purpose)
     reply = await state.agent.client.generate(request)
-    if reply.usage.calls:
-        return reply
-    return reply.model_copy(update={"usage": reply.usage.model_copy(update={"calls": 1})})
+    usage = reply.usage if reply.usage.calls else reply.usage.model_copy(update={"calls": 1})
+    return reply.model_copy(update={"usage": usage, "model": reply.model or state.agent.client.model_slug})
 
 
 def _account_for(state: State, purpose: Purpose, reply: Reply) -> None:
     state.run.ledger.record(state.path, reply.usage)
     state.emit(ModelReplied, purpose=purpose, reply=reply)
     if blind_spot := state.run.ledger.blind_spot(reply.usage):
-        state.warn_user(f"For {state.agent.client.model_slug}, the budget's {blind_spot}.")
+        state.warn_user(f"For {reply.model}, the budget's {blind_spot}.")
 
 
 def _visible(state: State) -> Sequence[Message]:

@@ -13,6 +13,7 @@ from roundpen.clients.base import BaseClient
 from roundpen.clients.chat_format import Json, StreamedCompletion, read_completion, request_body
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
+from roundpen.clients.providers import provider_named
 from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.errors import SetupError, missing_extra
@@ -35,8 +36,13 @@ class AISuiteClient(BaseClient[Any]):
             raise missing_extra("AISuiteClient", "aisuite")
         parts = re.fullmatch(r"(\w+)[:/](.+)", self.model_slug)
         if parts is None:
-            raise SetupError(f"{model!r} names no provider. Write PROVIDER:MODEL, such as openai:gpt-5.")
+            raise SetupError(
+                f"{model!r} names no provider. Write PROVIDER:MODEL, such as openai:gpt-6.1-sol."
+            )
         self._provider, self._model = parts[1].lower(), parts[2]
+        self.provider = provider_named(self._provider)
+        if self._endpoint.headers and self._provider not in _CONFIGURABLE:
+            raise SetupError(f"aisuite takes no headers for {self._provider}. Use LiteLLMClient instead.")
         if self._endpoint.url and self._provider not in (*_CONFIGURABLE, "azure"):
             raise SetupError(
                 f"aisuite takes no base URL for {self._provider}. Use ChatCompletionsClient instead."
@@ -77,6 +83,8 @@ class AISuiteClient(BaseClient[Any]):
 
     async def _call(self, link: Any, request: Request) -> Reply:
         arguments = request_body(request, self.model_slug) | self._sampling | self._extra_body
+        if self._endpoint.headers:
+            arguments["extra_headers"] = self._endpoint.headers
         if self._provider == "openai" and not self._endpoint.url and "max_tokens" in arguments:
             arguments["max_completion_tokens"] = arguments.pop("max_tokens")
         if request.on_text is None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -12,11 +13,13 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar, Unpack
 
 import anyio
+from pydantic_core import to_jsonable_python
 
 from roundpen.clients.endpoint import Endpoint, clean_url
 from roundpen.clients.failures import RETRY_DELAYS, Failure
 from roundpen.clients.options import ClientOptions, check_options
 from roundpen.clients.prices import Listing, Prices, find_listing
+from roundpen.clients.providers import provider_at
 from roundpen.clients.text_calls import as_text_request, read_text_calls
 from roundpen.clients.thinking import AnswerStream
 from roundpen.core.client import Reply, Request
@@ -26,6 +29,9 @@ from roundpen.core.usage import Usage
 
 DEFAULT_CONTEXT_WINDOW = 128_000
 SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "max_tokens", "reasoning_effort")
+
+_DESCRIBED = (*SAMPLING, "context_window", "tool_calling", "supports_images")
+_CREDENTIAL = re.compile(r"(api|access)_key|secret|password|credentials|headers|_token$", re.IGNORECASE)
 
 logger = logging.getLogger("roundpen")
 Link = TypeVar("Link")
@@ -63,9 +69,13 @@ class BaseClient(ABC, Generic[Link]):
             url=clean_url(given["base_url"]) if given.get("base_url") else None,
             given_key=given.get("api_key"),
             key_variable=given.get("api_key_env"),
+            headers={name: value.strip() for name, value in given.get("headers", {}).items()},
         )
         if not self._endpoint.key and self._endpoint.key_variable:
             raise SetupError(f"{self.model_slug} needs an API key. Set {self._endpoint.key_variable}.")
+        #: The service that is called, by its name in OpenTelemetry's conventions.
+        self.provider = provider_at(self._endpoint.url)
+        self._description = {name: given[name] for name in _DESCRIBED if name in given}
         self._shared: dict[asyncio.AbstractEventLoop, _Shared[Link]] = {}
 
     def __repr__(self) -> str:
@@ -82,6 +92,22 @@ class BaseClient(ABC, Generic[Link]):
             self._window or (self._listing and self._listing.model.context_window) or DEFAULT_CONTEXT_WINDOW
         )
 
+    def describe(self) -> dict[str, Any]:
+        """Return the settings that affect the model's replies, as JSON values.
+
+        The result has no keys and no header values. It does not change with what the client learns from its
+        server, so two clients that were made alike are described alike.
+        """
+        description = {
+            "client": type(self).__name__,
+            "model": self.model_slug,
+            "base_url": self._endpoint.public_url,
+            **self._description,
+            "headers": sorted(name.lower() for name in self._endpoint.headers),
+            "extra_body": _without_credentials(self._extra_body),
+        }
+        return {name: value for name, value in description.items() if value not in (None, [], {})}
+
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Keep connections open between calls. Any number of tasks and event loops may hold this at once."""
@@ -97,7 +123,14 @@ class BaseClient(ABC, Generic[Link]):
             latency = time.perf_counter() - started
         message = reply.message if self.supports_tools else read_text_calls(reply.message, request.tools)
         reason = "tool_calls" if message.tool_calls and reply.finish_reason == "stop" else reply.finish_reason
-        return Reply(message=message, usage=self._priced(reply.usage), finish_reason=reason, latency=latency)
+        return Reply(
+            message=message,
+            usage=self._priced(reply.usage),
+            finish_reason=reason,
+            latency=latency,
+            model=self.model_slug,
+            provider=self.provider,
+        )
 
     @abstractmethod
     def _open(self) -> AbstractAsyncContextManager[Link]:
@@ -180,9 +213,9 @@ class BaseClient(ABC, Generic[Link]):
         return f"{self.model_slug} at {self._endpoint.public_url}" if self._endpoint.url else self.model_slug
 
     def _secrets(self) -> list[str]:
-        """The key, and any that an SDK may have read by itself, but no placeholder such as "none"."""
+        """The key, the headers, and any key that an SDK may have read by itself, but no placeholder such as "none"."""
         keys = [
-            self._endpoint.key or "",
+            *self._endpoint.secrets,
             *(key for name, key in os.environ.items() if name.endswith("_API_KEY")),
         ]
         return [key.strip() for key in keys if len(key.strip()) > 6]
@@ -193,6 +226,12 @@ class BaseClient(ABC, Generic[Link]):
         if table is None or not usage.total_tokens:
             return usage
         return usage.model_copy(update={"cost": table.cost(usage)})
+
+
+def _without_credentials(extra_body: Mapping[str, Any]) -> Any:
+    """LiteLLM and aisuite take keys and headers among the arguments that `extra_body` holds."""
+    public = {name: value for name, value in extra_body.items() if not _CREDENTIAL.search(name)}
+    return to_jsonable_python(public, fallback=lambda value: type(value).__name__)
 
 
 class _CallbackError(Exception):

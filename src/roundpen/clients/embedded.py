@@ -52,6 +52,7 @@ class EmbeddedClient(ChatCompletionsClient):
         self._prices = self._prices or Prices(input=0, output=0)
         self._asked_for_window = True
         self.supports_images = False
+        self.provider = "llama.cpp"
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator["AsyncOpenAI"]:

@@ -1,6 +1,7 @@
-"""Where a client's calls go, and which key goes with them."""
+"""Where a client's calls go, and which key and headers go with them."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -14,6 +15,7 @@ class Endpoint:
     url: str | None
     given_key: str | None = field(default=None, repr=False)
     key_variable: str | None = None
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def key(self) -> str | None:
@@ -27,6 +29,12 @@ class Endpoint:
     def key_for_sdk(self) -> str | None:
         """Given None, an SDK sends the provider's usual variable to whichever URL it has."""
         return self.key or ("none" if self.url else None)
+
+    @property
+    def secrets(self) -> list[str]:
+        """The key and the headers' values. The token in a value such as "Bearer TOKEN" counts by itself too."""
+        tokens = [re.sub(r"(?i)^(bearer|basic|token) +", "", value) for value in self.headers.values()]
+        return [self.key or "", *self.headers.values(), *tokens]
 
     @property
     def public_url(self) -> str | None:

@@ -16,6 +16,7 @@ from roundpen.clients.base import BaseClient
 from roundpen.clients.chat_format import Json, cache_points, read_completion, request_body
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
+from roundpen.clients.providers import provider_named
 from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.errors import SetupError, missing_extra
@@ -39,7 +40,7 @@ class _Link(NamedTuple):
 
 
 class LiteLLMClient(BaseClient[_Link]):
-    """A model by its LiteLLM name, such as "anthropic/claude-sonnet-4-5".
+    """A model by its LiteLLM name, such as "anthropic/claude-sonnet-5-5".
 
     LiteLLM reads the provider's usual variable for a key, unless there is a `base_url`.
     """
@@ -48,6 +49,8 @@ class LiteLLMClient(BaseClient[_Link]):
         super().__init__(model, **options)
         if find_spec("litellm") is None:
             raise missing_extra(f"The model {self.model_slug}", "litellm")
+        if "/" in self.model_slug:
+            self.provider = provider_named(self.model_slug.partition("/")[0])
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[_Link]:
@@ -66,6 +69,7 @@ class LiteLLMClient(BaseClient[_Link]):
             raise SetupError(
                 f"LiteLLM knows no provider for {self.model_slug!r}. Write PROVIDER/MODEL."
             ) from None
+        self.provider = provider_named(provider)
         if not (self._endpoint.url or self._endpoint.key):
             missing = sdk.validate_environment(self.model_slug)["missing_keys"]
             if missing and all(name.endswith("_API_KEY") for name in missing):
@@ -112,6 +116,7 @@ class LiteLLMClient(BaseClient[_Link]):
             "api_key": self._endpoint.key_for_sdk,
             "timeout": self._timeout,
             "max_retries": 0,
+            **({"extra_headers": dict(self._endpoint.headers)} if self._endpoint.headers else {}),
             **body,
             **self._sampling,
             **self._extra_body,

@@ -15,6 +15,7 @@ from roundpen.clients.chat_format import Json
 from roundpen.clients.endpoint import Endpoint, clean_url
 from roundpen.clients.failures import Failure
 from roundpen.clients.options import ClientOptions
+from roundpen.clients.providers import provider_at
 from roundpen.core.client import Request
 from roundpen.core.errors import SetupError
 
@@ -36,6 +37,7 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
         if self._paired and not endpoint.key:
             endpoint = replace(endpoint, key_variable="OPENAI_API_KEY")
         self._endpoint = endpoint
+        self.provider = provider_at(endpoint.url)
         self._require_key()
         self._asked_for_window = self._window is not None or endpoint.url == OPENAI_URL
 
@@ -65,11 +67,15 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
         url = urlsplit(endpoint.url or OPENAI_URL)
         timeout = openai.Timeout(self._timeout, connect=min(self._timeout, 10))
         direct = endpoint.is_loopback and url.scheme == "http"  # a proxy has another loopback
+        headers = {} if self._paired else _withheld_headers(endpoint.key_for_sdk)
+        # The SDK replaces a header of its own only if the name has the same case.
+        spelling = {name.lower(): name for name in ("Authorization", "User-Agent", *headers)}
+        headers |= {spelling.get(name.lower(), name): value for name, value in endpoint.headers.items()}
         return openai.AsyncOpenAI(
             base_url=url._replace(query="").geturl(),
             api_key=endpoint.key_for_sdk,
             admin_api_key="",
-            default_headers={} if self._paired else _withheld_headers(endpoint.key_for_sdk),
+            default_headers=headers,
             default_query=dict(parse_qsl(url.query)),
             timeout=timeout,
             max_retries=0,

@@ -1,6 +1,7 @@
 """The options that every built-in client takes."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -14,6 +15,7 @@ class ClientOptions(TypedDict, total=False):
     base_url: str | None
     api_key: str | None
     api_key_env: str | None
+    headers: Mapping[str, str] | None
     context_window: int | None
     tool_calling: Literal["native", "text"] | None
     stream: bool | None
@@ -38,7 +40,7 @@ def check_options(model: str, options: Mapping[str, Any]) -> None:
         return {"input", "output"} <= set(prices) <= {"input", "output", "cached", "cache_write"}
 
     if not isinstance(model, str) or not model.strip():
-        raise SetupError(f"A client needs the name of a model, such as 'gpt-5'. It got {model!r}.")
+        raise SetupError(f"A client needs the name of a model, such as 'gpt-6.1-sol'. It got {model!r}.")
     rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "tool_calling": ("'native' or 'text'", lambda v: v in ("native", "text")),
         "context_window max_tokens": ("a whole number above 0", lambda v: type(v) is int and v > 0),
@@ -60,3 +62,15 @@ def check_options(model: str, options: Mapping[str, Any]) -> None:
         for name in options.keys() & names.split():
             if not accepts(options[name]):
                 raise SetupError(f"{name} must be {expected}. It is {options[name]!r}.")
+    _check_headers(options.get("headers", {}))
+
+
+def _check_headers(headers: Any) -> None:
+    """A header may hold a key, so these errors never quote a value, or a name that may include one."""
+    if not isinstance(headers, Mapping):
+        raise SetupError("headers must be a dict of names and values, such as {'X-Title': 'My app'}.")
+    for name, value in headers.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
+            raise SetupError("A name in headers is not valid. Write it like X-Title, with no colon or space.")
+        if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
+            raise SetupError(f"The value of the header {name} must be one line of ASCII text.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from roundpen.clients.providers import provider_named
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError
 from roundpen.core.plugins import find_plugins, load_plugin
@@ -79,6 +80,8 @@ def create_client(name: str, **options: Any) -> LLMClient:
     else:
         factory = load_plugin(find_plugins(PLUGIN_GROUP)[provider])
     client: LLMClient = factory(model, **options)
+    if provider in _PROVIDERS and (_PROVIDERS[provider].url or provider == "ollama"):
+        client.provider = provider_named(provider)  # type: ignore[attr-defined]  # also behind a gateway's URL
     return client
 
 

@@ -41,6 +41,10 @@ class Reply(Record):
     usage: Usage = Field(default_factory=lambda: Usage(calls=1))
     finish_reason: str = "stop"
     latency: float | None = None
+    #: The `model_slug` of the client that gave the reply. A client that wraps several passes it on.
+    model: str | None = None
+    #: The service that was called, such as "openai" or "gcp.gemini".
+    provider: str | None = None
 
 
 class LLMClient(Protocol):
@@ -48,6 +52,7 @@ class LLMClient(Protocol):
 
     `generate` raises `ContextOverflowError` when the request is too large. A client may also have
     `supports_tools`, `supports_images` and `supports_streaming`; where it has not, each counts as true.
+    It may have `describe()`, which returns its settings as a dict of JSON values, with no keys in it.
     """
 
     @property

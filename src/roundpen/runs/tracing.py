@@ -55,6 +55,8 @@ class _Agent:
     name: str
     model: str
     parent_id: str | None
+    #: The service that gave its latest reply.
+    provider: str | None = None
     #: Its open spans, outermost first: the run, the turn and the model call.
     stack: list[Span] = field(default_factory=list)
     calls: dict[str, Span] = field(default_factory=dict)
@@ -102,7 +104,7 @@ class Tracer:
             case events.ModelStarted():
                 self._close(agent, event, depth=2, error="ModelError")  # one that was refused as too large
                 facts = {"request.model": agent.model}
-                facts |= {"provider.name": agent.model.partition("/")[0]} if "/" in agent.model else {}
+                facts |= {"provider.name": agent.provider} if agent.provider else {}
                 span = self._span(agent, event, "chat", agent.model, facts)
                 span.kind, span.attributes["roundpen.purpose"] = CLIENT, event.purpose
                 agent.stack.append(span)
@@ -119,7 +121,13 @@ class Tracer:
                 span.attributes["gen_ai.tool.call.result"] = self._text(result.content)
                 self._end(span, event, None if event.outcome == "ok" else event.outcome)
             case events.ModelReplied(reply=reply) if agent.stack:
+                model = reply.model or agent.model
+                # A custom client may name no provider, but have one in its model's name.
+                agent.provider = reply.provider or (model.partition("/")[0] if "/" in model else None)
+                if agent.provider:
+                    agent.stack[-1].attributes["gen_ai.provider.name"] = agent.provider
                 agent.stack[-1].attributes |= _usage(reply.usage) | {
+                    "gen_ai.response.model": model,
                     "gen_ai.response.finish_reasons": [reply.finish_reason],
                     "gen_ai.output.messages": self._message("assistant", reply.message.content),
                 }
