@@ -87,7 +87,9 @@ class HostExchange:
         return {"inputs": inputs, "output_dir": self._output_dir}
 
     async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
-        return await deliver(outputs, source, self._output_dir, None) if self._output_dir else Transfer()
+        if self._output_dir is None:
+            return Transfer()
+        return await deliver(outputs, source, self._output_dir, None, move_aside=True)
 
 
 async def find_inputs(place: Place, patterns: Sequence[str]) -> Listing:

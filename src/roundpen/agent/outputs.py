@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from roundpen.agent.exchange import Exchange
-from roundpen.agent.prompts import notices_of
+from roundpen.agent.prompts import list_omissions, notices_of
 from roundpen.agent.result import Ending
 from roundpen.agent.state import State
 from roundpen.core.errors import SandboxError, describe
 from roundpen.core.events import Notice
+from roundpen.guest.tree import NOT_OUTPUTS
 from roundpen.sandbox.places import SandboxFiles, Snapshot
 from roundpen.sandbox.plans import Plan, plan_changes, plan_outputs
 from roundpen.sandbox.results import Transfer
@@ -35,6 +36,14 @@ async def collect(state: State, exchange: Exchange, ending: Ending) -> tuple[End
     for text in notices_of(outputs, "outputs"):
         state.emit(Notice, text=text)
     return ending, outputs
+
+
+def after_delivery(ending: Ending, outputs: Transfer) -> Ending:
+    """A run has finished only if all of its outputs arrived. Otherwise it is an error, and keeps its answer."""
+    failed = {path: reason for path, reason in outputs.omitted.items() if reason not in NOT_OUTPUTS}
+    if ending.status != "finished" or not failed:
+        return ending
+    return replace(ending, status="error", error=f"Not all outputs were delivered: {list_omissions(failed)}.")
 
 
 async def plan_for_ending(files: SandboxFiles, named: Sequence[str], baseline: Snapshot) -> Plan:

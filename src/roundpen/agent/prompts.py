@@ -88,7 +88,11 @@ def notices_of(transfer: Transfer, kind: str) -> Iterator[str]:
     if transfer.omitted:
         yield f"Left out of the {kind}: {list_omissions(transfer.omitted)}"
     for path, new in list(transfer.renamed.items())[:GROUPS_LISTED]:
-        yield f"{path} is saved as {new}, so that it replaces no input and nothing under .git."
+        yield f"{path} is saved as {new}, because its own name belongs to an input, a folder or .git."
+    for path, new in list(transfer.moved_aside.items())[:GROUPS_LISTED]:
+        yield f"A different {path} was in the output folder. It is now at {new}"
+    if len(transfer.moved_aside) > GROUPS_LISTED:
+        yield f"{len(transfer.moved_aside) - GROUPS_LISTED:,} more files were moved to the same hidden folder."
 
 
 def list_omissions(omitted: dict[str, str]) -> str:

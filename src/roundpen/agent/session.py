@@ -14,7 +14,7 @@ from roundpen.agent.exchange import Exchange
 from roundpen.agent.ledger import Ledger
 from roundpen.agent.loop import take_turn
 from roundpen.agent.opening import as_sync_listener, open_agent
-from roundpen.agent.outputs import collect
+from roundpen.agent.outputs import after_delivery, collect
 from roundpen.agent.records.recorder import Recorder
 from roundpen.agent.result import Ending, RunResult
 from roundpen.agent.state import CallContext, Run, State, Tree
@@ -194,6 +194,7 @@ class Session:
 
     def _conclude(self, ending: Ending, outputs: Transfer) -> RunResult:
         state, ledger = self._state, self._state.run.ledger
+        ending = after_delivery(ending, outputs)
         self._is_running = False
         self.result = RunResult(
             status=ending.status,

@@ -100,6 +100,9 @@ def print_result(result: "RunResult | None", *, as_json: bool) -> None:
             "answer": result.answer,
             "error": result.error,
             "files": [str(path) for path in result.files],
+            "omitted": result.omitted,
+            "renamed": result.renamed,
+            "moved_aside": result.moved_aside,
             "usage": result.usage.model_dump(),
             "run_dir": result.run_dir and str(result.run_dir),
         }

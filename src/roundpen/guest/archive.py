@@ -11,7 +11,7 @@ import os
 import stat
 import struct
 from contextlib import suppress
-from typing import Iterable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
 from .tree import Entry
 from .wire import MAX_PAYLOAD, ProtocolError
@@ -90,12 +90,16 @@ class Unpacker:
     """Creates `entries` at their paths, taking the files' contents from the stream.
 
     `failures` has an errno for the index of each entry that could not be read or written. A file is
-    replaced only by a whole one, and with `atomic` a new one too appears only when it is whole.
+    replaced only by a whole one, and with `atomic` a new one too appears only when it is whole. `place` moves
+    such a file to its entry's path, or returns the other path that it chose. `paths` has those, by index.
     """
 
-    def __init__(self, entries: Sequence[Entry], atomic: bool) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], atomic: bool, place: Callable[[str, str], str | None] = os.replace
+    ) -> None:
+        self.paths: dict[int, str] = {}
         self.failures: dict[int, int] = {}
-        self._entries, self._atomic = entries, atomic
+        self._entries, self._atomic, self._place = entries, atomic, place
         self._files = [index for index, entry in enumerate(entries) if entry.kind == "file"][::-1]
         self._buffer = bytearray()
         self._fd: int | None = None
@@ -134,10 +138,12 @@ class Unpacker:
     def close(self) -> None:
         """Give up the file that is being written, if there is one."""
         if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+            with suppress(OSError):
+                os.close(self._fd)
+        if self._written:
             with suppress(OSError):
                 os.remove(self._written)
+        self._fd, self._written = None, ""
 
     def _apply(self, kind: bytes, number: int, data: bytearray) -> None:
         index = self._files[-1] if kind == DATA else self._files.pop()
@@ -145,12 +151,13 @@ class Unpacker:
             if kind == FAILED:
                 raise OSError(number % 4096, "")
             if index not in self.failures:
-                self._write(self._entries[index], data, last=kind == DONE)
+                self._write(index, data, last=kind == DONE)
         except OSError as error:
             self.failures[index] = error.errno or errno.EIO
             self.close()
 
-    def _write(self, entry: Entry, data: bytearray, last: bool) -> None:
+    def _write(self, index: int, data: bytearray, last: bool) -> None:
+        entry = self._entries[index]
         if self._fd is None:
             self._written, self._fd = self._create(entry)
         write_all(self._fd, data)
@@ -158,10 +165,11 @@ class Unpacker:
             if entry.mtime_ns:
                 with suppress(PermissionError):
                     os.utime(self._fd, ns=(entry.mtime_ns, entry.mtime_ns))
+            fd, self._fd = self._fd, None
+            os.close(fd)  # a network drive may report a failed write only now
             if self._written != entry.path:
-                os.replace(self._written, entry.path)
-            os.close(self._fd)
-            self._fd = None
+                self.paths[index] = self._place(self._written, entry.path) or entry.path
+            self._written = ""
 
     def _create(self, entry: Entry) -> tuple[str, int]:
         """A new file: in its place if that is free and may be seen unfinished, or else beside it."""

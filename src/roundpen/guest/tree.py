@@ -17,6 +17,19 @@ CACHES = (
     ".ruff_cache",
 )
 
+#: SQLite and DuckDB keep a database's latest changes beside it, in a file whose name has one of these added.
+JOURNALS = ("-wal", "-journal", ".wal")
+#: The reasons for leaving out something that is not a file of the agent's work. Any other reason is a failure.
+NOT_OUTPUTS = (
+    "a cache",
+    "a virtual environment",
+    "a mount",
+    "a special file",
+    "a link that leads out",
+    "a link to a folder",
+    "a broken link",
+)
+
 #: Given a path and whether it is a folder, the reason to leave it out, if there is one.
 Skip = Callable[[str, bool], str]
 
@@ -34,14 +47,17 @@ class Entry(NamedTuple):
 
 
 def expand(pattern: str, base: str) -> list[str]:
-    """The absolute paths that a name or a glob stands for. A name that exists is never read as a glob."""
+    """The absolute paths that a name or a glob stands for. A name that exists is never read as a glob.
+
+    A database brings its journal, without which it would lack its latest rows.
+    """
     path = os.path.normpath(os.path.join(base, pattern))
     if os.path.lexists(path):
-        return [path]
+        return [path, *_journals_of(path)]
     found: dict[str, None] = {}
     for match in sorted(map(os.path.normpath, _glob(base, pattern.split("/")))):
         if not any(parent in found for parent in _parents(match)):
-            found[match] = None
+            found.update(dict.fromkeys([match, *_journals_of(match)]))
     if not found:
         reason = "Nothing matches" if any(mark in pattern for mark in "*?[") else os.strerror(errno.ENOENT)
         raise FileNotFoundError(errno.ENOENT, reason, pattern)
@@ -78,6 +94,26 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def database_of(path: str) -> str | None:
+    """The path of the database that this would be the journal of."""
+    if not path.endswith(JOURNALS):
+        return None
+    return next(path[: -len(suffix)] for suffix in JOURNALS if path.endswith(suffix))
+
+
+def _journals_of(path: str) -> list[str]:
+    journals = [path + suffix for suffix in JOURNALS if os.path.isfile(path + suffix)]
+    return journals if journals and _is_database(path) else []
+
+
+def _is_database(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        header = file.read(16)
+    return header in (b"", b"SQLite format 3\0") or header[8:12] == b"DUCK"
+
+
 def _glob(base: str, parts: list[str]) -> Iterator[str]:
     """The standard library's `**` would follow links round in circles, with two of them for ever."""
     if "**" not in parts:
@@ -110,6 +146,8 @@ def _examine(name: str, path: str, boundary: str, keep_links: bool) -> Entry:
         return Entry(name, "link", detail=os.readlink(path))
     if (is_link or not name) and not is_within(os.path.realpath(path), boundary):
         return Entry(name, "omitted", detail="a link that leads out")
+    if is_link and not os.path.exists(path):
+        return Entry(name, "omitted", detail="a broken link")
     if is_link:
         status = os.stat(path)
     if stat.S_ISREG(status.st_mode):

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 IGNORE_FILE = ".roundpenignore"
+#: The folder, inside an output folder, that keeps the files which outputs have replaced.
+REPLACED_FOLDER = ".roundpen-replaced"
 ALWAYS = {
     ".git": "version control",
     ".hg": "version control",
@@ -19,6 +21,7 @@ ALWAYS = {
     ".tox": "a virtual environment",
     ".DS_Store": "a cache",
     IGNORE_FILE: "the list of files to leave out",
+    REPLACED_FOLDER: "files that outputs have replaced",
 }
 
 

@@ -11,6 +11,7 @@ from roundpen.core.tasks import uninterrupted
 from roundpen.guest import archive, tree, wire
 from roundpen.guest.tree import Entry as Entry
 from roundpen.sandbox.ignore import IgnoreRules
+from roundpen.sandbox.output_folder import OutputFolder
 from roundpen.sandbox.replies import FAILURES, LISTING_PART
 from roundpen.sandbox.seat import Seat
 
@@ -27,6 +28,12 @@ Contents = Callable[[Send], Awaitable[None]]
 
 
 class HostFiles:
+    """With an `output_folder`, that decides where each file that is received ends up. `paths` has the outcome."""
+
+    def __init__(self, output_folder: OutputFolder | None = None) -> None:
+        self._output_folder = output_folder
+        self.paths: dict[int, str] = {}
+
     async def scan(self, patterns: Sequence[str], *, exact: bool = False) -> Listing:
         """List what the patterns stand for. With `exact` nothing is ignored, and links are links."""
 
@@ -48,7 +55,14 @@ class HostFiles:
             await send(piece)
 
     async def unpack(self, entries: Sequence[Entry], contents: Contents) -> dict[int, int]:
-        unpacker = await anyio.to_thread.run_sync(archive.Unpacker, entries, True)
+        def start() -> archive.Unpacker:
+            if self._output_folder is None:
+                return archive.Unpacker(entries, True)
+            self._output_folder.clear_the_way(entries)
+            return archive.Unpacker(entries, True, self._output_folder.place)
+
+        unpacker = await anyio.to_thread.run_sync(start)
+        self.paths = unpacker.paths
         try:  # a thread that was still writing would go on after the close
             await contents(lambda data: uninterrupted(anyio.to_thread.run_sync(unpacker.feed, data)))
         finally:

@@ -4,12 +4,11 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
-from pathlib import PurePosixPath
 
 from roundpen.core.errors import SetupError, TransferLimitError
 from roundpen.core.text import format_size
-from roundpen.guest.tree import Entry, is_within
+from roundpen.guest.tree import Entry, database_of, is_within
+from roundpen.sandbox.output_folder import OutputFolder
 from roundpen.sandbox.places import MAX_FILES, Listing
 
 MAX_BYTES = 64 * 1024**3
@@ -17,11 +16,14 @@ MAX_BYTES = 64 * 1024**3
 
 @dataclass(frozen=True)
 class Plan:
-    """`items` pairs each source path with an entry whose path is the destination."""
+    """`items` pairs each source path with an entry whose path is the destination.
+
+    `output_folder` is set where the destination is a folder of the user's, whose files have to be kept.
+    """
 
     items: list[tuple[str, Entry]] = field(default_factory=list)
     omitted: dict[str, str] = field(default_factory=dict)
-    renamed: dict[str, str] = field(default_factory=dict)
+    output_folder: OutputFolder | None = None
 
     def under(self, folder: str) -> "Plan":
         if folder == ".":
@@ -83,11 +85,15 @@ def plan_outputs(listing: Listing, workspace: str) -> Plan:
 
 
 def plan_changes(before: Mapping[str, Entry], after: Mapping[str, Entry], workspace: str) -> Plan:
-    """The files that were created or changed between two snapshots."""
+    """The files that were created or changed between two snapshots. A database changes with its journal."""
+    paths = {path for path, entry in after.items() if entry != before.get(path)}
+    paths.update([database for path in paths if (database := database_of(path)) and after[path].size])
     changed = [
         entry
         for path, entry in after.items()
-        if entry != before.get(path) and entry.kind != "folder" and entry.detail != "a cache"
+        if (path in paths or database_of(path) in paths)
+        and entry.kind != "folder"
+        and entry.detail != "a cache"
     ]
     plan = plan_outputs([(workspace, changed)], workspace)
     if len(after) >= MAX_FILES:
@@ -95,66 +101,13 @@ def plan_changes(before: Mapping[str, Entry], after: Mapping[str, Entry], worksp
     return plan
 
 
-def plan_for_host(plan: Plan, folder: str, originals: Iterable[str], mounts: Iterable[str]) -> Plan:
-    """Place outputs in a host folder, so that none leaves it or replaces an input or anything under `.git`."""
-    real_folder = os.path.realpath(folder)
-    protected = _Protected(originals, mounts)
-    placed = Plan(omitted=dict(plan.omitted))
-    taken = {entry.path for _, entry in plan.items}
-    realpath = cache(os.path.realpath)
-    for source, entry in plan.items:
-        parent, name = os.path.split(entry.path)
-        real = realpath(f"{folder}/{parent}")
-        path = os.path.join(real, name)[len(real_folder) :].lstrip("/")
-        safe = "/".join("_git" if part.casefold() == ".git" else part for part in path.split("/"))
-        if safe != path:
-            real = realpath(os.path.dirname(f"{folder}/{safe}"))
-        if not is_within(real, real_folder) or ".git" in real[len(real_folder) :].casefold().split("/"):
-            placed.omitted[entry.path] = "a link in the output folder leads out of it"
-            continue
-        if entry.kind == "file" and (safe != path or protected(f"{real_folder}/{path}")):
-            free = (
-                each
-                for each in _names_like(safe)
-                if each not in taken and not protected(f"{real_folder}/{each}")
-            )
-            safe = placed.renamed[entry.path] = next(free)
-            taken.add(safe)
-        placed.items.append((source, entry._replace(path=os.path.join(folder, safe))))
-    return placed
-
-
-class _Protected:
-    """Says whether a path is one of the inputs, by whatever name. Most outputs are new, and cost one stat."""
-
-    def __init__(self, originals: Iterable[str], mounts: Iterable[str]) -> None:
-        self._originals = originals
-        self._mounts = [os.path.realpath(mount) for mount in mounts]
-        self._identities: set[tuple[int, int] | None] | None = None
-
-    def __call__(self, path: str) -> bool:
-        if not (identity := _identity(path, follow=False)):
-            return False
-        if self._identities is None:
-            self._identities = {
-                _identity(each, follow) for each in self._originals for follow in (False, True)
-            }
-        return identity in self._identities or any(is_within(path, mount) for mount in self._mounts)
-
-
-def _identity(path: str, follow: bool) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path, follow_symlinks=follow)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _names_like(path: str) -> Iterator[str]:
-    yield path
-    pure = PurePosixPath(path)
-    for number in itertools.count(1):
-        yield str(pure.with_stem(f"{pure.stem}.output" + (f"-{number}" if number > 1 else "")))
+def plan_for_host(
+    plan: Plan, folder: str, originals: Iterable[str], mounts: Iterable[str], move_aside: bool = True
+) -> Plan:
+    """Place outputs in a host folder, so that none leaves it and no file that is there is destroyed."""
+    output_folder = OutputFolder(folder, originals, mounts, move_aside)
+    items = output_folder.choose_names(plan.items)
+    return Plan(items, plan.omitted | output_folder.omitted, output_folder)
 
 
 def _named(root: str, entries: Iterable[Entry], name: str) -> Iterator[tuple[str, Entry]]:

@@ -56,9 +56,9 @@ class CopiedFile:
 class Transfer:
     """What a transfer did.
 
-    `omitted` gives the reason for each path that was left out. `renamed` gives the new name of each that
-    would have replaced an input, or something under `.git`. `moved_aside` says where each different file went
-    that stood in an output's place.
+    `omitted` gives the reason for each path that was left out. `renamed` gives the new name of each output
+    whose own name belongs to an input, a folder or `.git`. `moved_aside` gives, by its old name, the full path
+    that each different file in an output's place was moved to.
     """
 
     files: list[CopiedFile] = field(default_factory=list)

@@ -131,7 +131,8 @@ class Sandbox:
         """Copy files, folders and globs out, to the host or to `dest_env`, keeping their relative paths."""
         source = SandboxFiles(self.seat, _name_of(user))
         plan = plan_outputs(await source.scan(as_texts(paths)), self.workspace)
-        return await deliver(plan, source, _path(output_dir), dest_env.seat if dest_env else None)
+        destination = dest_env.seat if dest_env else None
+        return await deliver(plan, source, _path(output_dir), destination, move_aside=True)
 
     def _timeout(self, asked: float | None) -> float:
         if asked is not None and not 0 < asked < math.inf:

@@ -28,8 +28,14 @@ async def copy(plan: Plan, source: Place, destination: Place, *, strict: bool = 
         if files:
             await source.pack([path for path, _ in files], send_within_limit)
 
+    if folder := plan.output_folder:
+        destination = HostFiles(folder)
     failures = await destination.unpack([entry for _, entry in plan.items], contents) if plan.items else {}
-    transfer = Transfer(omitted=dict(plan.omitted), renamed=dict(plan.renamed))
+    transfer = Transfer(omitted=dict(plan.omitted))
+    if folder:
+        transfer.renamed.update(folder.renamed)
+        transfer.moved_aside.update(folder.moved_aside)
+    placed = destination.paths if isinstance(destination, HostFiles) else {}
     for index, (path, entry) in enumerate(plan.items):
         if index in failures:
             number = failures[index] % 4096
@@ -37,7 +43,7 @@ async def copy(plan: Plan, source: Place, destination: Place, *, strict: bool = 
                 raise OSError(number, os.strerror(number), path, None, entry.path)
             transfer.omitted[entry.path] = os.strerror(number)
         elif entry.kind == "file":
-            transfer.files.append(CopiedFile(path, entry.path, entry.size))
+            transfer.files.append(CopiedFile(path, placed.get(index, entry.path), entry.size))
     return transfer
 
 
@@ -48,11 +54,18 @@ async def upload(plan: Plan, source: Place, destination: SandboxFiles) -> Transf
     return await copy(plan, source, destination, strict=True)
 
 
-async def deliver(plan: Plan, source: SandboxFiles, folder: str, destination: Seat | None) -> Transfer:
-    """Copy outputs to a folder of the host, or of another sandbox: as many of them as can be."""
+async def deliver(
+    plan: Plan, source: SandboxFiles, folder: str, destination: Seat | None, *, move_aside: bool = False
+) -> Transfer:
+    """Copy outputs to a folder of the host, or of another sandbox: as many of them as can be.
+
+    Set `move_aside` for a folder of the user's, so that the files which outputs replace are kept.
+    """
     if destination:
         return await copy(plan.under(folder), source, SandboxFiles(destination))
     mounts = map(str, source.seat.provider.resolved_mounts().values())
     folder = os.path.abspath(os.path.expanduser(folder))  # noqa: ASYNC240
-    plan = await anyio.to_thread.run_sync(plan_for_host, plan, folder, list(source.seat.originals), mounts)
+    plan = await anyio.to_thread.run_sync(
+        plan_for_host, plan, folder, list(source.seat.originals), mounts, move_aside
+    )
     return await copy(plan, source, HostFiles())

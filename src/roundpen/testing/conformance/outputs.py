@@ -73,9 +73,10 @@ class Outputs:
 
     async def test_an_output_that_cannot_be_saved_is_reported_and_costs_no_other(self, sandbox, tmp_path):
         await write_files(sandbox, {"a": b"a", "b": b"b", "c": b"c"})
-        (tmp_path / "b").mkdir()
+        make_tree(tmp_path, {"b": b"mine", ".roundpen-replaced": b"in the way of moving b aside"})
+        before = read_tree(tmp_path)
         transfer = await sandbox.save_output_files(["a", "b", "c"], tmp_path)
-        assert read_tree(tmp_path) == {"a": b"a", "c": b"c"}
+        assert read_tree(tmp_path) == before | {"a": b"a", "c": b"c"}
         assert [os.path.basename(path) for path in transfer.omitted] == ["b"]
 
     async def test_an_output_replaces_neither_an_input_nor_anything_under_git(self, sandbox, tmp_path):
