@@ -4,7 +4,16 @@ import threading
 import anyio
 import pytest
 
-from roundpen import Agent, AssistantMessage, Budget, LocalCodeExecToolProvider, UserMessage, testing, tool
+from roundpen import (
+    Agent,
+    AssistantMessage,
+    Budget,
+    LocalCodeExecToolProvider,
+    SandboxError,
+    UserMessage,
+    testing,
+    tool,
+)
 from tests.support.agents import file_appears, play, tree_of
 from tests.support.model_server import ModelServer, Say, call
 
@@ -115,6 +124,26 @@ async def test_the_users_exception_leaves_as_itself_and_unfinished_work_is_saved
     with pytest.raises(KeyError, match="mine"):
         await fail_midway()
     assert tree_of(tmp_path) == {"a": b""}
+
+
+async def test_a_session_is_opened_used_and_closed_by_different_tasks_as_in_a_notebook(tmp_path):
+    async def listen(event):
+        seen.append(event.type)
+
+    seen, client = [], testing.ScriptedClient([testing.call("shell", command="touch a"), "Done."])
+    session = Agent(client, "lead").session(runs_dir=tmp_path, on_event=listen)
+    await asyncio.create_task(session.__aenter__())
+    result = await asyncio.create_task(session.run("Go."))
+    await asyncio.create_task(session.__aexit__(None, None, None))
+    assert ([file.name for file in result.files], seen[-1]) == (["a"], "run_finished")
+    with pytest.raises(SandboxError):
+        await session.sandbox.run_command("true")
+
+
+def test_without_asyncio_the_error_says_what_to_use():
+    opening = sleeper().session(runs_dir="unused").__aenter__()
+    with pytest.raises(RuntimeError, match=r"needs asyncio.*run_sync"):
+        opening.send(None)
 
 
 async def test_a_session_refuses_misuse():

@@ -116,6 +116,14 @@ def test_an_api_key_is_written_nowhere(where, tmp_path, monkeypatch):
     assert b"fine\n" in record_of(run_dir).values()
 
 
+def test_the_strictest_mode_in_a_tree_holds_for_all_of_it(tmp_path):
+    inner = agent_of(MARKER, name="inner", redaction="strict")
+    child = agent_of(call("inner", task="Go."), "Done.", name="child", tools=[inner.to_tool()])
+    lead = agent_of(call("child", task="Go."), "Done.", tools=[child.to_tool()], redaction="metadata_only")
+    run_dir = lead.run_sync("Go.", runs_dir=tmp_path).run_dir
+    assert (RunBundle.open(run_dir).manifest.redaction, holding(MARKER, run_dir)) == ("strict", set())
+
+
 def test_an_unknown_mode_is_refused():
     with pytest.raises(SetupError, match="'metadata_only' or 'strict'"):
         agent_of().session(runs_dir="runs", redaction="all")

@@ -41,7 +41,8 @@ class Agent:
       for refusing.
     - `context_summarization_cutoff`: the share of the context window past which older turns are summarised.
     - `text_only_tool_responses`: send a tool's images in a user message, as most providers require.
-    - `redaction`: what its sessions leave out of their records, unless they are told otherwise.
+    - `redaction`: what its sessions leave out of their records, unless they are told otherwise. The
+      strictest mode among an agent and its sub-agents holds for all of them.
     """
 
     client: LLMClient
@@ -117,14 +118,14 @@ class Agent:
         """
         from roundpen.agent.delegation import check_tree
         from roundpen.agent.exchange import HostExchange
-        from roundpen.agent.records.recorder import Recorder
+        from roundpen.agent.records.recorder import Recorder, redaction_of
         from roundpen.agent.session import Session
         from roundpen.agent.state import Tree
 
         _check_callback("on_event", on_event)
         check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
         modes: dict[str, Any] = {
-            "redaction": redaction or self.redaction or "none",
+            "redaction": redaction or redaction_of(self),
             "trace_redaction": trace_redaction,
         }
         recorder: Recorder

@@ -1,8 +1,8 @@
 """One conversation of one agent, from the start of its sandbox to the end."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -21,6 +21,7 @@ from roundpen.agent.state import CallContext, Run, State, Tree
 from roundpen.core.errors import describe
 from roundpen.core.events import RunFinished, RunStarted
 from roundpen.core.messages import Message, UserMessage
+from roundpen.core.tasks import in_own_task
 from roundpen.core.usage import Usage
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.results import Transfer
@@ -76,18 +77,15 @@ class Session:
     async def __aenter__(self) -> Self:
         if self._loop:
             raise RuntimeError("A session is opened once. Call agent.session() for another.")
-        self._loop, tree = asyncio.get_running_loop(), self._state.tree
-        async with AsyncExitStack() as stack:
-            if self._caller is None:
-                tree.listeners = [
-                    await stack.enter_async_context(as_sync_listener(each, tree)) for each in tree.listeners
-                ]
-                self._exchange = await stack.enter_async_context(
-                    tree.recorder.open(self._state, self._exchange)
-                )
-            call = self._caller.call if self._caller else None
-            await open_agent(self._state, self._exchange, stack, call)
-            self._stack = stack.pop_all()
+        try:
+            self._loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "Roundpen needs asyncio, and no asyncio loop is running. Under trio, call agent.run_sync() in a "
+                "thread."
+            ) from None
+        # A notebook runs each cell in another task, and a task group must end in the task that started it.
+        await self._stack.enter_async_context(in_own_task(self._opened()))
         self._is_open = True
         return self
 
@@ -133,6 +131,21 @@ class Session:
             self._is_cancelled = True
             if scope := self._step_scope:
                 self._loop.call_soon_threadsafe(scope.cancel)
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[None]:
+        tree = self._state.tree
+        async with AsyncExitStack() as stack:
+            if self._caller is None:
+                tree.listeners = [
+                    await stack.enter_async_context(as_sync_listener(each, tree)) for each in tree.listeners
+                ]
+                self._exchange = await stack.enter_async_context(
+                    tree.recorder.open(self._state, self._exchange)
+                )
+            call = self._caller.call if self._caller else None
+            await open_agent(self._state, self._exchange, stack, call)
+            yield
 
     def _check_can_step(self, task: Task | None) -> None:
         if not self._is_open:

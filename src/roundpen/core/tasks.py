@@ -1,7 +1,7 @@
 """Work apart: beside the body of an `async with`, out of a cancellation's reach, in a thread or in a process."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -51,6 +51,47 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
             await asyncio.wait([task])
             raise
     return task.result()
+
+
+@asynccontextmanager
+async def in_own_task(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
+    """Enter and leave `manager` in a task of its own, so that one task may start the block and another end it.
+
+    A cancellation during the entry or the exit is passed on to that task, and waits for its clean-up. An
+    exception from the block is not passed to `manager`.
+    """
+    import asyncio
+
+    entered: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    scope, may_leave = anyio.CancelScope(), anyio.Event()
+
+    async def hold() -> None:
+        with scope:
+            async with manager as value:
+                entered.set_result(value)
+                with anyio.CancelScope(shield=True):
+                    await may_leave.wait()
+
+    async def wait_for(goal: asyncio.Future[Any]) -> None:
+        try:
+            await asyncio.wait([goal, task], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            scope.cancel()
+            may_leave.set()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+            raise
+        finally:
+            if task.done():
+                task.result()
+
+    task = asyncio.create_task(hold())
+    await wait_for(entered)
+    try:
+        yield entered.result()
+    finally:
+        may_leave.set()
+        await wait_for(task)
 
 
 async def in_own_thread(function: Callable[..., T], *args: object) -> T:

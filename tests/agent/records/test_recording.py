@@ -1,11 +1,14 @@
+import asyncio
 import errno
 import hashlib
 import os
 import stat
 
+import anyio
 import pytest
 
-from roundpen import InputNotFoundError, RoundpenWarning, SetupError
+from roundpen import Agent, ChatCompletionsClient, InputNotFoundError, RoundpenWarning, SetupError
+from roundpen.agent.records.facts import config_hash
 from roundpen.agent.session import recorder_of
 from roundpen.core.events import NetworkRefused
 from roundpen.runs import allowance
@@ -63,6 +66,35 @@ def test_the_config_hash_follows_the_settings():
         RunBundle.open(agent.run_sync(TASK, runs_dir="runs").run_dir).manifest.config_hash for agent in agents
     )
     assert first == same != other
+
+
+def test_the_config_hash_follows_the_settings_of_each_model_and_not_its_key():
+    def hash_of(**settings):
+        client = ChatCompletionsClient("mock", base_url="http://127.0.0.1:1/v1", **settings)
+        return config_hash(agent_of(tools=[Agent(client, "child").to_tool()]))
+
+    assert hash_of(temperature=0) == hash_of(temperature=0, api_key="another") != hash_of(temperature=1.5)
+
+
+@pytest.mark.parametrize("rounds", range(1, 40, 3))
+async def test_a_cancel_during_the_opening_releases_the_lock(rounds, tmp_path):
+    agent = Agent(agent_of("Done.").client, "lead", tools=[])
+    session = agent.session(runs_dir="runs")
+
+    async def stay_open():
+        async with session:
+            await anyio.sleep_forever()
+
+    task = asyncio.create_task(stay_open())
+    for _ in range(rounds):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+    for run_dir in tmp_path.glob("runs/*"):
+        assert RunBundle.open(run_dir).manifest.status == "cancelled"
+        async with agent.session(resume=run_dir) as resumed:
+            assert (await resumed.run(TASK)).answer == "Done."
 
 
 def test_with_no_output_folder_the_files_are_the_artifacts_and_old_runs_are_no_inputs(tmp_path):

@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 from roundpen import LocalCodeExecToolProvider, SetupError, tool
+from roundpen.agent.records.redoing import INCIDENTAL
 from roundpen.agent.records.replaying import replay
 from roundpen.runs.bundle import RunBundle
 from roundpen.testing import call
@@ -62,6 +63,16 @@ async def test_sub_agents_and_later_tasks_are_replayed(mode):
     result = await again(session)
     assert result.outputs == {"a": "identical", "x" if mode == "shared" else "child-1/x": "identical"}
     assert result.is_identical
+
+
+async def test_an_address_in_upper_case_is_no_difference():
+    code = "import os; print(f'Generator(PCG64) at 0xA{os.urandom(6).hex().upper()}')"
+    assert (await again(agent_of(python(code), "Done.").run_sync(TASK, runs_dir="runs"))).is_identical
+
+
+def test_a_very_long_word_in_a_result_is_compared():
+    word = "x" * 2_000_000  # in quadratic time this would never end
+    assert INCIDENTAL.sub("", f"{word} /tmp/roundpen-abcdefgh/output-1 .") == f"{word}  ."
 
 
 async def test_new_data_takes_the_recorded_name_and_other_inputs_stay(tmp_path):

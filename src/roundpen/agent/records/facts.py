@@ -31,7 +31,14 @@ PACKAGES = (
     "e2b",
     "mcp",
 )
-SETTINGS = ("name", "system_prompt", "max_turns", "budget", "context_summarization_cutoff")
+SETTINGS = (
+    "name",
+    "system_prompt",
+    "max_turns",
+    "budget",
+    "context_summarization_cutoff",
+    "text_only_tool_responses",
+)
 
 
 def list_inputs(opened: Opened) -> tuple[InputFile, ...]:
@@ -45,9 +52,10 @@ def list_inputs(opened: Opened) -> tuple[InputFile, ...]:
 
 
 def config_hash(agent: "Agent") -> str:
-    """The same for two trees of agents with the same models, prompts, limits, tools and sandboxes."""
+    """The same for two trees of agents with the same model settings, prompts, limits, tools and sandboxes."""
     config = {name: getattr(agent, name) for name in SETTINGS}
-    config["model"] = agent.client.model_slug
+    describe = getattr(agent.client, "describe", None)
+    config["model"] = [agent.client.model_slug, describe() if callable(describe) else None]
     config["tools"] = [_describe(each) for each in (*(agent.tools or ()), agent.finish_tool)]
     return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()
 

@@ -88,12 +88,27 @@ class Recorder:
                 await anyio.to_thread.run_sync(exporter.close, abandon_on_cancel=True)
 
 
-def keys_of(agent: "Agent") -> Iterator[str]:
+def agents_in(root: "Agent") -> Iterator["Agent"]:
+    """An agent and all the sub-agents below it."""
+    yield root
+    for tool in root.tools or ():
+        child: Any = getattr(tool, "agent", None)
+        if hasattr(child, "client"):
+            yield from agents_in(child)
+
+
+def redaction_of(root: "Agent") -> Redaction:
+    """A tree of agents writes one record, so the strictest mode that any of them asks for holds for all."""
+    modes = [agent.redaction or "none" for agent in agents_in(root)]
+    check_redaction(*modes)
+    return stricter(*modes)
+
+
+def keys_of(root: "Agent") -> Iterator[str]:
     """Every API key that a tree of agents may know."""
     yield from (key for name, key in os.environ.items() if name.upper().endswith(("_API_KEY", "_API_TOKEN")))
-    for holder in (agent.client, *(agent.tools or ())):
-        yield from getattr(holder, "_secrets", list)()
-        if isinstance(key := getattr(holder, "api_key", None), str):
-            yield key
-        if hasattr(child := getattr(holder, "agent", None), "client"):
-            yield from keys_of(child)  # type: ignore[arg-type]
+    for agent in agents_in(root):
+        for holder in (agent.client, *(agent.tools or ())):
+            yield from getattr(holder, "_secrets", list)()
+            if isinstance(key := getattr(holder, "api_key", None), str):
+                yield key

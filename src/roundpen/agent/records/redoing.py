@@ -25,7 +25,10 @@ from roundpen.sandbox.sandbox import Sandbox
 
 TOOLS = {tool.name: tool for tool in CODE_TOOLS}
 #: What differs between two runs of the same code: scratch files, timings, cell numbers and addresses.
-INCIDENTAL = re.compile(r"\S*/roundpen-\w{8}(/output-\w+)?|ran for [\d.]+ s|<cell \d+>|at 0x[0-9a-f]+")
+#: A path is looked for only from the start of a word, which keeps the time linear in the word's length.
+INCIDENTAL = re.compile(
+    r"(?<!\S)\S*/roundpen-\w{8}(/output-\w+)?|ran for [\d.]+ s|<cell \d+>|at 0x[0-9a-fA-F]+"
+)
 
 
 @dataclass(frozen=True)

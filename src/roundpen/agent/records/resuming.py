@@ -47,7 +47,10 @@ class ResumingRecorder(BundleRecorder):
         self.bundle = RunBundle.as_stored(path)
         self.bundle.check_is_complete("resumed")
         if redaction != "none":
-            raise SetupError("This run was recorded in full, so it cannot go on redacted. Start a new one.")
+            raise SetupError(
+                "This run was recorded in full, so it cannot go on redacted. Start a new one, or pass "
+                "redaction='none'."
+            )
         super().__init__(
             self.bundle.path, exact=True, trace_redaction=trace_redaction, checkpoints=checkpoints
         )
