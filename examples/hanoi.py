@@ -1,6 +1,6 @@
 """The Tower of Hanoi as a StepAgent: the model picks each move, and the code keeps the rules.
 
-Usage: python hanoi.py MODEL [DISKS], such as: python hanoi.py openai/gpt-5 3
+Usage: python hanoi.py MODEL [DISKS], such as: python hanoi.py openai/gpt-6.1-sol 3
 """
 
 import sys

@@ -1,6 +1,6 @@
 """A lead splits a table among analysts that work at once, and merges their charts.
 
-    python examples/parallel_analysts.py sales.csv openai/gpt-5
+    python examples/parallel_analysts.py sales.csv openai/gpt-6.1-sol
 
 Each analyst is a fork of the lead, so the table is loaded and cleaned once.
 """

@@ -6,7 +6,7 @@
 name: analyst
 model:
   provider: openai
-  name: gpt-5
+  name: gpt-6.1-sol
 system_prompt: You analyse tables. Leave every chart to the plotter.
 budget:
   tokens: 200000

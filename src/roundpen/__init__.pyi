@@ -14,6 +14,7 @@ from .clients.extractors import extract_json as extract_json
 from .clients.extractors import extract_text as extract_text
 from .clients.extractors import extract_thinking as extract_thinking
 from .clients.extractors import extract_tool_calls as extract_tool_calls
+from .clients.fallback import FallbackClient as FallbackClient
 from .clients.litellm import LiteLLMClient as LiteLLMClient
 from .clients.prices import Prices as Prices
 from .clients.registry import create_client as create_client

@@ -92,3 +92,13 @@ def test_a_broken_plugin_is_reported_and_harms_no_other_name(tmp_path, monkeypat
     with pytest.raises(SetupError, match=f"'acme' failed to load.*{cause}.*remove {module}"):
         create_client("acme/big")
     assert create_client("ollama/m").model_slug == "m"
+
+
+@pytest.mark.parametrize(
+    ("name", "provider"), [("claude-x", "anthropic"), ("Gemini-x", "gemini"), ("claudette", "openai")]
+)
+def test_a_bare_name_goes_to_its_maker_unless_a_server_is_given(name, provider, monkeypatch):
+    assert parse_model_name(name) == (provider, name)
+    assert parse_model_name(name, base_url="http://127.0.0.1:1/v1") == ("openai", name)
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
+    assert parse_model_name(name) == ("openai", name)

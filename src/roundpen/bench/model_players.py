@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -23,11 +24,14 @@ from roundpen.agent.state import State, Tree
 from roundpen.bench.attempt import Attempt
 from roundpen.bench.players import Outcome, Player
 from roundpen.bench.task import Stage, TrialError, digest_of
+from roundpen.clients.fallback import FallbackClient
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient, connection_of
 from roundpen.core.errors import ContextOverflowError, ModelStuckError, SetupError
+from roundpen.core.events import AgentStarted, ModelReplied
 from roundpen.core.messages import ToolCall
 from roundpen.core.tools import Tool, ToolResult
+from roundpen.runs.bundle import RunBundle
 from roundpen.runs.redaction import Redactor
 from roundpen.runs.settings import backend_of, settings_of
 from roundpen.sandbox.places import SandboxFiles
@@ -38,7 +42,7 @@ from roundpen.sandbox.results import Transfer
 #: Errors that are the agent's own doing, so that it is graded on what it left.
 OWN_FAULTS = (ModelStuckError, ContextOverflowError)
 #: Settings of a model that change how it is reached, and not what it says.
-PLUMBING = ("api_key_env", "timeout", "retry_delays", "stream", "prices")
+PLUMBING = ("api_key_env", "headers", "timeout", "retry_delays", "stream", "prices")
 
 
 class ModelPlayer(Player):
@@ -68,6 +72,8 @@ class ModelPlayer(Player):
                 result = await session.run(stage.prompt)
         finally:
             attempt.usage = session.usage
+        if _has_fallbacks(agent):
+            attempt.warnings += await anyio.to_thread.run_sync(_fallback_warnings, attempt.folder)
         if result.status == "error" and not isinstance(result.exception, OWN_FAULTS):
             raise TrialError(result.error or "The run failed.")
         is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
@@ -103,7 +109,7 @@ class ConfigPlayer(ModelPlayer):
 
     def describe(self) -> dict[str, Any]:
         def without_plumbing(config: dict[str, Any]) -> dict[str, Any]:
-            model = {key: value for key, value in config.get("model", {}).items() if key not in PLUMBING}
+            model = _without_plumbing(config.get("model", {}))
             children = [without_plumbing(child) for child in config.get("sub_agents", ())]
             settings = config | {"model": model, "sub_agents": children, "source": None}
             return {key: value for key, value in settings.items() if value not in (None, [], {})}
@@ -173,6 +179,47 @@ def _for_plan(settings: dict[str, Any], redaction: str | None) -> dict[str, Any]
     return settings if redaction in (None, "none") else dict(Redactor("strict").redact(settings))
 
 
+def _without_plumbing(model: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: [_without_plumbing(each) for each in value] if key == "fallbacks" else value
+        for key, value in model.items()
+        if key not in PLUMBING
+    }
+
+
+def _describe_client(client: LLMClient) -> dict[str, Any]:
+    if isinstance(client, FallbackClient):
+        first, *others = map(_describe_client, client.clients)
+        return first | {"fallbacks": [*first.get("fallbacks", ()), *others]}
+    return {
+        "name": client.model_slug,
+        "base_url": getattr(getattr(client, "_endpoint", None), "public_url", None),
+        "native_tools": getattr(client, "supports_tools", True),
+        **getattr(client, "_sampling", {}),
+        **getattr(client, "_extra_body", {}),
+    }
+
+
+def _has_fallbacks(agent: Agent) -> bool:
+    children = (tool.agent for tool in agent.tools or () if isinstance(tool, SubAgent))
+    return isinstance(agent.client, FallbackClient) or any(map(_has_fallbacks, children))
+
+
+def _fallback_warnings(folder: Path) -> list[str]:
+    """A warning for each model that, by a trial's journal, replied in place of an agent's own."""
+    models: dict[str, str] = {}
+    replies: Counter[tuple[str, str]] = Counter()
+    for event in RunBundle.open(folder).events():
+        if isinstance(event, AgentStarted):
+            models[event.agent] = event.model
+        elif isinstance(event, ModelReplied) and event.reply.model not in (None, models[event.agent]):
+            replies[str(event.reply.model), models[event.agent]] += 1
+    return [
+        f"The fallback model {used} gave {count} of the replies in place of {own}."
+        for (used, own), count in replies.items()
+    ]
+
+
 def _describe_agent(agent: Agent) -> dict[str, Any]:
     def describe_tool(tool: object) -> object:
         if isinstance(tool, SubAgent):
@@ -183,17 +230,9 @@ def _describe_agent(agent: Agent) -> dict[str, Any]:
             else type(tool).__name__
         )
 
-    client = agent.client
-    settings = getattr(client, "_sampling", {}) | getattr(client, "_extra_body", {})
-    url = getattr(getattr(client, "_endpoint", None), "public_url", None)
     tools = [each for each in (*(agent.tools or ()), agent.finish_tool) if each and each is not agent.sandbox]
     return {
-        "model": {
-            "name": client.model_slug,
-            "base_url": url,
-            "native_tools": getattr(client, "supports_tools", True),
-        }
-        | settings,
+        "model": _describe_client(agent.client),
         "system_prompt": agent.system_prompt,
         "max_turns": agent.max_turns,
         "budget": agent.budget and asdict(agent.budget),
@@ -204,7 +243,8 @@ def _describe_agent(agent: Agent) -> dict[str, Any]:
 
 
 def _model_variables(config: AgentConfig) -> Iterator[tuple[str, str]]:
-    for text in filter(None, (config.model.provider, config.model.name)):
+    models = (config.model, *(config.model.fallbacks or ()))
+    for text in (text for model in models for text in (model.provider, model.name) if text):
         with suppress(SetupError):  # it may be set on a cluster's workers alone
             if (value := expand(text)) != text:
                 yield text, value

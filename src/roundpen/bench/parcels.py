@@ -10,6 +10,8 @@ from typing import Any
 import anyio
 import cloudpickle
 
+from roundpen.agent.config import AgentConfig
+from roundpen.agent.config.headers import written_headers
 from roundpen.bench.attempt import Order
 from roundpen.bench.task import TrialError, list_source
 from roundpen.clients.endpoint import Endpoint
@@ -89,6 +91,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise SetupError(
                 "An api_key would be sent through the cluster. Set it in the workers' environment instead, "
                 "and name the variable with api_key_env."
+            )
+        if (isinstance(value, Endpoint) and value.headers) or (
+            isinstance(value, AgentConfig) and any(written_headers(value.given()))
+        ):
+            raise SetupError(
+                "A header's value, which can be a key, would be sent through the cluster. Give the agent as a "
+                "config, write the value as ${VARIABLE}, and set that in the workers' environment."
             )
         return super().reducer_override(value)
 

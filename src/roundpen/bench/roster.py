@@ -9,6 +9,7 @@ from roundpen.agent.agent import Agent
 from roundpen.agent.config import AgentConfig, ConfigSource, load_config
 from roundpen.bench.model_players import ConfigPlayer, ObjectPlayer
 from roundpen.bench.players import Nop, Oracle, Player
+from roundpen.clients.registry import EXAMPLE_MODEL
 from roundpen.core.errors import SetupError
 
 AgentSource = Agent | Player | ConfigSource
@@ -35,7 +36,9 @@ def _player(agent: AgentSource) -> Player:
         raise SetupError(f"There is no agent {agent!r}. Use oracle, nop or the path of a config.")
     config = load_config(agent)
     if not config.model.name:
-        raise SetupError(f"{config.source or 'The config'} names no model. Give one, such as openai/gpt-5.")
+        raise SetupError(
+            f"{config.source or 'The config'} names no model. Give one, such as {EXAMPLE_MODEL}."
+        )
     return ConfigPlayer(name_of(config), config)
 
 

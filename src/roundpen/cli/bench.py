@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from roundpen.cli import options
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 Names = list[str] | None
 
 
+@with_model_flags
 def bench(
     sources: Annotated[
         list[str],
@@ -51,12 +53,7 @@ def bench(
         Names,
         Option("--model", "-m", metavar="NAME", help="A model. With --config, each runs in each config."),
     ] = None,
-    base_url: options.BaseUrl = None,
-    api_key_env: options.ApiKeyEnv = None,
-    tool_calling: options.ToolCalling = None,
-    context_window: options.ContextWindow = None,
-    max_tokens: Annotated[int | None, Option(min=1, metavar="N", help="The longest reply.")] = None,
-    temperature: Annotated[float | None, Option(metavar="T", help="For sampling.")] = None,
+    model_flags: ModelFlags = NO_FLAGS,
     max_turns: options.MaxTurns = None,
     budget_tokens: options.BudgetTokens = None,
     budget_cost: options.BudgetCost = None,
@@ -92,18 +89,12 @@ def bench(
     from roundpen.bench.job import PLAN
 
     tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit)
-    model = {
-        "base_url": base_url,
-        "api_key_env": api_key_env,
-        "tool_calling": tool_calling,
-        "context_window": context_window,
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-    }
     budget = options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls)
     players = _without_models(agents or (), commands or (), command_env or ())
     if configs or models or not players:
-        players += _with_models(configs or (), models or (), model, budget=budget, max_turns=max_turns)
+        players += _with_models(
+            configs or (), models or (), model_flags.given(), budget=budget, max_turns=max_turns
+        )
     provider = _sandbox(sandbox, options.sandbox_overrides(image, network, allow_host), tasks, players)
 
     async def work() -> None:
@@ -161,6 +152,7 @@ def _with_models(
                 base, model={"name": None if name == base.model.name else name, **model}, **settings
             )
             label = name if not files else f"{name_of(base)} {name}" if names else name_of(base)
+            label = " or ".join([label, *(each["name"] for each in model.get("fallbacks", ()))])
             players.append(ConfigPlayer(label, config))
     return players
 

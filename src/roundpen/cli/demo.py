@@ -6,10 +6,11 @@ from pathlib import Path
 import typer
 
 from roundpen.agent.agent import Agent
+from roundpen.agent.config.build import client_from
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
 from roundpen.cli.report import write_report
-from roundpen.clients.registry import create_client
 from roundpen.core.client import Request
 from roundpen.core.errors import SetupError
 from roundpen.core.messages import ToolCall
@@ -28,25 +29,24 @@ TASK = (
 )
 
 
+@with_model_flags
 def demo(
     output_dir: options.OutputDir = Path("demo-output"),
     runs_dir: options.RunsDir = Path("runs"),
     model: options.Model = None,
-    base_url: options.BaseUrl = None,
-    api_key_env: options.ApiKeyEnv = None,
-    tool_calling: options.ToolCalling = None,
+    model_flags: ModelFlags = NO_FLAGS,
     sandbox: options.SandboxName = None,
     image: options.ImageName = None,
     as_json: options.Json = False,
 ) -> None:
     """Analyse a small table of made-up sales. It needs no key: with no model, stored turns are played."""
-    if base_url and not model:
+    if model_flags.base_url and not model:
         raise SetupError("--base-url needs --model: the name of the model at that server.")
+    if model_flags.fallbacks and not model:
+        raise SetupError("--fallback-model needs --model: the model to ask first.")
     with live_view() as view:
         if model:
-            client = create_client(
-                model, base_url=base_url, api_key_env=api_key_env, tool_calling=tool_calling
-            )
+            client = client_from({"name": model, **model_flags.given()})
         else:
             view.note(
                 "No model is set, so stored model turns are played. Their code really runs. Try --model."

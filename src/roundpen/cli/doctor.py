@@ -2,9 +2,11 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import cache_from_source, find_spec
+from pathlib import Path
+from typing import Annotated, Any
 
 import anyio
 import typer
@@ -13,14 +15,21 @@ from rich.table import Table
 from rich.text import Text
 
 import roundpen
+from roundpen.agent.config import load_config
+from roundpen.agent.config.build import client_from
+from roundpen.agent.config.layers import models_in_order
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED
-from roundpen.core.errors import RoundpenError
+from roundpen.cli.model_check import check_model
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
+from roundpen.clients.registry import EXAMPLE_MODEL, EXAMPLE_MODELS
+from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
+from roundpen.report.console import describe_usage
 from roundpen.sandbox.backends.local.bubblewrap import local_problem
 from roundpen.sandbox.backends.local.cgroups import describe_limits
 from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 
-KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY")
+KEYS = tuple(EXAMPLE_MODELS)
 EXTRAS = {
     "data": "pandas",
     "litellm": "litellm",
@@ -40,20 +49,64 @@ class Check:
     detail: str
 
 
-def doctor() -> None:
-    """Say what works on this machine, and how to fix what does not. The exit status is 1 with no sandbox."""
+@with_model_flags
+def doctor(
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", metavar="NAME", help="Try this model, with two short calls."),
+    ] = None,
+    config_file: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="Try the model of this config.")
+    ] = None,
+    model_flags: ModelFlags = NO_FLAGS,
+) -> None:
+    """Say what works on this machine, and how to fix what does not.
+
+    The exit status is 1 if no sandbox works, or if a model that was tried does not.
+    """
+    settings = load_config(config_file or {}, model={"name": model, **model_flags.given()}).model.given()
+    if (settings or config_file or model is not None) and not settings.get("name"):
+        raise SetupError(f"Name the model to try with --model, such as {EXAMPLE_MODEL}.")
+    console = Console()
+    console.print(Text(f"Roundpen {roundpen.__version__} on Python {platform.python_version()}", "bold"))
     sandboxes = list(_sandboxes())
+    console.print(_table([*sandboxes, *_keys(), *_packages()]))
+    works = any(check.works for check in sandboxes)
+    for each in models_in_order(settings) if settings else ():
+        console.print(Text(printable(f"\nCalling {each['name']}"), "bold"))
+        check = anyio.run(_try_model, each)
+        console.print(_table([check]))
+        works &= check.works
+    raise typer.Exit(FINISHED if works else DID_NOT_FINISH)
+
+
+def _table(checks: Iterable[Check]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    for check in (*sandboxes, *_models(), *_packages()):
+    for check in checks:
         mark = Text("ok", "green") if check.works else Text("no", "yellow")
         table.add_row(mark, check.name, Text(printable(check.detail)))
-    Console().print(
-        Text(f"Roundpen {roundpen.__version__} on Python {platform.python_version()}", "bold"), table
+    return table
+
+
+async def _try_model(settings: dict[str, Any]) -> Check:
+    """A call is retried only once, since the user is waiting for the verdict."""
+    try:
+        client = client_from({"retry_delays": [1]} | settings)
+        usage = await check_model(client)
+    except RoundpenError as error:
+        return Check("model", False, str(error))
+    price = (
+        " Its price is not known, so --budget-cost needs prices in a config." if usage.cost is None else ""
     )
-    raise typer.Exit(FINISHED if any(check.works for check in sandboxes) else DID_NOT_FINISH)
+    return Check(
+        "model",
+        True,
+        f"It called a tool and read the result, for {describe_usage(usage)}. "
+        f"Its window is taken to be {client.context_window:,} tokens.{price}",
+    )
 
 
 def _sandboxes() -> Iterator[Check]:
@@ -80,7 +133,7 @@ async def _try_local() -> Check:
     return Check("local sandbox", True, detail)
 
 
-def _models() -> Iterator[Check]:
+def _keys() -> Iterator[Check]:
     keys = [name for name in KEYS if os.environ.get(name)]
     advice = f"Set one of {', '.join(KEYS)}; or use --base-url, ollama/NAME or gguf/PATH, which need none."
     yield Check("model keys", bool(keys), ", ".join(keys) or advice)

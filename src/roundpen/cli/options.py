@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
+from roundpen.clients.registry import EXAMPLE_MODEL
 from roundpen.core.budget import Budget
 from roundpen.core.errors import SetupError
 
@@ -34,18 +35,13 @@ Trust = Annotated[bool, Option("--trust", help="Obey all the settings of a run t
 Model = Annotated[
     str | None,
     Option(
-        "--model", "-m", metavar="NAME", envvar="ROUNDPEN_MODEL", help="Such as openai/gpt-5 or ollama/qwen3."
+        "--model",
+        "-m",
+        metavar="NAME",
+        envvar="ROUNDPEN_MODEL",
+        help=f"Such as {EXAMPLE_MODEL} or ollama/qwen3.",
     ),
 ]
-BaseUrl = Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")]
-ApiKeyEnv = Annotated[
-    str | None, Option(metavar="NAME", help="The variable that holds the key for --base-url.")
-]
-ToolCalling = Annotated[
-    Literal["native", "text"] | None,
-    Option(help="With text, fenced code blocks are the calls: for small models."),
-]
-ContextWindow = Annotated[int | None, Option(min=1, metavar="N", help="The model's window, in tokens.")]
 
 SandboxName = Annotated[
     str | None,

@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from roundpen.agent.config import AgentConfig, build_agent, load_config
+from roundpen.agent.config.headers import with_header_values
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
 from roundpen.cli.questions import Questions
 from roundpen.core.errors import SetupError
 from roundpen.core.events import RunStarted
@@ -16,6 +18,7 @@ from roundpen.runs.bundle import RunBundle
 from roundpen.runs.trust import config_concerns, refuse
 
 
+@with_model_flags
 def resume(
     context: typer.Context,
     run: options.Run,
@@ -24,10 +27,7 @@ def resume(
     output_dir: options.OutputDir = None,
     config_file: options.Config = None,
     model: options.Model = None,
-    base_url: options.BaseUrl = None,
-    api_key_env: options.ApiKeyEnv = None,
-    tool_calling: options.ToolCalling = None,
-    context_window: options.ContextWindow = None,
+    model_flags: ModelFlags = NO_FLAGS,
     sandbox: options.SandboxName = None,
     image: options.ImageName = None,
     max_turns: options.MaxTurns = None,
@@ -49,17 +49,17 @@ def resume(
     config = load_config(config_file) if config_file else _stored_config(bundle)
     if config.model.name and options.is_from_environment(context, "model"):
         model = None
-    model_flags = {"name": model, "base_url": base_url, "api_key_env": api_key_env}
+    model_settings = {"name": model, **model_flags.given()}
     if sandbox:
         config = config.model_copy(update={"sandbox": {}})
     if not (is_trusted or config_file):
-        replaced = {f"model.{key}" for key, value in model_flags.items() if value}
+        replaced = {f"model.{key}" for key, value in model_settings.items() if value}
         concerns = {key: value for key, value in config_concerns(config.given()) if key not in replaced}
         refuse(concerns, "To allow that, add --trust. Or give your own --config, --sandbox or --base-url.")
     config = load_config(
         config,
         name=bundle.manifest.agent,
-        model=model_flags | {"tool_calling": tool_calling, "context_window": context_window},
+        model=model_settings,
         sandbox={"profile": sandbox, "image": image},
         budget=options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls),
         max_turns=max_turns,
@@ -70,7 +70,7 @@ def resume(
     with live_view() as view:
         questions = Questions(view)
         approve = questions.confirm if confirm or request.get("confirm") else None
-        agent = build_agent(config, ask=questions.ask, approve=approve)
+        agent = build_agent(with_header_values(config), ask=questions.ask, approve=approve)
         session = agent.session(
             resume=bundle.path,
             input_files=inputs,

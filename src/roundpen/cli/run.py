@@ -2,21 +2,28 @@
 
 import os
 import re
+import shlex
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from roundpen.agent.config import build_agent, load_config
+from roundpen.agent.config import AgentConfig, build_agent, load_config
+from roundpen.agent.config.headers import without_header_values
 from roundpen.agent.session import recorder_of
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
 from roundpen.cli.questions import Questions
+from roundpen.clients.registry import EXAMPLE_MODEL, EXAMPLE_MODELS
 from roundpen.core.errors import SetupError
 
 FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]{1,200}\.\w{1,8}")
 
 
+@with_model_flags
 def run(
     context: typer.Context,
     task: Annotated[str, typer.Argument(help="What the agent should do.")],
@@ -24,10 +31,7 @@ def run(
     output_dir: options.OutputDir = None,
     config_file: options.Config = None,
     model: options.Model = None,
-    base_url: options.BaseUrl = None,
-    api_key_env: options.ApiKeyEnv = None,
-    tool_calling: options.ToolCalling = None,
-    context_window: options.ContextWindow = None,
+    model_flags: ModelFlags = NO_FLAGS,
     sandbox: options.SandboxName = None,
     image: options.ImageName = None,
     network: options.Network = None,
@@ -57,21 +61,13 @@ def run(
         model = None
     config = load_config(
         config,
-        model={
-            "name": model,
-            "base_url": base_url,
-            "api_key_env": api_key_env,
-            "tool_calling": tool_calling,
-            "context_window": context_window,
-        },
+        model={"name": model, **model_flags.given()},
         sandbox={"profile": sandbox, **options.sandbox_overrides(image, network, allow_host)},
         budget=options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls),
         max_turns=max_turns,
     )
     if not config.model.name:
-        raise SetupError(
-            "Name a model with --model or ROUNDPEN_MODEL, such as openai/gpt-5. Or try: roundpen demo"
-        )
+        raise SetupError(_how_to_name_a_model(config))
     with live_view() as view:
         if not inputs and (forgotten := next(filter(os.path.isfile, FILE_NAME.findall(task)), None)):
             view.note(f"The task names {forgotten}, but the agent sees only what you pass with -i.")
@@ -85,9 +81,29 @@ def run(
             checkpoints=checkpoints,
             on_event=view,
         )
-        recorder_of(session).request |= {"task": task, "config": config.given(), "confirm": confirm}
+        recorder_of(session).request |= {
+            "task": task,
+            "config": without_header_values(config),
+            "confirm": confirm,
+        }
         status = execute(session, lambda: session.run(task), view)
         if record and recorder_of(session).redactor.mode == "none":
             say_how_to_go_on(session.result, ["resume", str(session.run_dir)], agent.max_turns, view)
     print_result(session.result, as_json=as_json)
     raise typer.Exit(status)
+
+
+def _how_to_name_a_model(config: AgentConfig) -> str:
+    """If the key of exactly one provider is set, the advice is the user's own command with a model added."""
+    advice = "Name a model with --model or ROUNDPEN_MODEL"
+    if config.model.base_url or config.model.provider or os.environ.get("OPENAI_BASE_URL"):
+        return f"{advice}. Use the name that your server has for it."
+    keys = [key for key in EXAMPLE_MODELS if os.environ.get(key, "").strip()]
+    if len(keys) != 1:
+        examples = " or ".join(EXAMPLE_MODELS[key] for key in keys) or EXAMPLE_MODEL
+        return f"{advice}, such as {examples}. Or try: roundpen demo"
+    model = EXAMPLE_MODELS[keys[0]]
+    command = shlex.join(["roundpen", "run", "--model", model, *sys.argv[2:]])
+    if model.startswith("anthropic/") and not find_spec("litellm"):
+        command = f"pip install 'roundpen[litellm]' && {command}"
+    return f"{advice}. {keys[0]} is set, so try: {command}"

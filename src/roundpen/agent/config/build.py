@@ -10,12 +10,13 @@ from pkgutil import resolve_name
 from typing import Any, get_args
 
 from roundpen.agent.agent import Agent
-from roundpen.agent.config.layers import Table, overlay_model, overlay_sandbox
+from roundpen.agent.config.layers import Table, models_in_order, overlay_model, overlay_sandbox
 from roundpen.agent.config.load import ConfigSource, Place, load_config
 from roundpen.agent.config.schema import AgentConfig
 from roundpen.agent.config.secrets import expand
 from roundpen.agent.delegation import SandboxMode
-from roundpen.clients.registry import create_client, list_providers
+from roundpen.clients.fallback import FallbackClient
+from roundpen.clients.registry import EXAMPLE_MODEL, create_client, list_providers
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError, describe
@@ -64,7 +65,7 @@ def build_agent(
 
 def build_client(config: AgentConfig) -> LLMClient:
     with (_place_of(config) / "model").blamed():
-        return _client(config.model.given())
+        return client_from(config.model.given())
 
 
 def build_sandbox(config: AgentConfig) -> CodeExecToolProvider | None:
@@ -118,7 +119,7 @@ class _Builder:
 
     def client(self, model: Table) -> LLMClient:
         if not any(known == model for known, _ in self.clients):
-            self.clients.append((model, _client(model)))
+            self.clients.append((model, client_from(model)))
         return next(client for known, client in self.clients if known == model)
 
     def tools(self, config: AgentConfig, place: Place) -> list[Tool | ToolProvider]:
@@ -161,11 +162,17 @@ def _place_of(config: AgentConfig, within: Place | None = None) -> Place:
     return Place((Path(config.source),)) if config.source else within or Place()
 
 
+def client_from(model: Table) -> LLMClient:
+    """The client for a config's `model` table, with its fallbacks."""
+    clients = [_client(each) for each in models_in_order(model)]
+    return FallbackClient(clients) if len(clients) > 1 else clients[0]
+
+
 def _client(model: Table) -> LLMClient:
     options = expand(model)
     provider, name = options.pop("provider", None), options.pop("name", None)
     if not name:
-        raise SetupError("No model is named. Give one, such as openai/gpt-5.")
+        raise SetupError(f"No model is named. Give one, such as {EXAMPLE_MODEL}.")
     if provider and options.get("base_url") and not {provider, provider.lower()} & {*list_providers()}:
         raise SetupError(f"Unknown provider {provider!r}. For an OpenAI-compatible server, leave it out.")
     return create_client(f"{provider}/{name}" if provider else name, **options)

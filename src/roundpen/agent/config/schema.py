@@ -25,7 +25,12 @@ from roundpen.runs.manifest import Redaction
 
 FORMAT_VERSION = 1
 BUILT_IN_TOOLS = ("fetch_page", "ask_user")
-OTHER_WORDS = {"prompt": "system_prompt", "instructions": "system_prompt", "mcp_servers": "mcpServers"}
+OTHER_WORDS = {
+    "prompt": "system_prompt",
+    "instructions": "system_prompt",
+    "mcp_servers": "mcpServers",
+    "extra_headers": "headers",
+}
 
 
 def _absolute(path: str, info: ValidationInfo) -> str:
@@ -96,13 +101,14 @@ class Section(BaseModel):
         return self.model_dump(exclude_unset=True)
 
 
-class ModelConfig(Section):
-    """A model's name, and the options of `create_client`."""
+class ClientConfig(Section):
+    """One model's name, and the options of `create_client`."""
 
     provider: str | None = None
     name: str | None = None
     base_url: str | None = None
     api_key_env: str | None = None
+    headers: dict[str, Word] | None = Field(default=None, repr=False)
     context_window: Count | None = None
     tool_calling: Literal["native", "text"] | None = None
     stream: bool | None = None
@@ -139,11 +145,37 @@ class ModelConfig(Section):
             raise SetupError("Give the name of the variable that holds the key, such as MY_API_KEY.")
         return name
 
+    @field_validator("headers")
+    @classmethod
+    def _no_secret_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        refuse_secrets(headers)
+        return headers
+
     @field_validator("extra_body")
     @classmethod
     def _no_secrets(cls, body: dict[str, Any]) -> dict[str, Any]:
         refuse_secrets({"api_key": body.get("api_key", "")})
         return body
+
+
+def _model_by_name(model: Any) -> Any:
+    return {"name": model} if isinstance(model, str) else model
+
+
+class ModelConfig(ClientConfig):
+    """An agent's model, with the models that are asked when it fails or refuses."""
+
+    fallbacks: (
+        Annotated[list[Annotated[ClientConfig, BeforeValidator(_model_by_name)]], BeforeValidator(_as_list)]
+        | None
+    ) = None
+
+    @field_validator("fallbacks")
+    @classmethod
+    def _each_is_another_model(cls, fallbacks: list[ClientConfig]) -> list[ClientConfig]:
+        if not all(each.name or each.base_url for each in fallbacks):
+            raise SetupError("Each fallback needs a name, or the base_url of another server.")
+        return fallbacks
 
 
 class BudgetConfig(Section):
@@ -191,7 +223,7 @@ class ServerConfig(Section):
 class Defaults(Section):
     """The settings that `defaults` can give an agent and all those below it."""
 
-    model: ModelConfig = Field(default_factory=ModelConfig)
+    model: Annotated[ModelConfig, BeforeValidator(_model_by_name)] = Field(default_factory=ModelConfig)
     system_prompt: str | None = None
     #: `profile` is a backend's name, a profile's name or its file. The other keys are that backend's settings.
     sandbox: dict[str, JsonValue] | Literal[False] = Field(default_factory=dict)
@@ -202,11 +234,6 @@ class Defaults(Section):
     max_turns: Count | None = None
     context_summarization_cutoff: Annotated[Positive, Field(le=1)] | None = None
     text_only_tool_responses: bool | None = None
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _model_by_name(cls, model: Any) -> Any:
-        return {"name": model} if isinstance(model, str) else model
 
     @field_validator("sandbox", mode="before")
     @classmethod

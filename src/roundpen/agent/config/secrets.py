@@ -29,6 +29,12 @@ def refuse_secrets_in_url(url: str) -> None:
     refuse_secrets({"The URL's password": url, **dict(parse_qsl(urlsplit(url).query))})
 
 
+def comes_from_variables(text: str) -> bool:
+    """Whether text names variables, and has no default that could be the secret itself."""
+    references = list(_REFERENCE.finditer(text))
+    return bool(references) and not any(reference[2] for reference in references)
+
+
 def expand(value: Any) -> Any:
     """Replace `${NAME}` and `${NAME:-default}` in text, and in the text that a list or a table holds."""
     if isinstance(value, dict):

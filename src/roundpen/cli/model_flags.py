@@ -1,0 +1,95 @@
+"""The flags that set up a model. Every command that takes a model has all of them."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import wraps
+from typing import Annotated, Any, Literal
+
+from typer import BadParameter, Option
+
+
+def _finite(number: float | None) -> float | None:
+    if number is not None and not math.isfinite(number):
+        raise BadParameter(f"{number} is not a number such as 0 or 0.7.")
+    return number
+
+
+def _effort(word: str | None) -> str | None:
+    """Each model has its own levels, so any word is passed on for the server to judge."""
+    if word is not None and not re.fullmatch(r"[A-Za-z][\w-]*", word.strip()):
+        raise BadParameter(f"{word!r} is not a word such as low, medium or high.")
+    return word and word.strip().lower()
+
+
+def _names(names: list[str] | None) -> list[str] | None:
+    if not all(name.strip() and "," not in name for name in names or ()):
+        raise BadParameter("Give one model's name, and repeat the flag for each further model.")
+    return names
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    """Each field is a flag, and has the name of the key that it sets in a config's `model` table."""
+
+    base_url: Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")] = None
+    api_key_env: Annotated[
+        str | None, Option(metavar="NAME", help="The variable that holds the key for --base-url.")
+    ] = None
+    tool_calling: Annotated[
+        Literal["native", "text"] | None,
+        Option(help="With text, fenced code blocks are the calls: for small models."),
+    ] = None
+    context_window: Annotated[
+        int | None, Option(min=1, metavar="N", help="The model's window, in tokens.")
+    ] = None
+    reasoning_effort: Annotated[
+        str | None,
+        Option(metavar="LEVEL", callback=_effort, help="How much the model thinks, such as low or high."),
+    ] = None
+    temperature: Annotated[
+        float | None, Option(min=0, metavar="T", callback=_finite, help="The sampling temperature.")
+    ] = None
+    max_tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="The longest reply, in tokens, thinking included.")
+    ] = None
+    fallbacks: Annotated[
+        list[str] | None,
+        Option(
+            "--fallback-model",
+            metavar="NAME",
+            callback=_names,
+            help="A model to ask when the one before it fails or refuses. Repeat for more.",
+        ),
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        """The flags that the user gave, as a config's `model` table."""
+        fallbacks = [{"name": name.strip()} for name in self.fallbacks or ()]
+        table = asdict(self) | {"fallbacks": fallbacks or None}
+        return {key: value for key, value in table.items() if value is not None}
+
+
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `ModelFlags` in place of the command's parameter `model_flags`."""
+    flags = inspect.signature(ModelFlags).parameters
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        model_flags = ModelFlags(**{name: arguments.pop(name) for name in flags})
+        command(model_flags=model_flags, **arguments)
+
+    parameters = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for each in (flags.values() if own.name == "model_flags" else [own])
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
+#: The default of a command's parameter `model_flags`.
+NO_FLAGS = ModelFlags()

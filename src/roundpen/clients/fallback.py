@@ -1,0 +1,155 @@
+"""A client that asks other models when the first one fails or refuses."""
+
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from roundpen.core.client import LLMClient, Reply, Request, connection_of
+from roundpen.core.errors import ContextOverflowError, ModelError, RoundpenWarning, SetupError
+from roundpen.core.messages import Message
+from roundpen.core.usage import Usage
+
+
+class FallbackClient:
+    """Several models as one client. Each call goes to the first, and to the next if that fails or refuses.
+
+    A model has failed once its own retries are spent. Each fallback gives a `RoundpenWarning`, and
+    `Reply.model` names the model that answered.
+
+    Args:
+        clients: The clients, in the order in which they are asked.
+
+    Example:
+        client = FallbackClient([create_client("ollama/qwen3"), create_client("ollama/llama3.2")])
+    """
+
+    def __init__(self, clients: Iterable[LLMClient]) -> None:
+        self.clients = tuple(clients) if isinstance(clients, Iterable) else ()
+        if not self.clients or not all(hasattr(client, "generate") for client in self.clients):
+            raise SetupError(
+                "FallbackClient needs a list of one or more clients. "
+                "To make a client from a model's name, use create_client(NAME)."
+            )
+
+    def __repr__(self) -> str:
+        return f"FallbackClient({list(self.clients)!r})"
+
+    @property
+    def model_slug(self) -> str:
+        """The name of the first model."""
+        return self.clients[0].model_slug
+
+    @property
+    def context_window(self) -> int:
+        """The smallest of the models' windows, so that any of them can take over the conversation."""
+        return min(client.context_window for client in self.clients)
+
+    @property
+    def supports_tools(self) -> bool:
+        return _supports(self.clients[0], "tools")
+
+    @property
+    def supports_images(self) -> bool:
+        return any(_supports(client, "images") for client in self.clients)
+
+    @property
+    def supports_streaming(self) -> bool:
+        return any(_supports(client, "streaming") for client in self.clients)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the first client's settings, with those of the others under `fallbacks`."""
+        first, *others = (
+            client.describe() if hasattr(client, "describe") else {"model": client.model_slug}
+            for client in self.clients
+        )
+        return first | {"fallbacks": [*first.get("fallbacks", ()), *others]}
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        """Open every client, so that one that is set up wrongly is found before it is needed."""
+        async with AsyncExitStack() as stack:
+            for client in self.clients:
+                await stack.enter_async_context(connection_of(client))
+            yield
+
+    async def generate(self, request: Request) -> Reply:
+        """Ask each model in turn until one answers.
+
+        Returns:
+            The first reply that is not a refusal, or else the last refusal. Its usage includes the refusals
+            before it, since providers bill for them.
+
+        Raises:
+            ContextOverflowError: The request is too large. That calls for compaction, not for another model.
+            ModelError: Every model failed.
+        """
+        stream = _Stream(request.on_text) if request.on_text else None
+        reply, usage, problems = None, Usage(), list[str]()
+        for client in self.clients:
+            if problems:
+                warnings.warn(
+                    f"{problems[-1]} Falling back to {client.model_slug}.", RoundpenWarning, stacklevel=2
+                )
+                if stream:
+                    stream.start_again(client.model_slug)
+            try:
+                reply = await client.generate(_request_for(client, replace(request, on_text=stream)))
+            except ContextOverflowError:
+                raise
+            except ModelError as error:
+                problems.append(_problem_of(client, error))
+                continue
+            usage += reply.usage.model_copy(update={"calls": reply.usage.calls or 1})
+            reply = reply.model_copy(update={"model": reply.model or client.model_slug, "usage": usage})
+            if reply.finish_reason != "content_filter":
+                return reply
+            problems.append(f"{client.model_slug} refused to answer.")
+        summary = f"No model answered. {' '.join(problems)}"
+        if reply is None:
+            raise ModelError(summary)
+        warnings.warn(summary, RoundpenWarning, stacklevel=2)
+        return reply
+
+    def _secrets(self) -> list[str]:
+        return [secret for client in self.clients for secret in getattr(client, "_secrets", list)()]
+
+
+class _Stream:
+    """Passes streamed text on. Text cannot be taken back, so a line marks where an abandoned reply ends."""
+
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        self._on_text, self._has_text = on_text, False
+
+    def __call__(self, piece: str) -> None:
+        self._has_text |= bool(piece)
+        self._on_text(piece)
+
+    def start_again(self, model: str) -> None:
+        if self._has_text:
+            self._on_text(f"\n[This reply was abandoned. {model} starts again.]\n")
+        self._has_text = False
+
+
+def _supports(client: LLMClient, feature: str) -> bool:
+    return bool(getattr(client, f"supports_{feature}", True))
+
+
+def _problem_of(client: LLMClient, error: ModelError) -> str:
+    text = f"{str(error).rstrip('.')}."
+    return text if client.model_slug in text else f"{client.model_slug} failed: {text}"
+
+
+def _request_for(client: LLMClient, request: Request) -> Request:
+    """A model that cannot see is told where each image was."""
+
+    def without_images(message: Message) -> Message:
+        if not getattr(message, "images", ()):
+            return message
+        content = f"{message.content}\n[An image is left out here: this model cannot see images.]"
+        return message.model_copy(update={"content": content, "images": ()})
+
+    if _supports(client, "images"):
+        return request
+    return replace(request, messages=[without_images(message) for message in request.messages])
