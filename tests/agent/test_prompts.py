@@ -97,9 +97,15 @@ async def test_the_prompt_shows_the_top_of_each_sheet_of_a_workbook(tmp_path):
     assert "More sheets: 'Old 6', 'Old 7'\n- damaged.xlsx (6 B)\n- openpyxl.py" in played.system_prompt
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-async def test_a_file_that_is_not_utf_8_fails_with_the_encoding_to_try(tmp_path, encoding):
-    (tmp_path / "t.csv").write_text("Stadt\nMünchen\n", encoding=encoding)
+@pytest.mark.parametrize(
+    ("encoding", "city"), [("cp1252", "München"), ("utf-16", "München"), ("cp932", "東京都,大阪府")]
+)
+async def test_a_file_that_is_not_utf_8_is_previewed_and_fails_with_the_encoding_to_try(
+    tmp_path, encoding, city
+):
+    (tmp_path / "t.csv").write_text(f"Stadt\n{city}\n", encoding=encoding)
     script = [call("python", code="open('t.csv').read()"), "ok"]
     played = await play(script, out=tmp_path / "o", inputs=tmp_path / "t.csv")
-    assert played.results[0].endswith(f"Try encoding={encoding!r}.]")
+    assert f"[The file's encoding is {encoding!r}" in played.system_prompt
+    assert f"    Stadt\n    {city}" in played.system_prompt
+    assert f"[For 't.csv', try encoding={encoding!r}" in played.results[0]

@@ -1,11 +1,14 @@
 import json
 import re
+from functools import partial
 
 import pytest
 
-from roundpen import LocalCodeExecToolProvider, ToolContext, ToolError
-from roundpen.sandbox.code_tools import CODE_TOOLS, MAX_SHOWN
+from roundpen import LocalCodeExecToolProvider, ToolError
+from roundpen.sandbox.code_tools import REDRAWN
+from roundpen.sandbox.long_results import MAX_SHOWN
 from roundpen.sandbox.variables import save_variables
+from tests.support.code_tools import result_of
 
 
 @pytest.fixture(scope="module")
@@ -16,13 +19,7 @@ async def sandbox():
 
 @pytest.fixture
 def use(sandbox):
-    async def use(name, **arguments):
-        (tool,) = (tool for tool in CODE_TOOLS if tool.name == name)
-        return await tool.execute(
-            tool.validate(arguments), ToolContext(sandbox=sandbox, agent_path="a", budget=None)
-        )
-
-    return use
+    return partial(result_of, sandbox)
 
 
 async def test_a_failing_command_shows_both_streams_and_its_exit_code(use):
@@ -67,8 +64,8 @@ async def test_long_output_is_marked_and_can_be_read_in_full(use, sandbox, over)
 
 async def test_a_flood_gives_the_model_its_head_its_tail_and_its_size(use):
     text = (await use("shell", command="echo head; head -c 30000000 /dev/zero | tr '\\0' x; echo tail")).text
-    assert (text[:4], text[-4:], len(text) < MAX_SHOWN + 200) == ("head", "tail", True)
-    assert "19,514,314 more bytes were not kept" in text
+    assert (text[:4], len(text) < MAX_SHOWN + 200) == ("head", True)
+    assert text.endswith("tail\n[Too much output: 19,514,314 more bytes were not kept.]")
 
 
 @pytest.mark.parametrize(
@@ -80,12 +77,42 @@ async def test_a_flood_gives_the_model_its_head_its_tail_and_its_size(use):
         ("import nothing_of_the_kind", "no network"),
         ("!ls", "plain Python"),
         ("import pandas; pandas.DataFrame({'Age': []})['age']", ".columns"),
+        ("input('Name? ')", "Nobody can type"),
+        ("open('/usr/totals.csv', 'w')", "Save files in the workspace, /workspace."),
         ("quiet = 1", "print it"),
     ],
 )
 async def test_common_mistakes_come_with_a_hint(use, code, hint):
     await use("write_file", path="in/sales_data.csv", content="")
     assert hint in (await use("python", code=code)).text
+
+
+async def test_a_commands_errors_stand_where_they_happened(use):
+    text = (await use("shell", command="echo one\nnothing_here 'a b'\necho three # it's the end")).text
+    assert re.fullmatch(r"one\n.*line 2: nothing_here: command not found\nthree", text)
+    assert "`echo )'" in (await use("shell", command="echo )")).text
+
+
+@pytest.mark.parametrize(
+    ("written", "seen"),
+    [
+        ("".join(f"\r{n:>20}" for n in range(2000)) + "\nresult", f"{1999:>20}\nresult"),
+        ("50%\r100%\r", "100%"),
+        ("50%\r   \rresult", "result"),
+        ("\rout 0\n\rin 0\x1b[A\n\rin 1\x1b[A\rout 1\n\nresult", "out 1\nin 1\nresult"),
+        ("a\r\n\x1b[32m1\x1b[0m\b\r\x1b[2K2\r\nb\r\n", "a\n2\nb"),
+    ],
+    ids=["counter", "trailing", "erased", "nested", "coloured"],
+)
+async def test_a_redrawn_line_shows_its_last_state(use, sandbox, written, seen):
+    await sandbox.write_file_bytes("bar", written.encode())
+    command = await use("shell", command="cat /workspace/bar")
+    cell = await use("python", code="print(open('bar', newline='').read(), end='')")
+    assert command.text == cell.text == f"{seen}\n[{REDRAWN}]"
+
+
+async def test_lines_that_end_in_crlf_are_all_kept(use):
+    assert (await use("shell", command=r"printf 'a\r\nb\r\nc'")).text == "a\r\nb\r\nc"
 
 
 async def test_figures_are_named_and_offered(use):
@@ -137,7 +164,7 @@ async def test_an_edit_keeps_line_ends_other_bytes_and_the_mode(use, sandbox):
 
 async def test_the_wrong_kind_of_file_is_named_as_such(use, sandbox):
     await sandbox.write_file_bytes("b.png", b"\0\1")
-    with pytest.raises(ToolError, match="not UTF-8 text"):
+    with pytest.raises(ToolError, match="not text"):
         await use("read_file", path="b.png")
     with pytest.raises(ToolError, match="not a PNG"):
         await use("view_image", path="b.png")

@@ -1,9 +1,14 @@
 from roundpen.core.tools import ToolContext
 from roundpen.sandbox.code_tools import CODE_TOOLS
+from roundpen.sandbox.long_results import cut_to_size
+
+
+async def result_of(sandbox, name, **arguments):
+    """What a model gets from one of the sandbox's tools."""
+    [tool] = [tool for tool in CODE_TOOLS if tool.name == name]
+    context = ToolContext(sandbox=sandbox, agent_path="agent", budget=None)
+    return await cut_to_size(await tool.execute(tool.validate(arguments), context), sandbox)
 
 
 async def shown(sandbox, name, **arguments):
-    """What a model reads after calling one of the sandbox's tools."""
-    [tool] = [tool for tool in CODE_TOOLS if tool.name == name]
-    context = ToolContext(sandbox=sandbox, agent_path="agent", budget=None)
-    return (await tool.executor(tool.parameters(**arguments), context)).text
+    return (await result_of(sandbox, name, **arguments)).text

@@ -45,7 +45,17 @@ async def call_tool(context, call):
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=call.name == "fail")
 
 
+async def spoil_a_schema(context, call_next):
+    """The SDK would not let the handler itself return this."""
+    result = await call_next(context)
+    if context.method == "tools/list":
+        result["tools"][1]["inputSchema"] = {"type": "string"}
+    return result
+
+
 server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+if "invalid" in sys.argv:
+    server.middleware.append(spoil_a_schema)
 
 
 async def over_stdio():

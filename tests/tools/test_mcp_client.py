@@ -125,6 +125,10 @@ async def test_a_users_exception_leaves_the_session_as_itself(transport):
         ),
         ({"command": "sh", "args": ["-c", "cat >/dev/null"], "start_timeout": 0.2}, "start_timeout of 0.2 s"),
         ({**STDIO, "args": [*ARGS, "endless"]}, "never ends"),
+        (
+            {**STDIO, "args": [*ARGS, "invalid"]},
+            r"server .db.: its tool .files\.read. is not valid\. inputSchema",
+        ),
         ({}, "needs a command or a url"),
         ({"url": "localhost/mcp"}, "must start with http"),
         ({"command": "a", "headers": {"A": "b"}}, "takes no headers"),

@@ -2,17 +2,17 @@
 
 import shlex
 from collections.abc import Collection
-from contextlib import suppress
 
 import anyio
 
 from roundpen.core.text import printable
-from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.results import CopiedFile
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.sandbox.text_files import read_start
 
 LINE_WIDTH = 400
 TEXT_LINES = 3
+TEXT_SEARCHED = 8192
 WORKBOOK_LINES = 60
 MAX_WORKBOOK = 5 * 1024**2
 WORKBOOK_TIME = 10.0
@@ -25,13 +25,15 @@ async def preview(file: CopiedFile, sandbox: Sandbox, packages: Collection[str])
 
 
 async def _text(file: CopiedFile, sandbox: Sandbox) -> list[str]:
-    start = b""
-    with suppress(OSError):
-        start = await SandboxFiles(sandbox.seat).excerpt(file.path, size=8192)
-    if b"\0" in start or start.startswith(b"%PDF"):
+    try:
+        text, encoding = await read_start(sandbox.seat, file.path)
+    except OSError:
         return []
-    lines = start.decode("utf-8-sig", errors="replace").splitlines()
-    return [line for line in lines if line.strip()][:TEXT_LINES]
+    start = text[:TEXT_SEARCHED]
+    if "\0" in start or start.startswith("%PDF"):
+        return []
+    lines = [line for line in start.splitlines() if line.strip()][:TEXT_LINES]
+    return lines if encoding.name == "utf-8" else [*lines, f"[The file's encoding is {encoding}.]"]
 
 
 async def _workbook(file: CopiedFile, sandbox: Sandbox) -> list[str]:

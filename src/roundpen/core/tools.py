@@ -18,7 +18,6 @@ from roundpen.core.client import ToolSpec
 from roundpen.core.errors import SetupError, ToolError, describe
 from roundpen.core.messages import Image
 from roundpen.core.schema import slim_schema
-from roundpen.core.text import clip
 
 if TYPE_CHECKING:
     from roundpen.sandbox.sandbox import Sandbox
@@ -123,7 +122,7 @@ class Tool:
 
 def failure_of(tool: str, error: BaseException) -> ToolResult:
     """What the model is told of a tool that raised."""
-    text = str(error) if isinstance(error, ToolError) else f"{tool} failed. {clip(describe(error), 4000)}"
+    text = str(error) if isinstance(error, ToolError) else f"{tool} failed. {describe(error)}"
     return ToolResult(text, is_error=True)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Iterator
 
@@ -89,6 +90,8 @@ async def write(guest: Guest, call: Call, request: dict[str, Any]) -> None:
     with guest.user_of(request):
         path = os.path.join(guest.workspace, request["path"])
         fd = archive.open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        if path.endswith(".py"):
+            _remove_bytecode(path)
     try:
         left = request["size"]
         while left:
@@ -100,17 +103,41 @@ async def write(guest: Guest, call: Call, request: dict[str, Any]) -> None:
 
 
 async def excerpt(guest: Guest, call: Call, request: dict[str, Any]) -> None:
-    """Up to `size` bytes of a file of any length, after its first `skip` lines."""
+    """Up to `size` bytes of a file of any length, after its first `skip` lines.
+
+    If the request gives the file's `encoding`, the text is converted to UTF-8.
+    """
     with guest.user:
         fd = archive.open_regular(os.path.join(guest.workspace, request["path"]), os.O_RDONLY)
-    with open(fd, "rb") as file:
-        skip = request["skip"]
+    # Latin-1 maps each byte to one character and back.
+    source, target = (request["encoding"], "utf-8") if "encoding" in request else ("latin-1", "latin-1")
+    with open(fd, encoding=source, errors="replace", newline="\n") as file:
+        skip, size, text = request["skip"], request["size"], ""
         while skip > 0 and (block := file.read(archive.BATCH)):
-            if (lines := block.count(b"\n")) >= skip:
-                file.seek(-len(block.split(b"\n", skip)[-1]), os.SEEK_CUR)
+            if (lines := block.count("\n")) >= skip:
+                text = block.split("\n", skip)[-1][:size]
             skip -= lines
             await call.give_way()
-        await call.send(file.read(request["size"]))
+        await call.send((text + file.read(size - len(text))).encode(target)[:size])
+
+
+async def locate(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
+    """Say where a file tool's path leads, and where the same path would lead from the shell or the kernel."""
+    given = request["path"]
+    expanded = guest.env["HOME"] + given[1:] if given.partition("/")[0] == "~" else given
+    path = os.path.join(guest.workspace, expanded)
+    folders = [guest.shells[request["seat"]].cwd] if request["seat"] in guest.shells else []
+    with guest.user:
+        with suppress(KeyError, OSError):  # there may be no kernel, or no /proc
+            folders.append(os.readlink(f"/proc/{guest.kernels[request['seat']].child.pid}/cwd"))
+        real = os.path.realpath(path)
+        others = {os.path.realpath(os.path.join(folder, expanded)) for folder in folders} - {real}
+        return {
+            "path": path,
+            "shown": path if others else expanded,
+            "namesakes": sorted(filter(os.path.isfile, others)),
+            "in_workspace": tree.is_within(real, guest.workspace),
+        }
 
 
 async def make_folder(guest: Guest, call: Call, request: dict[str, Any]) -> None:
@@ -123,6 +150,15 @@ async def remove(guest: Guest, call: Call, request: dict[str, Any]) -> None:
 
     with guest.user_of(request):
         shutil.rmtree(os.path.join(guest.workspace, request["path"]), ignore_errors=True)
+
+
+def _remove_bytecode(source: str) -> None:
+    """Python would use the old bytecode after an edit that keeps the size and comes within the same second."""
+    folder, name = os.path.split(source)
+    with suppress(OSError), os.scandir(os.path.join(folder, "__pycache__")) as entries:
+        for entry in entries:
+            if entry.name.startswith(name[: -len("py")]) and entry.name.endswith(".pyc"):
+                os.remove(entry.path)
 
 
 async def _send(call: Call, pieces: Iterator[bytes], user: User) -> None:

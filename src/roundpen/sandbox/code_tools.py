@@ -1,27 +1,34 @@
 """The tools that a sandbox gives a model. Their descriptions are short, since every call pays for them."""
 
-import secrets
 from collections.abc import Iterator
-from contextlib import suppress
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
-from roundpen.core.errors import ToolError
-from roundpen.core.messages import Image, image_type
 from roundpen.core.record import Record
-from roundpen.core.text import clip, format_size
+from roundpen.core.text import as_displayed
 from roundpen.core.tools import Tool, ToolContext, ToolResult
-from roundpen.sandbox.hints import hint_for
-from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox.file_tools import (
+    EditFile,
+    ReadFile,
+    ViewImage,
+    WriteFile,
+    edit_file,
+    read_file,
+    sandbox_of,
+    view_image,
+    write_file,
+)
+from roundpen.sandbox.hints import hint_for, where_to_write
 from roundpen.sandbox.results import CellResult, CommandResult
-from roundpen.sandbox.sandbox import MAX_IMAGE, Sandbox
+from roundpen.sandbox.sandbox import Sandbox
 
-MAX_SHOWN = 16_000
-MAX_EDIT = 10 * 1024**2
 MAX_TIMEOUT = 3600.0
 IMAGES_SHOWN = 6
 REFUSALS_SHOWN = 5
 SILENT_CELL = "It ran, with no output. To see a value, print it."
+#: With one stream, as in a terminal, each error message stands beside the output that it belongs to.
+ONE_STREAM = "exec 2>&1; "
+REDRAWN = r"Where \r started a line again, only its last state is shown."
 
 
 class Shell(Record):
@@ -34,36 +41,18 @@ class Python(Record):
     timeout: float | None = Field(default=None, gt=0)
 
 
-class ViewImage(Record):
-    path: str
-
-
-class ReadFile(Record):
-    path: str
-    start_line: int = Field(default=1, ge=1)
-
-
-class WriteFile(Record):
-    path: str
-    content: str
-
-
-class EditFile(Record):
-    path: str
-    old: str = Field(min_length=1, validation_alias=AliasChoices("old", "old_string", "old_str", "old_text"))
-    new: str = Field(validation_alias=AliasChoices("new", "new_string", "new_str", "new_text"))
-
-
 async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
     sandbox = sandbox_of(context)
     timeout = _timeout(arguments.timeout, sandbox)
     refused = sandbox.seat.refusals.count
-    result = await sandbox.run_command(arguments.command, timeout=timeout)
+    result = await sandbox.run_command(ONE_STREAM + arguments.command, timeout=timeout)
     if result.timed_out:
         note = f"{_timed_out(result, timeout)} It was ended, with all that it started."
     else:
         note = f"Exit code {result.exit_code}." if result.exit_code else ""
-    text = await _show(sandbox, result, [result.stdout, result.stderr], [*_refusals(sandbox, refused), note])
+    hint = where_to_write(sandbox.seat) if note and "Read-only file system" in result.stdout else ""
+    errors = result.stderr.replace(ONE_STREAM, "")  # bash quotes a first line that it cannot parse
+    text = _show(sandbox, result, [result.stdout, errors], [*_refusals(sandbox, refused), hint, note])
     metadata = {"exit_code": result.exit_code, "timed_out": result.timed_out, "duration": result.duration}
     return ToolResult(text, metadata, is_error=bool(note))
 
@@ -79,63 +68,16 @@ async def python(arguments: Python, context: ToolContext) -> ToolResult:
         *_refusals(sandbox, refused),
         _timed_out(cell, timeout) + kept if cell.timed_out else "",
         "" if died else cell.kernel_lost or "",
-        f"Figures saved: {clip(', '.join(cell.figures), 1000)}" if cell.figures else "",
+        *_figure_notes(cell),
         await hint_for(cell.error, arguments.code, sandbox.seat) if cell.error else "",
     ]
     outputs = [cell.stdout, cell.stderr, cell.value or "", cell.error or ""]
     if not any(outputs + notes):
         notes.append(SILENT_CELL)
-    text = await _show(sandbox, cell, outputs, notes)
+    text = _show(sandbox, cell, outputs, notes)
     metadata = {"figures": cell.figures, "timed_out": cell.timed_out, "duration": cell.duration}
     return ToolResult(
         [text, *cell.images[:IMAGES_SHOWN]], metadata, is_error=bool(cell.error or cell.timed_out)
-    )
-
-
-async def read_file(arguments: ReadFile, context: ToolContext) -> str:
-    files = SandboxFiles(sandbox_of(context).seat)
-    data = await files.excerpt(arguments.path, size=MAX_SHOWN + 1, skip_lines=arguments.start_line - 1)
-    if b"\0" in data:
-        raise ToolError(
-            f"{arguments.path} is not UTF-8 text. Open it with python, or view_image for a picture."
-        )
-    if len(data) <= MAX_SHOWN:
-        return data.decode("utf-8-sig", errors="replace") or "(empty)"
-    start = arguments.start_line
-    if whole_lines := data.count(b"\n"):
-        data, advice = data.rpartition(b"\n")[0], f"read on with start_line={start + whole_lines}"
-    else:
-        advice = f"line {start} goes on, so use python for it. Next is start_line={start + 1}"
-    return f"{data.decode('utf-8-sig', errors='replace')}\n[... truncated: {advice} ...]"
-
-
-async def write_file(arguments: WriteFile, context: ToolContext) -> str:
-    data = arguments.content.encode()
-    await sandbox_of(context).write_file_bytes(arguments.path, data)
-    return f"Wrote {arguments.path} ({format_size(len(data))})."
-
-
-async def edit_file(arguments: EditFile, context: ToolContext) -> str:
-    sandbox = sandbox_of(context)
-    data = await sandbox.read_file_bytes(arguments.path, max_bytes=MAX_EDIT)
-    old, new = arguments.old.encode(), arguments.new.encode()
-    if b"\r\n" in data and b"\r" not in old + new and data.count(b"\n") == data.count(b"\r\n"):
-        old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
-    if (count := data.count(old)) != 1:
-        advice = (
-            "Add lines around it until it is unique." if count else "Read the file and copy the text exactly."
-        )
-        raise ToolError(f"`old` is in {arguments.path} {count} times, so nothing was changed. {advice}")
-    await sandbox.write_file_bytes(arguments.path, data.replace(old, new))
-    return f"Edited {arguments.path}."
-
-
-async def view_image(arguments: ViewImage, context: ToolContext) -> ToolResult:
-    data = await sandbox_of(context).read_file_bytes(arguments.path, max_bytes=MAX_IMAGE)
-    if (media_type := image_type(data)) is None:
-        raise ToolError(f"{arguments.path} is not a PNG, JPEG, GIF or WebP image. Convert it first.")
-    return ToolResult(
-        [f"Image {arguments.path}", Image(data=data, media_type=media_type, path=arguments.path)]
     )
 
 
@@ -149,12 +91,6 @@ CODE_TOOLS = (
 )
 
 
-def sandbox_of(context: ToolContext) -> Sandbox:
-    if context.sandbox is None:
-        raise ToolError("This agent has no sandbox.")
-    return context.sandbox
-
-
 def _timeout(asked: float | None, sandbox: Sandbox) -> float:
     usual = sandbox.seat.provider.timeout
     return min(asked or usual, max(usual, MAX_TIMEOUT))
@@ -162,6 +98,13 @@ def _timeout(asked: float | None, sandbox: Sandbox) -> float:
 
 def _timed_out(result: CommandResult | CellResult, timeout: float) -> str:
     return f"Timed out: the timeout was {timeout:g} s, and it ran for {result.duration:.1f} s."
+
+
+def _figure_notes(cell: CellResult) -> Iterator[str]:
+    if cell.figures:
+        yield f"Figures saved: {', '.join(cell.figures)}"
+    if unseen := len(cell.figures) - len(cell.images[:IMAGES_SHOWN]):
+        yield f"Figures not shown, as they are too many or too large: {unseen}."
 
 
 def _breaches(result: CommandResult | CellResult, sandbox: Sandbox) -> Iterator[str]:
@@ -174,6 +117,8 @@ def _breaches(result: CommandResult | CellResult, sandbox: Sandbox) -> Iterator[
             f"Too many processes: the limit is {provider.max_processes}, threads included, and a job that "
             "reaches it is ended. Run fewer at once."
         )
+    if result.truncated:
+        yield f"Too much output: {result.omitted_bytes:,} more bytes were not kept."
 
 
 def _refusals(sandbox: Sandbox, since: int) -> list[str]:
@@ -183,20 +128,9 @@ def _refusals(sandbox: Sandbox, since: int) -> list[str]:
     return [*map(str, shown), *([f"It refused {len(more)} more."] if more else [])]
 
 
-async def _show(
-    sandbox: Sandbox, result: CommandResult | CellResult, outputs: list[str], notes: list[str]
-) -> str:
-    """The output and the notes on it. Too long an output is cut to its ends, and saved in the sandbox."""
-    notes = [*_breaches(result, sandbox), *notes]
-    text = "\n".join(output.rstrip("\n") for output in outputs if output.strip())
-    if len(text) > MAX_SHOWN:
-        path, where = f"{sandbox.seat.scratch}/output-{secrets.token_hex(3)}.txt", ""
-        with suppress(OSError):
-            await sandbox.write_file_bytes(path, text.encode())
-            where = f"; they are in {path}"
-        if result.truncated:
-            where += f"; {result.omitted_bytes:,} more bytes were not kept"
-        text = clip(text, MAX_SHOWN, note=f" (truncated{where})")
-    return (
-        "\n".join(part for part in (text, *(f"[{note}]" for note in notes if note)) if part) or "(no output)"
-    )
+def _show(sandbox: Sandbox, result: CommandResult | CellResult, outputs: list[str], notes: list[str]) -> str:
+    """The output as a terminal would show it, and then the notes on it."""
+    is_redrawn = any(output.count("\r") > output.count("\r\n") for output in outputs)
+    notes = [REDRAWN if is_redrawn else "", *_breaches(result, sandbox), *notes]
+    shown = [output.rstrip("\n") for output in map(as_displayed, outputs) if output.strip()]
+    return "\n".join([*shown, *(f"[{note}]" for note in notes if note)]) or "(no output)"

@@ -4,10 +4,14 @@ import difflib
 import os
 import re
 import sys
+from contextlib import suppress
 
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.seat import Seat
+from roundpen.sandbox.text_files import read_start
 
+FILES_SEARCHED = 2000
+ENCODINGS_NAMED = 5
 IMPORTS = {
     "pd": "import pandas as pd",
     "np": "import numpy as np",
@@ -26,26 +30,54 @@ async def hint_for(error: str, code: str, seat: Seat) -> str:
         name = match[1]
         if statement := IMPORTS.get(name) or (name in sys.stdlib_module_names and f"import {name}"):
             return f"Add `{statement}` and run the code again."
+        if name == "get_ipython":
+            return "This is not IPython. Leave that call out."
         return f"No code that has run defines `{name}`. Define it first."
     if match := re.match(r"FileNotFoundError: .*'(.+)'$", last):
         return await similar_files(match[1], seat)
     if last.startswith("ModuleNotFoundError") and seat.provider.network == "none":
         return "There is no network to install it from. Use another package."
-    if last.startswith("UnicodeDecodeError: 'utf-8'"):
-        likely = "utf-16" if re.search("byte 0xf[ef] in position 0:", last) else "cp1252"
-        return f"The file is not UTF-8. Try encoding={likely!r}."
+    if last.startswith("UnicodeDecodeError"):
+        return await _likely_encodings(code, seat)
+    if re.match(r"OSError: .*(Read-only file system|non-existent directory: '/)|PermissionError: .*'/", last):
+        return "" if f"'{seat.workspace}/" in last else where_to_write(seat)
+    if last.startswith("EOFError") and re.search(r"\b(input|getpass)\(", error):
+        return "Nobody can type an answer here. Put the value in the code."
     if last.startswith("KeyError") and "pandas" in error:
         return "If that is a column, print the table's `.columns` for the exact names."
-    if last.startswith("SyntaxError") and re.search(r"^\s*[!%]\w", code, re.MULTILINE):
+    if last.startswith("SyntaxError") and re.search(r"^[ \t]*[!%]+\w", code, re.MULTILINE):
         return "This is plain Python, with no `!` or `%` lines. Run commands in the shell."
     return ""
 
 
+def where_to_write(seat: Seat) -> str:
+    return f"Save files in the workspace, {seat.workspace}."
+
+
 async def similar_files(missing: str, seat: Seat) -> str:
-    snapshot = await SandboxFiles(seat).snapshot()
-    files = [path for path, entry in snapshot.items() if entry.kind == "file"][:2000]
+    files = await _files(seat)
     by_name = {os.path.basename(path).lower(): path for path in reversed(files)}
     close = difflib.get_close_matches(os.path.basename(missing).lower(), by_name, n=3, cutoff=0.6)
     if names := [by_name[name] for name in close] or files[:5]:
         return f"{'Similar files' if close else 'Some files'} in {seat.workspace}: {', '.join(map(repr, names))}."
     return ""
+
+
+async def _likely_encodings(code: str, seat: Seat) -> str:
+    """A decoding error does not name its file, so this looks at the files that the code names."""
+    named = [path for path in await _files(seat) if os.path.basename(path) in code]
+    advice = []
+    for path in named[:ENCODINGS_NAMED]:
+        with suppress(OSError):
+            start, encoding = await read_start(seat, path)
+            if encoding.name != "utf-8" and "\0" not in start:
+                advice.append(f"For {path!r}, try encoding={encoding}.")
+    return (
+        " ".join(advice)
+        or "The file has another encoding, or is not text. read_file names its likely encoding."
+    )
+
+
+async def _files(seat: Seat) -> list[str]:
+    snapshot = await SandboxFiles(seat).snapshot()
+    return [path for path, entry in snapshot.items() if entry.kind == "file"][:FILES_SEARCHED]

@@ -14,13 +14,14 @@ import httpx2
 from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import RequestTimeoutError
+from pydantic import ValidationError
 
 from roundpen.core.errors import SetupError, ToolError, describe
 from roundpen.core.messages import Image, image_type
 from roundpen.core.tasks import in_background
 from roundpen.core.text import clip, format_size, printable
 from roundpen.core.tools import ToolResult
-from roundpen.sandbox.code_tools import IMAGES_SHOWN, MAX_SHOWN
+from roundpen.sandbox.code_tools import IMAGES_SHOWN
 from roundpen.sandbox.sandbox import MAX_IMAGE
 
 if TYPE_CHECKING:
@@ -64,12 +65,13 @@ class Link:
         self.settled, self.closing, self.closed = anyio.Event(), anyio.Event(), anyio.Event()
         self._server, self._stderr = server, stderr
         self._refusal: int | None = None
+        self._last_listing: Any = None
 
     async def hold(self) -> None:
         try:
             async with AsyncExitStack() as stack:
-                client = await stack.enter_async_context(Client(await self._transport(stack)))
-                self.tools = await _list_tools(client)
+                client = Client(await self._transport(stack), middleware=[self._keep_listing])
+                self.tools = await self._list_tools(await stack.enter_async_context(client))
                 self.client = client
                 self.settled.set()
                 await self.closing.wait()
@@ -127,16 +129,35 @@ class Link:
         http = await stack.enter_async_context(await anyio.to_thread.run_sync(make))
         return streamable_http_client(str(server.url), http_client=http, max_sse_event_size=MAX_EVENT)
 
+    async def _keep_listing(self, message: Any, call_next: Any) -> Any:
+        """Keep a list of tools as it arrived, since the SDK gives only the position of a tool that it refuses."""
+        result = await call_next(message)
+        if message.method == "tools/list":
+            self._last_listing = result
+        return result
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    tools, cursors, cursor = [], set[str | None](), None
-    while cursor not in cursors and len(cursors) < MAX_PAGES:
-        cursors.add(cursor)
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
-    raise SetupError("its list of tools never ends")
+    async def _list_tools(self, client: Client) -> list[types.Tool]:
+        tools, cursors, cursor = [], set[str | None](), None
+        while cursor not in cursors and len(cursors) < MAX_PAGES:
+            cursors.add(cursor)
+            try:
+                page = await client.list_tools(cursor=cursor)
+            except ValidationError as error:
+                raise SetupError(_fault_in(self._last_listing, error)) from None
+            tools += page.tools
+            if not (cursor := page.next_cursor):
+                return tools
+        raise SetupError("its list of tools never ends")
+
+
+def _fault_in(listing: Any, error: ValidationError) -> str:
+    fault = error.errors()[0]
+    match fault["loc"]:
+        case ("tools", int(index), *field):
+            with suppress(LookupError, TypeError):
+                name, where = listing["tools"][index]["name"], ".".join(map(str, field))
+                return f"its tool {name!r} is not valid. {where}: {fault['msg']}"
+    return f"its list of tools is not valid. {describe(error)}"
 
 
 def _reason(error: BaseException) -> str:
@@ -154,7 +175,7 @@ def _as_result(result: types.CallToolResult) -> ToolResult:
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     if len(images) > IMAGES_SHOWN:
         texts.append(f"[{len(images) - IMAGES_SHOWN} more images are left out.]")
-    content: list[str | Image] = [clip("\n".join(texts), MAX_SHOWN), *images[:IMAGES_SHOWN]]
+    content: list[str | Image] = ["\n".join(texts), *images[:IMAGES_SHOWN]]
     return ToolResult(content, result.structured_content, is_error=result.is_error)
 
 

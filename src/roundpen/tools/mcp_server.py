@@ -15,6 +15,7 @@ import roundpen
 from roundpen.core.errors import ToolError
 from roundpen.core.text import well_formed
 from roundpen.core.tools import Tool, ToolContext, ToolResult, failure_of
+from roundpen.sandbox.long_results import cut_to_size
 
 READ_ONLY = ("read_file", "view_image")
 
@@ -30,9 +31,10 @@ async def serve(tools: Sequence[Tool], context: ToolContext, instructions: str) 
         try:
             if (tool := by_name.get(call.name)) is None:
                 raise ToolError(f"Unknown tool {call.name[:64]!r}. The tools are: {', '.join(by_name)}.")
-            return _answer(await tool.execute(tool.validate(call.arguments or {}), context))
+            result = await tool.execute(tool.validate(call.arguments or {}), context)
         except Exception as error:
-            return _answer(failure_of(call.name, error))
+            result = failure_of(call.name, error)
+        return _answer(await cut_to_size(result, context.sandbox))
 
     server = Server(
         "roundpen",

@@ -12,7 +12,8 @@ from roundpen.core.documents import parse_table, read_text
 from roundpen.core.errors import SetupError, ToolError
 from roundpen.core.record import Record
 from roundpen.core.text import printable
-from roundpen.core.tools import Tool, ToolContext, ToolProvider
+from roundpen.core.tools import Tool, ToolContext, ToolProvider, ToolResult
+from roundpen.sandbox.long_results import UncutResult
 
 MAX_SKILL_BYTES = 2**17
 MAX_DESCRIPTION = 1024
@@ -73,12 +74,12 @@ class Skills(ToolProvider):
                     raise SetupError(f"Cannot copy {error.filename} of a skill: {error.strerror}.") from error
                 texts[skill.name] = f"This skill's files are in {parent}/{skill.folder.name}\n\n{skill.body}"
 
-        async def read_skill(choice: Choice) -> str:
+        async def read_skill(choice: Choice) -> ToolResult:
             if choice.name not in texts:
                 raise ToolError(
                     f"There is no skill {choice.name[:64]!r}. The skills are: {', '.join(texts)}."
                 )
-            return texts[choice.name]
+            return UncutResult(texts[choice.name])
 
         yield [Tool("read_skill", "Get a skill's instructions.", Choice, read_skill)]
 

@@ -18,7 +18,7 @@ from roundpen.core.errors import SetupError, ToolError, describe, missing_extra
 from roundpen.core.record import Record
 from roundpen.core.text import format_size
 from roundpen.core.tools import Tool, ToolResult
-from roundpen.sandbox.code_tools import MAX_SHOWN
+from roundpen.sandbox.long_results import MAX_SHOWN, UncutResult
 
 MAX_REDIRECTS = 5
 CONNECT_TIME = 8.0
@@ -65,7 +65,7 @@ def fetch_page(*, timeout: float = 30.0, max_bytes: int = 2 * 1024**2) -> Tool:
             lines.append(f"[... {len(text) - end:,} more characters: read on with start={end} ...]")
         elif page.is_cut:
             lines.append(f"[Only the first {format_size(max_bytes)} of the page were read.]")
-        return ToolResult("\n".join(lines), {"url": str(page.url), "bytes": len(page.body)})
+        return UncutResult("\n".join(lines), {"url": str(page.url), "bytes": len(page.body)})
 
     return Tool("fetch_page", "Get the readable text of a public web page.", Address, execute, parallel=True)
 

@@ -27,6 +27,8 @@ from roundpen.sandbox.sandbox import StrPath
 DEFAULT_IMAGE = "roundpen-data"
 WORKSPACE = "/workspace"
 REMOTE_LEASE = 120.0
+#: The size of /dev/shm where there is no memory limit.
+SHARED_MEMORY = 64 * 1024**3
 CPU_PERIOD = 100_000
 # What a root guest needs to make the workspace and act as other users. A user that is not root gets none.
 GUEST_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
@@ -197,6 +199,8 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
     def _resources(self) -> dict[str, Any]:
         memory = int((self.memory_mb or 0) * 2**20)
         resources: dict[str, Any] = {"Memory": memory, "MemorySwap": memory, "PidsLimit": self.max_processes}
+        # Docker's default is 64 MB. What is stored there counts towards the memory limit, so this adds no memory.
+        resources["ShmSize"] = memory or SHARED_MEMORY
         if self.cpus:  # as a quota, since NanoCpus is refused above the engine's number of cores
             resources |= {"CpuPeriod": CPU_PERIOD, "CpuQuota": max(1000, round(self.cpus * CPU_PERIOD))}
         if self.gpus:

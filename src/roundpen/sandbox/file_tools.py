@@ -1,0 +1,142 @@
+"""The tools that read, write and edit one file. A relative path starts at the workspace, and `~` is the home folder."""
+
+import errno
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from pydantic import AliasChoices, Field, TypeAdapter
+
+from roundpen.core.errors import ToolError
+from roundpen.core.messages import Image, image_type
+from roundpen.core.record import Record
+from roundpen.core.text import format_size
+from roundpen.core.tools import ToolContext, ToolResult
+from roundpen.sandbox.hints import similar_files, where_to_write
+from roundpen.sandbox.long_results import MAX_SHOWN, UncutResult
+from roundpen.sandbox.sandbox import MAX_IMAGE, Sandbox
+from roundpen.sandbox.text_files import read_from_line, read_start, replace_once
+
+MAX_EDIT = 10 * 1024**2
+
+
+class ViewImage(Record):
+    path: str
+
+
+class ReadFile(Record):
+    path: str
+    start_line: int = Field(default=1, ge=1)
+
+
+class WriteFile(Record):
+    path: str
+    content: str
+
+
+class EditFile(Record):
+    path: str
+    old: str = Field(min_length=1, validation_alias=AliasChoices("old", "old_string", "old_str", "old_text"))
+    new: str = Field(validation_alias=AliasChoices("new", "new_string", "new_str", "new_text"))
+
+
+class Location(Record):
+    """Where a path that the model gave leads."""
+
+    path: str
+    #: The path to show. It is the full one if the shell or the kernel would take the given one for another file.
+    shown: str
+    #: The files that exist under the given path in the shell's folder or the kernel's.
+    namesakes: tuple[str, ...]
+    in_workspace: bool
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"[This is {self.path}. There is also {other}.]" for other in self.namesakes]
+
+
+LOCATION = TypeAdapter(Location)
+
+
+async def read_file(arguments: ReadFile, context: ToolContext) -> ToolResult:
+    sandbox, line = sandbox_of(context), arguments.start_line
+    async with _located(sandbox, arguments.path) as file:
+        start, encoding = await read_start(sandbox.seat, file.path)
+        if "\0" in start[:MAX_SHOWN]:
+            raise ToolError(f"{file.shown} is not text. Open it with python, or view_image for a picture.")
+        data = await read_from_line(sandbox.seat, file.path, encoding, line, MAX_SHOWN + 1)
+    notes = file.notes
+    if encoding.codec != "utf-8":
+        notes.append(f"[The file's encoding is {encoding}.]")
+    if "\ufffd".encode() in data:
+        notes.append(f"[Each \ufffd may stand for bytes that are not valid {encoding.name}.]")
+    return UncutResult([_page(data, line), *notes])
+
+
+async def write_file(arguments: WriteFile, context: ToolContext) -> str:
+    sandbox, data = sandbox_of(context), arguments.content.encode()
+    async with _located(sandbox, arguments.path) as file:
+        await sandbox.write_file_bytes(file.path, data)
+    wrote = f"Wrote {file.shown} ({format_size(len(data))})."
+    if file.in_workspace:
+        return wrote
+    return f"{wrote} It is outside the workspace, {sandbox.workspace}, so it will not be handed over."
+
+
+async def edit_file(arguments: EditFile, context: ToolContext) -> ToolResult:
+    sandbox = sandbox_of(context)
+    async with _located(sandbox, arguments.path) as file:
+        data = await sandbox.read_file_bytes(file.path, max_bytes=MAX_EDIT)
+        await sandbox.write_file_bytes(
+            file.path, replace_once(data, arguments.old, arguments.new, file.shown)
+        )
+    return ToolResult([f"Edited {file.shown}.", *file.notes])
+
+
+async def view_image(arguments: ViewImage, context: ToolContext) -> ToolResult:
+    sandbox = sandbox_of(context)
+    async with _located(sandbox, arguments.path) as file:
+        data = await sandbox.read_file_bytes(file.path, max_bytes=MAX_IMAGE)
+    if (media_type := image_type(data)) is None:
+        raise ToolError(f"{file.shown} is not a PNG, JPEG, GIF or WebP image. Convert it first.")
+    image = Image(data=data, media_type=media_type, path=arguments.path)
+    return ToolResult([f"Image {file.shown}", *file.notes, image])
+
+
+def sandbox_of(context: ToolContext) -> Sandbox:
+    if context.sandbox is None:
+        raise ToolError("This agent has no sandbox.")
+    return context.sandbox
+
+
+@asynccontextmanager
+async def _located(sandbox: Sandbox, path: str) -> AsyncIterator[Location]:
+    """Find the file, and add advice to the errors in the block that come from a wrong path."""
+    if "\0" in path:
+        raise ToolError("A path cannot hold a NUL character.")
+    async with sandbox.seat.call("files.locate", path=path) as call:
+        file = await call.receive_message(LOCATION)
+    try:
+        yield file
+    except FileNotFoundError:
+        if file.namesakes:
+            advice = f"A relative path starts at the workspace. Did you mean {' or '.join(file.namesakes)}?"
+        else:
+            advice = await similar_files(path, sandbox.seat)
+        raise ToolError(f"There is no file {file.path}. {advice}".strip()) from None
+    except OSError as error:
+        if error.errno == errno.EROFS or (error.errno == errno.EACCES and not file.in_workspace):
+            raise ToolError(f"{file.path}: {error.strerror}. {where_to_write(sandbox.seat)}") from None
+        raise
+
+
+def _page(data: bytes, line: int) -> str:
+    """The whole lines that fit on a page, and how to get the next page."""
+    if not data:
+        return "(empty)" if line == 1 else f"[The file has fewer than {line} lines.]"
+    if len(data) <= MAX_SHOWN:
+        return data.decode("utf-8-sig", errors="replace")
+    if whole_lines := data.count(b"\n"):
+        data, advice = data.rpartition(b"\n")[0], f"read on with start_line={line + whole_lines}"
+    else:
+        advice = f"line {line} goes on, so use python for it. Next is start_line={line + 1}"
+    return f"{data.decode('utf-8-sig', errors='ignore')}\n[... truncated: {advice} ...]"
