@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from roundpen.agent.state import State
+from roundpen.clients.replies import judge, may_hold_calls
 from roundpen.clients.text_calls import recover_calls
 from roundpen.core.client import Reply, Request
 from roundpen.core.events import ModelReplied, ModelStarted, Purpose, TextStreamed
@@ -17,7 +18,7 @@ async def ask_for_turn(state: State) -> Reply:
     on_text = (lambda text: state.emit(TextStreamed, text=text)) if state.tree.listeners else None
     reply = await _generate(state, "turn", Request(_visible(state), tools=specs, on_text=on_text))
 
-    message = reply.message if reply.message.tool_calls else recover_calls(reply.message, specs)
+    message = recover_calls(reply.message, specs) if may_hold_calls(reply) else reply.message
     if not (message.tool_calls or message.content.strip()):  # providers reject an empty one in the history
         message = message.model_copy(update={"content": EMPTY})
     reply = reply.model_copy(update={"message": message})
@@ -36,14 +37,15 @@ async def ask_for_turn(state: State) -> Reply:
 
 
 async def ask_for_summary(state: State, prompt: str) -> str:
+    """Return the summary, or "" if the provider stopped the reply."""
     reply = await _generate(state, "summary", Request([UserMessage(content=prompt)]))
     _account_for(state, "summary", reply)
-    return reply.message.content.strip()
+    return reply.message.content.strip() if reply.is_complete or reply.finish_reason == "length" else ""
 
 
 async def _generate(state: State, purpose: Purpose, request: Request) -> Reply:
     state.emit(ModelStarted, purpose=purpose)
-    reply = await state.agent.client.generate(request)
+    reply = judge(await state.agent.client.generate(request))  # a client of the user's own has not done so
     usage = reply.usage if reply.usage.calls else reply.usage.model_copy(update={"calls": 1})
     return reply.model_copy(update={"usage": usage, "model": reply.model or state.agent.client.model_slug})
 
@@ -51,7 +53,7 @@ async def _generate(state: State, purpose: Purpose, request: Request) -> Reply:
 def _account_for(state: State, purpose: Purpose, reply: Reply) -> None:
     state.run.ledger.record(state.path, reply.usage)
     state.emit(ModelReplied, purpose=purpose, reply=reply)
-    if blind_spot := state.run.ledger.blind_spot(reply.usage):
+    if reply.finish_reason != "bad_call" and (blind_spot := state.run.ledger.blind_spot(reply.usage)):
         state.warn_user(f"For {reply.model}, the budget's {blind_spot}.")
 
 

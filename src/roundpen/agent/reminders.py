@@ -2,13 +2,19 @@
 
 import math
 import re
+from itertools import takewhile
 
 from roundpen.agent.model import EMPTY
 from roundpen.agent.state import State
+from roundpen.clients.replies import known_reason
 from roundpen.core.client import Reply
 from roundpen.core.errors import ModelError
+from roundpen.core.text import clip, printable
 from roundpen.sandbox.code_tools import SILENT_CELL
 
+MAX_FAILED_REPLIES = 5
+
+_FAILED = "Your reply could not be used:"
 _FILE_NAME_OR_BULLET = re.compile(r"\S{1,200}\.[a-z]\w*|^ *\d+[.)] ", re.MULTILINE)
 
 
@@ -25,9 +31,18 @@ def warn_of_limits(state: State) -> None:
 
 def objection_to(reply: Reply, state: State) -> str | None:
     """Why a reply with no call is not the final answer, if it is not."""
-    if reply.finish_reason == "content_filter":
-        raise ModelError("The provider's content filter stopped the reply.")
-    if reply.finish_reason == "length":
+    reason = known_reason(reply.finish_reason)
+    if reason == "content_filter":
+        said = reply.finish_detail or (
+            "" if reply.message.content == EMPTY else clip(reply.message.content, 200)
+        )
+        raise ModelError(
+            f"The provider's content filter stopped the reply{_in_brackets(said)}. "
+            "Reword the task, or use another model."
+        )
+    if reason in ("bad_call", None):
+        return _objection_to_a_failure(reply, state)
+    if reason == "length":
         return "Your reply was cut off at the length limit. Try again, more briefly."
     if reply.message.content == EMPTY:
         return "Your reply was empty. Go on with the task, or give your final answer."
@@ -36,6 +51,27 @@ def objection_to(reply: Reply, state: State) -> str | None:
     if state.has_inputs and not state.client_supports("tools"):
         return _objection_to_a_guess(reply.message.content, state)
     return None
+
+
+def _objection_to_a_failure(reply: Reply, state: State) -> str:
+    """Ask again after a bad call or an unknown finish reason, but not for ever."""
+    if reply.finish_reason == "bad_call":
+        problem = f"the provider could not parse the tool call{_in_brackets(reply.finish_detail)}"
+    else:
+        problem = f"the provider ended it for an unknown reason{_in_brackets(reply.finish_reason)}"
+    latest = takewhile(
+        lambda message: message.role == "assistant" or message.content.startswith(_FAILED),
+        reversed(state.conversation.messages),
+    )
+    if sum(message.role == "assistant" for message in latest) >= MAX_FAILED_REPLIES:
+        raise ModelError(
+            f"{MAX_FAILED_REPLIES} replies in a row could not be used. In the last, {problem}. Use another model."
+        )
+    return f"{_FAILED} {problem}. Nothing was run. Try again."
+
+
+def _in_brackets(text: str | None) -> str:
+    return f" ({printable(' '.join(clip(text, 1600).split()))})" if text else ""
 
 
 def _objection_to_a_guess(answer: str, state: State) -> str | None:

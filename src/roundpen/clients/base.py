@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar, Unpack
 
 import anyio
@@ -17,17 +17,23 @@ from pydantic_core import to_jsonable_python
 
 from roundpen.clients.endpoint import Endpoint, clean_url
 from roundpen.clients.failures import RETRY_DELAYS, Failure
+from roundpen.clients.images import images_in
 from roundpen.clients.options import ClientOptions, check_options
 from roundpen.clients.prices import Listing, Prices, find_listing
 from roundpen.clients.providers import provider_at
-from roundpen.clients.text_calls import as_text_request, read_text_calls
+from roundpen.clients.rate_limit import MAX_CONCURRENT_CALLS, RateLimiter
+from roundpen.clients.replies import judge, may_hold_calls, reply_for_bad_call
+from roundpen.clients.shaping import Rules
+from roundpen.clients.text_calls import read_text_calls
 from roundpen.clients.thinking import AnswerStream
 from roundpen.core.client import Reply, Request
 from roundpen.core.errors import SetupError
-from roundpen.core.messages import Message, ToolMessage, UserMessage
+from roundpen.core.tasks import in_own_thread
 from roundpen.core.usage import Usage
 
 DEFAULT_CONTEXT_WINDOW = 128_000
+#: How often one call may be changed and sent again after a refusal.
+MAX_ADAPTATIONS = 10
 SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "max_tokens", "reasoning_effort")
 
 _DESCRIBED = (*SAMPLING, "context_window", "tool_calling", "supports_images")
@@ -44,6 +50,7 @@ class _Shared(Generic[Link]):
     users: int = 0
     link: Link | None = None
     opening: anyio.Lock = field(default_factory=anyio.Lock)
+    queue: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
     stack: AsyncExitStack = field(default_factory=AsyncExitStack)
 
 
@@ -63,6 +70,7 @@ class BaseClient(ABC, Generic[Link]):
         self._extra_body = dict(given.get("extra_body", {}))
         self._timeout: float = given.get("timeout", 600.0)
         self._retry_delays = tuple(given.get("retry_delays", RETRY_DELAYS))
+        self._limiter = RateLimiter(given.get("max_concurrent_calls", MAX_CONCURRENT_CALLS))
         prices = given.get("prices")
         self._prices: Prices | None = Prices(**prices) if isinstance(prices, Mapping) else prices
         self._endpoint = Endpoint(
@@ -116,21 +124,14 @@ class BaseClient(ABC, Generic[Link]):
 
     async def generate(self, request: Request) -> Reply:
         """Call the model, again if the failure is of a kind that passes."""
-        async with self._linked() as link:
-            sent = request if self.supports_tools else as_text_request(request)
+        async with self._linked() as shared:
             started = time.perf_counter()
-            reply = await self._call_with_retries(link, sent)
+            reply = await self._call_with_retries(shared, request)
             latency = time.perf_counter() - started
-        message = reply.message if self.supports_tools else read_text_calls(reply.message, request.tools)
-        reason = "tool_calls" if message.tool_calls and reply.finish_reason == "stop" else reply.finish_reason
-        return Reply(
-            message=message,
-            usage=self._priced(reply.usage),
-            finish_reason=reason,
-            latency=latency,
-            model=self.model_slug,
-            provider=self.provider,
-        )
+        if not self.supports_tools and may_hold_calls(reply):
+            reply = reply.model_copy(update={"message": read_text_calls(reply.message, request.tools)})
+        facts = {"latency": latency, "model": self.model_slug, "provider": self.provider}
+        return judge(reply).model_copy(update={"usage": self._priced(reply.usage), **facts})
 
     @abstractmethod
     def _open(self) -> AbstractAsyncContextManager[Link]:
@@ -141,11 +142,13 @@ class BaseClient(ABC, Generic[Link]):
         """Make one attempt, streaming if the request has `on_text`, and let the SDK's errors out."""
 
     def _adapt(self, failure: Failure, request: Request) -> bool:
-        """Stop sending what the server has just refused, and say whether there was any such thing."""
-        if failure.rejects_images and _has_images(request):
-            self.supports_images = False
-            return True
+        """Stop using a part of the API that the server has just refused, and say whether there was one."""
         return False
+
+    @cached_property
+    def _rules(self) -> Rules:
+        """Made at the first call, when the provider is settled, and replaced as refusals show more rules."""
+        return Rules.known(self.model_slug, self.provider)
 
     def _find_listing(self) -> Listing | None:
         return find_listing(self.model_slug, url=self._endpoint.url)
@@ -155,7 +158,7 @@ class BaseClient(ABC, Generic[Link]):
         return self._find_listing()
 
     @asynccontextmanager
-    async def _linked(self) -> AsyncIterator[Link]:
+    async def _linked(self) -> AsyncIterator[_Shared[Link]]:
         loop = asyncio.get_running_loop()
         shared = self._shared.setdefault(loop, _Shared())
         shared.users += 1
@@ -164,7 +167,7 @@ class BaseClient(ABC, Generic[Link]):
                 if shared.link is None:
                     await anyio.to_thread.run_sync(lambda: self._listing)
                     shared.link = await shared.stack.enter_async_context(self._open())
-            yield shared.link
+            yield shared
         finally:
             shared.users -= 1
             if not shared.users:
@@ -172,42 +175,61 @@ class BaseClient(ABC, Generic[Link]):
                 with anyio.CancelScope(shield=True):
                     await shared.stack.aclose()
 
-    async def _call_with_retries(self, link: Link, request: Request) -> Reply:
+    async def _call_with_retries(self, shared: _Shared[Link], request: Request) -> Reply:
+        assert shared.link is not None
         retries = adaptations = 0
         while True:
-            attempt = self._attempt(request)
-            try:
-                return await self._call(link, attempt)
-            except _CallbackError as wrapper:
-                raise wrapper.error from None
-            except SetupError:
-                raise
-            except Exception as error:
-                raised = error
-            failure = Failure.of(raised)
-            if failure.rejects_an_image and _has_images(attempt):
-                request = _without_images(request, "the server could not read it")
-                continue
-            if adaptations < 4 and not failure.overflow and self._adapt(failure, attempt):
+            async with self._limiter.slot(shared.queue) as call:
+                rules = self._rules
+                sent = await self._shaped(request, rules)
+                try:
+                    reply = await self._call(shared.link, sent)
+                    return reply.model_copy(update={"message": rules.with_prefix(reply.message, sent)})
+                except _CallbackError as wrapper:
+                    raise wrapper.error from None
+                except SetupError:
+                    raise
+                except Exception as error:
+                    raised = error
+                failure = Failure.of(raised)
+                delay = failure.delay(self._retry_delays, retries)
+                if failure.status == 429:
+                    self._limiter.refused(call, delay or 0)
+            if failure.bad_call:
+                return reply_for_bad_call(failure, request.tools, failure.explanation(self._secrets()))
+            if adaptations < MAX_ADAPTATIONS and self._learn(failure, sent, rules):
                 adaptations += 1
                 continue
-            # Raised out here, with no cause: an SDK's own error may quote the key.
-            problem = failure.as_error(self._who(), attempts=retries + 1, secrets=self._secrets())
-            if (delay := failure.delay(self._retry_delays, retries)) is None:
-                raise problem
-            cause = (
-                f"HTTP {failure.status}" if failure.status else "no reply"
-            )  # its text may quote the prompt
+            if delay is None:  # raised out here, with no cause, since an SDK's own error may quote the key
+                raise failure.as_error(
+                    self._who(), attempts=retries + 1, secrets=self._secrets(), key_source=self._key_source()
+                )
+            # The failure's own text is not logged, since it may quote the prompt.
+            cause = f"HTTP {failure.status}" if failure.status else "no reply"
             logger.info("The call to %s failed (%s). Trying again in %.1f s.", self._who(), cause, delay)
             await anyio.sleep(delay)
             retries += 1
 
-    def _attempt(self, request: Request) -> Request:
-        if not self.supports_images:
-            request = _without_images(request, "this model cannot see images")
+    async def _shaped(self, request: Request, rules: Rules) -> Request:
         streams = self.supports_streaming and (self._always_stream or request.on_text is not None)
-        on_text = AnswerStream(_guarded(request.on_text)) if streams else None
-        return replace(request, on_text=on_text)
+        request = replace(request, on_text=AnswerStream(_guarded(request.on_text)) if streams else None)
+        shape = partial(rules.shape, request, native_tools=self.supports_tools, vision=self.supports_images)
+        return await in_own_thread(shape) if images_in(request.messages) else shape()
+
+    def _learn(self, failure: Failure, sent: Request, rules: Rules) -> bool:
+        """Take in what a refusal shows, and say whether the next attempt will differ from `sent`.
+
+        `rules` are those that shaped `sent`. Another session may have met the same refusal in the meantime.
+        """
+        if (stricter := rules.after(failure, sent)) == rules:
+            return not failure.overflow and self._adapt(failure, sent)
+        if self._rules is rules:
+            self._rules = stricter
+            self.supports_images = self.supports_images and stricter.images.count > 0
+        return True
+
+    def _key_source(self) -> str | None:
+        return "api_key" if self._endpoint.given_key else self._endpoint.key and self._endpoint.key_variable
 
     def _who(self) -> str:
         return f"{self.model_slug} at {self._endpoint.public_url}" if self._endpoint.url else self.model_slug
@@ -250,17 +272,3 @@ def _guarded(on_text: Callable[[str], None] | None) -> Callable[[str], None]:
             raise _CallbackError(error) from error
 
     return call
-
-
-def _has_images(request: Request) -> bool:
-    return any(getattr(message, "images", ()) for message in request.messages)
-
-
-def _without_images(request: Request, reason: str) -> Request:
-    def strip(message: Message) -> Message:
-        if not isinstance(message, UserMessage | ToolMessage) or not message.images:
-            return message
-        content = f"{message.content}\n[An image is left out here: {reason}.]"
-        return message.model_copy(update={"content": content, "images": ()})
-
-    return replace(request, messages=list(map(strip, request.messages)))

@@ -6,13 +6,14 @@ to that model only.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from roundpen.clients.failures import ServerError
+from roundpen.clients.replies import known_reason
 from roundpen.clients.thinking import split_thinking
 from roundpen.core.client import Reply, Request, ResponseFormat
-from roundpen.core.messages import AssistantMessage, Image, Message, ToolCall, ToolMessage, UserMessage
+from roundpen.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from roundpen.core.text import well_formed
 from roundpen.core.usage import Usage
 
@@ -20,14 +21,13 @@ Json = dict[str, Any]
 
 _MESSAGE_FIELDS = {"role", "content", "tool_calls", "refusal", "annotations", "audio", "function_call"}
 _CALL_FIELDS = {"id", "type", "function", "index"}
-_FINISH_REASONS = {"max_tokens": "length", "model_length": "length", "end_turn": "stop", "eos": "stop"}
 # The text fields that a stream sends in pieces. Any other is sent whole.
 _IN_PIECES = {"content", "refusal", "reasoning", "reasoning_content", "arguments", "text", "summary"}
 
 
 def request_body(request: Request, model: str) -> Json:
     """A request's messages, tools and response format."""
-    body: Json = {"messages": [_write(message, model) for message in lift_images(request.messages)]}
+    body: Json = {"messages": [_write(message, model) for message in request.messages]}
     if request.tools:
         body["tools"] = [{"type": "function", "function": dict(tool)} for tool in request.tools]
     if request.response_format == "json":
@@ -47,25 +47,6 @@ def named_schema(response_format: ResponseFormat) -> Json:
         )
     schema = response_format if isinstance(response_format, dict) else response_format.model_json_schema()
     return {"name": re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "answer")[:64], "schema": schema}
-
-
-def cache_points(messages: list[Json]) -> list[Json]:
-    """Anthropic caches a prompt only up to a mark: one for the system prompt, and one for the history."""
-    system = [message for message in messages[:-1][:1] if message["role"] == "system"]
-    return [message for message in (*system, *messages[-1:]) if message["content"]]
-
-
-def lift_images(messages: Iterable[Message]) -> Iterator[Message]:
-    """Only a user message may hold images, and it may not come between the results of one turn."""
-    held: tuple[Image, ...] = ()
-    for message in (*messages, None):
-        if isinstance(message, ToolMessage):
-            held += message.images
-        elif held:
-            yield UserMessage(content="The images from the results above:", images=held)
-            held = ()
-        if message is not None:
-            yield message
 
 
 def _write(message: Message, model: str) -> Json:
@@ -97,10 +78,12 @@ def read_completion(completion: Any, request: Request, model: str) -> Reply:
         raise ServerError(completion["error"])
     try:
         choice = completion["choices"][0]
-        raw = choice["message"]
-    except (LookupError, TypeError):
+        reason = _finish_reason(choice)
+        is_stopped = known_reason(reason) in ("content_filter", "bad_call", "length")
+        raw = (choice.get("message") or {}) if is_stopped else dict(choice["message"])
+    except (LookupError, TypeError, AttributeError):
         raise ServerError(f"the response holds no message: {completion}") from None
-    if choice.get("error") or choice.get("finish_reason") == "error":
+    if choice.get("error") or reason == "error":
         raise ServerError(choice.get("error") or "the provider failed in the middle of its reply")
     tagged, content = split_thinking(_text(raw.get("content")) or raw.get("refusal") or "")
     thoughts = (raw.get("reasoning_content"), raw.get("reasoning"), _thinking(raw.get("content")), tagged)
@@ -112,12 +95,18 @@ def read_completion(completion: Any, request: Request, model: str) -> Reply:
         reasoning=next((thought for thought in thoughts if thought and isinstance(thought, str)), None),
         provider_data=_extras(raw, _MESSAGE_FIELDS, model),
     )
-    reason = "content_filter" if raw.get("refusal") else choice.get("finish_reason") or "stop"
     return Reply(
         message=message,
         usage=read_usage(completion.get("usage")),
-        finish_reason=_FINISH_REASONS.get(reason, reason),
+        finish_reason="content_filter" if raw.get("refusal") else reason,
     )
+
+
+def _finish_reason(choice: Json) -> str:
+    """A gateway passes on the provider's own reason too, which may show a fault that the gateway's hides."""
+    native = str(choice.get("native_finish_reason") or "")
+    is_fault = known_reason(native) in ("content_filter", "bad_call")
+    return native if is_fault else str(choice.get("finish_reason") or "stop")
 
 
 def _text(content: Any) -> str:
@@ -181,6 +170,7 @@ def read_usage(usage: Mapping[str, Any] | None) -> Usage:
         "input_tokens_details.cached_tokens",
         "prompt_cache_hit_tokens",
         "cached_tokens",
+        "num_cached_tokens",
     )
     written = written_apart or count(
         "prompt_tokens_details.cache_write_tokens", "input_tokens_details.cache_write_tokens"
@@ -194,9 +184,11 @@ def read_usage(usage: Mapping[str, Any] | None) -> Usage:
         "reasoning_tokens",
     )
     output = count("completion_tokens", "output_tokens")
-    if reasoning and count("total_tokens") == read + output + reasoning:  # xAI and Google count it apart
-        output += reasoning
-    cost = (usage or {}).get("cost")
+    uncounted = count("total_tokens") - read - output if read else 0
+    if uncounted == cached + written != reasoning:
+        read += uncounted
+    elif uncounted > 0:  # xAI and Google leave thinking out of the output, and Google does not itemise it
+        output, reasoning = output + uncounted, max(reasoning, uncounted)
     return Usage(
         input_tokens=read,
         cached_tokens=cached,
@@ -204,8 +196,16 @@ def read_usage(usage: Mapping[str, Any] | None) -> Usage:
         output_tokens=output,
         reasoning_tokens=reasoning,
         calls=1,
-        cost=cost if isinstance(cost, int | float) and cost >= 0 else None,
+        cost=_billed(usage or {}),
     )
+
+
+def _billed(usage: Mapping[str, Any]) -> float | None:
+    """With the user's own key for the provider, OpenRouter's `cost` is only its fee."""
+    parts: list[Any] = [usage.get("cost")]
+    if usage.get("is_byok"):
+        parts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    return sum(parts) if all(isinstance(part, int | float) and part >= 0 for part in parts) else None
 
 
 class StreamedCompletion:
@@ -219,11 +219,12 @@ class StreamedCompletion:
         self.finish_reason: str | None = None
 
     def add(self, chunk: Json) -> None:
-        self._usage = chunk.get("usage") or self._usage
+        self._usage = chunk.get("usage") or (chunk.get("x_groq") or {}).get("usage") or self._usage
         choice = (chunk.get("choices") or [{}])[0]
         if error := chunk.get("error") or choice.get("error"):
             raise ServerError(error)
-        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        if choice.get("finish_reason"):
+            self.finish_reason = _finish_reason(choice)
         delta = dict(choice.get("delta") or {})
         for call in delta.pop("tool_calls", None) or ():
             _merge(self._call_for(call), call)

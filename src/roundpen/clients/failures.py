@@ -1,10 +1,12 @@
 """Why a model call failed, in the same terms for every SDK and server, and when to try it again."""
 
+import json
 import random
 import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,13 +36,25 @@ _PROMPT = re.compile(
 _NO_CREDIT = re.compile(
     r"insufficient_quota|exceeded your current quota, please check your plan.*openai", re.DOTALL
 )
-_REFUSAL = r"(?:not |n't |un|only )support|not allowed|not a multimodal|no endpoints|unknown variant"
-_NO_IMAGES = re.compile(
-    rf"(?=.*(?:image|vision|multi-?modal))(?=.*(?:{_REFUSAL}))", re.IGNORECASE | re.DOTALL
+_DAILY_QUOTA = re.compile(r"quotaId\W+[\w-]*PerDay")
+_BAD_CALL = re.compile(
+    r"tool_use_failed|output_parse_failed|error parsing tool call|failed to parse tool call", re.IGNORECASE
 )
-_BAD_IMAGE = re.compile(
-    r"(?:an unsupported|invalid|process|load|decode) image|image\S* exceed", re.IGNORECASE
+_BAD_KEY = re.compile(
+    r"API_KEY_INVALID|(?:invalid|incorrect|a valid).api.key|api key not valid", re.IGNORECASE
 )
+_UNKNOWN_MODEL = re.compile(
+    r"model_not_found|model_decommissioned|(?:invalid|unknown|not a valid).model|^model: "
+    r"|\bmodels?\b\S* (?:\S+ )?(?:is |was )?(?:not found|does not exist)",
+    re.IGNORECASE,
+)
+_SETTING = re.compile(r"reasoning.effort|temperature|top_p|(?:frequency|presence)_penalty|max_tokens")
+_STATED_WAIT = re.compile(
+    r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )((?:\d+(?:\.\d+)? ?(?:ms|h|m|s))+)", re.IGNORECASE
+)
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+# These fields of an error quote the model or the request, so they say nothing about the server's rules.
+_QUOTING_FIELDS = ("failed_generation", "input")
 _NO_TOOLS = re.compile(r"support tool|--jinja|--enable-auto-tool-choice|tools? (?:\w+ ){1,2}not supported")
 # By name, since each SDK brings its own HTTP library.
 _NETWORK_ERRORS = {
@@ -50,7 +64,12 @@ _NETWORK_ERRORS = {
     "ClientConnectionError",
     "ClientPayloadError",
 }
-_STATUS_OF_CODE = {"invalid_request_error": 400, "invalid_prompt": 400, "rate_limit_exceeded": 429}
+_STATUS_OF_CODE = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "rate_limit_exceeded": 429,
+    "rate_limit_error": 429,
+}
 
 
 class ServerError(Exception):
@@ -59,20 +78,22 @@ class ServerError(Exception):
     def __init__(self, body: Any) -> None:
         super().__init__(body)
         self.body = body
-        fields = body if isinstance(body, dict) else {}
-        code = str(fields.get("code") or fields.get("type"))
-        self.status_code = int(code) if re.fullmatch(r"[45]\d\d", code) else _STATUS_OF_CODE.get(code, 500)
+        self.status_code = _status_in(_error_in(body)) or 500
 
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """`message` is for people. `details` is all that the server said, codes and figures included."""
+    """`message` is the server's explanation, and `details` adds its codes and figures.
+
+    Neither holds the model's own words, where the server sets those apart. They are in `failed_generation`.
+    """
 
     message: str
     details: str
     status: int | None
     network: bool
     retry_after: float | None
+    failed_generation: str = ""
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -80,33 +101,47 @@ class Failure:
         chain = list(_causes(error))
         lost = next((e for e in chain if _NETWORK_ERRORS & {t.__name__ for t in type(e).__mro__}), None)
         # A wrapper's status may be made up, so the innermost one counts.
-        statuses = [status for e in chain if (status := _status(e))]
-        bodies = [body for e in chain if (body := getattr(e, "body", None))]
-        message = _message(bodies[-1]) if bodies else str(error) if statuses else describe(error)
+        status = next(filter(None, map(_status, reversed(chain))), None)
+        body = next(filter(None, map(_body, reversed(chain))), None)
+        fields = _error_in(body)
+        if status in (None, 500):  # what an SDK makes of an error inside a stream
+            status = _status_in(fields) or status
+        said = _without_quotes(body)
+        texts = [*(type(e).__name__ for e in chain), str(said)] if body else map(describe, chain)
+        details = " ".join(texts)[:20_000]
+        waits = (*map(_retry_after, chain), _stated_wait(details))
         return cls(
-            message=describe(lost) if lost else message,
-            details=" ".join([*map(describe, chain), *map(str, bodies)])[:20_000],
-            status=statuses[-1] if statuses and not lost else None,
+            message=describe(lost)
+            if lost
+            else _message(said)
+            if body
+            else str(error)
+            if status
+            else describe(error),
+            details=details,
+            status=None if lost else status,
             network=lost is not None,
-            retry_after=next((wait for e in chain if (wait := _retry_after(e)) is not None), None),
+            retry_after=next((wait for wait in waits if wait is not None), None),
+            failed_generation=str(fields.get("failed_generation") or ""),
         )
 
     @property
+    def bad_call(self) -> bool:
+        """The server could not parse a call that the model wrote. That is the model's mistake."""
+        return _BAD_CALL.search(self.details) is not None
+
+    @property
     def overflow(self) -> bool:
-        return self.status != 429 and _OVERFLOW.search(self.details) is not None
+        return self.status != 429 and not self.bad_call and _OVERFLOW.search(self.details) is not None
 
     @property
-    def rejects_images(self) -> bool:
-        return _NO_IMAGES.match(self.details) is not None and not self.rejects_an_image
-
-    @property
-    def rejects_an_image(self) -> bool:
-        """The model can see, but one picture is damaged or too large."""
-        return _BAD_IMAGE.search(self.details) is not None
+    def too_many_bytes(self) -> bool:
+        """Groq also answers 413 to a request with more tokens than it allows in a minute."""
+        return (self.status == 413 or "request_too_large" in self.details) and "token" not in self.message
 
     @property
     def transient(self) -> bool:
-        if self.overflow or _NO_CREDIT.search(self.details) or _NO_TOOLS.search(self.details):
+        if self.overflow or any(each.search(self.details) for each in (_NO_CREDIT, _DAILY_QUOTA, _NO_TOOLS)):
             return False
         status = self.status or 0
         return self.network or status in (408, 409, 429) or (status >= 500 and status != 501)
@@ -119,11 +154,18 @@ class Failure:
             return self.retry_after * random.uniform(1, 1.1)
         return delays[retries] * random.uniform(0.75, 1.25)
 
-    def as_error(self, who: str, *, attempts: int, secrets: Sequence[str]) -> ModelError:
+    def explanation(self, secrets: Sequence[str]) -> str:
+        """The message as one short line that is safe to show."""
         message = self.message
         for secret in secrets:
             message = message.replace(secret, "[key]")
-        message = printable(" ".join(clip(message, 600).split())).rstrip(".")
+        return printable(" ".join(clip(message, 600).split())).rstrip(".")
+
+    def as_error(
+        self, who: str, *, attempts: int, secrets: Sequence[str], key_source: str | None = None
+    ) -> ModelError:
+        """`key_source` is the option or the variable that the key came from, if there was a key."""
+        message = self.explanation(secrets)
         if self.overflow:
             return ContextOverflowError(
                 f"The request is too large for {who}: {message}.",
@@ -132,19 +174,33 @@ class Failure:
             )
         status = f" with HTTP {self.status}" if self.status else ""
         tries = f" after {attempts} attempts" if attempts > 1 else ""
-        return ModelError(f"The call to {who} failed{status}{tries}: {message}.{self._advice()}")
+        return ModelError(f"The call to {who} failed{status}{tries}: {message}.{self._advice(key_source)}")
 
-    def _advice(self) -> str:
+    def _advice(self, key_source: str | None) -> str:
         if self.network:
             return " Check that the server is running and can be reached."
         if _NO_TOOLS.search(self.details):
             return " Try text tool calling: tool_calling='text', or --tool-calling text."
-        if self.status in (401, 403):
-            return " Check the API key. A server of your own gets one only through api_key or api_key_env."
+        if _UNKNOWN_MODEL.search(self.details) or _UNKNOWN_MODEL.search(self.message):
+            return " Check the model's name against the provider's list of the models that your key may use."
+        if self.status in (401, 403) or _BAD_KEY.search(self.details):
+            if key_source:
+                return f" Check the API key in {key_source}."
+            return " Check the API key: a server of your own gets one only through api_key or api_key_env."
+        if "v1/responses" in self.message:
+            return " Name the model as responses/MODEL."
         if self.status == 404:
             return " Check the model's name, and the base URL, which usually ends in /v1."
+        if _DAILY_QUOTA.search(self.details):
+            return " The quota for today is used up, so use another model or wait until it is renewed."
+        if self.status == 402 or _NO_CREDIT.search(self.details):
+            return " Add credit to the account, or use another provider."
         if (self.retry_after or 0) > LONGEST_RETRY_AFTER:
             return f" The server asks for a wait of {self.retry_after:.0f} s."
+        if self.status == 429:
+            return " Run fewer sessions at once, or allow longer waits with retry_delays."
+        if self.status in (400, 422) and (setting := _SETTING.search(self.message)):
+            return f" Leave out {re.sub('[. ]', '_', setting[0])}, or give it a value that this model takes."
         return ""
 
 
@@ -164,12 +220,52 @@ def _status(error: BaseException) -> int | None:
     return status if isinstance(status, int) and status >= 400 else None
 
 
-def _message(body: Any) -> str:
+def _status_in(error: Mapping[str, Any]) -> int | None:
+    for code in (str(error.get(name)) for name in ("status_code", "code", "type")):
+        if re.fullmatch(r"[45]\d\d", code):
+            return int(code)
+    return _STATUS_OF_CODE.get(str(error.get("code") or error.get("type")))
+
+
+def _body(error: BaseException) -> Any:
+    """What the server sent. Some of LiteLLM's errors have it only in their response."""
+    with suppress(Exception):
+        return getattr(error, "body", None) or error.response.json()  # type: ignore[attr-defined]
+    return None
+
+
+def _error_in(body: Any) -> dict[str, Any]:
+    """The error object, which may be wrapped in another, and at Google in a list."""
     if isinstance(body, list) and body:
-        return _message(body[0])
-    if isinstance(body, dict) and (inner := body.get("message") or body.get("error") or body.get("detail")):
-        return _message(inner)
+        return _error_in(body[0])
+    return (_error_in(body.get("error")) or body) if isinstance(body, dict) else {}
+
+
+def _without_quotes(body: Any) -> Any:
+    if isinstance(body, dict):
+        return {name: _without_quotes(value) for name, value in body.items() if name not in _QUOTING_FIELDS}
+    return list(map(_without_quotes, body)) if isinstance(body, list) else body
+
+
+def _message(body: Any) -> str:
+    match body:
+        case [first, *_]:
+            return _message(first)
+        case {"metadata": {"raw": raw} as upstream} if raw:  # OpenRouter, passing on a provider's error
+            with suppress(ValueError, TypeError):
+                raw = _without_quotes(json.loads(raw))
+            return f"{upstream.get('provider_name') or 'The provider'} says: {_message(raw)}"
+        case dict() if inner := body.get("message") or body.get("error") or body.get("detail"):
+            return _message(inner)
     return str(body)
+
+
+def _stated_wait(details: str) -> float | None:
+    """A wait that the body states, such as "58s", "1m3.5s" or "20ms"."""
+    if (stated := _STATED_WAIT.search(details)) is None:
+        return None
+    parts = re.findall(r"([\d.]+) ?(ms|h|m|s)", stated[1].lower())
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def _figure(pattern: re.Pattern[str], text: str) -> int | None:

@@ -4,19 +4,23 @@ Its blocking API is called in a thread. The async one keeps a logging task and H
 the first event loop to use them, and spends most of a second in that loop on its first call.
 """
 
+import logging
 import os
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Unpack
 
 from roundpen.clients.base import BaseClient
-from roundpen.clients.chat_format import Json, cache_points, read_completion, request_body
+from roundpen.clients.chat_format import Json, read_completion, request_body
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
 from roundpen.clients.providers import provider_named
+from roundpen.clients.replies import known_reason
+from roundpen.clients.shaping import mark_for_cache
 from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.errors import SetupError, missing_extra
@@ -32,6 +36,8 @@ _QUIET_IMPORT = (
     ("LITELLM_LOCAL_BLOG_POSTS", "True"),
     ("LITELLM_LOCAL_POLICY_TEMPLATES", "True"),
 )
+#: The finish reasons that LiteLLM did not know, in the call that is being made.
+_unmapped_reasons: ContextVar[list[str]] = ContextVar("unmapped_reasons")
 
 
 class _Link(NamedTuple):
@@ -83,19 +89,51 @@ class LiteLLMClient(BaseClient[_Link]):
 
             url = self._endpoint.url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
             return openai.OpenAI(base_url=url, api_key=self._endpoint.key_for_sdk, max_retries=0)
-        return sdk.HTTPHandler() if provider in ("anthropic", "gemini", "vertex_ai", "bedrock") else None
+        if provider not in ("anthropic", "gemini", "vertex_ai", "bedrock"):
+            return None
+        http = sdk.HTTPHandler()
+        if provider == "anthropic":
+            http.client.event_hooks["request"].append(self._restore_betas)
+        return http
+
+    def _restore_betas(self, request: Any) -> None:
+        """LiteLLM drops each value of the header anthropic-beta that is not in its own list."""
+        given = [value for name, value in self._endpoint.headers.items() if name.lower() == "anthropic-beta"]
+        if given:
+            betas = ",".join([*given, request.headers.get("anthropic-beta", "")]).replace(" ", "").split(",")
+            request.headers["anthropic-beta"] = ",".join(dict.fromkeys(filter(None, betas)))
 
     async def _call(self, link: _Link, request: Request) -> Reply:
+        reasons: list[str] = []
+        token = _unmapped_reasons.set(reasons)
+        try:
+            completion = await self._complete(link, request, reasons)
+        finally:
+            _unmapped_reasons.reset(token)
+        reply = read_completion(
+            completion and completion.model_dump(warnings=False), request, self.model_slug
+        )
+        # LiteLLM turns into "stop" any reason that it does not know, and several that mean a failure.
+        faults = [each for each in reasons if known_reason(each) not in ("stop", "tool_calls")]
+        if faults and (reply.finish_reason in ("stop", "tool_calls") or known_reason(faults[0])):
+            return reply.model_copy(update={"finish_reason": faults[0]})
+        return reply
+
+    async def _complete(self, link: _Link, request: Request, reasons: list[str]) -> Any:
+        """Return LiteLLM's completion, and add to `reasons` the provider's own finish reason if it is kept."""
+
         def complete(**more: Any) -> Any:
             return link.sdk.completion(client=link.http, **self._arguments(request), **more)
 
         if (on_text := request.on_text) is None:
             completion = await in_own_thread(complete)
+            reasons += _native_reasons(completion)
         else:
             chunks = []
 
             def on_chunk(chunk: Any) -> None:
                 chunks.append(chunk)
+                reasons.extend(_native_reasons(chunk))
                 if chunk.choices and (piece := chunk.choices[0].delta.content):
                     on_text(well_formed(piece))
 
@@ -103,13 +141,12 @@ class LiteLLMClient(BaseClient[_Link]):
                 lambda: complete(stream=True, stream_options={"include_usage": True}), on_chunk
             )
             completion = await in_own_thread(lambda: link.sdk.stream_chunk_builder(chunks))
-        return read_completion(completion and completion.model_dump(warnings=False), request, self.model_slug)
+        return completion
 
     def _arguments(self, request: Request) -> Json:
         body = request_body(request, self.model_slug)
         if "claude" in self.model_slug.lower() and not self.model_slug.startswith("openai/"):
-            for message in cache_points(body["messages"]):
-                message["cache_control"] = {"type": "ephemeral"}
+            mark_for_cache(body["messages"], on_messages=True)
         return {
             "model": self.model_slug,
             "base_url": self._endpoint.url,
@@ -122,9 +159,27 @@ class LiteLLMClient(BaseClient[_Link]):
             **self._extra_body,
         }
 
+    def _key_source(self) -> str | None:
+        usual = f"{self.model_slug.partition('/')[0].upper()}_API_KEY"
+        return super()._key_source() or (usual if usual in os.environ and not self._endpoint.url else None)
+
     def _find_listing(self) -> Listing | None:
         provider, _, model = self.model_slug.partition("/")
         return find_listing(model or provider, provider=provider if model else None, url=self._endpoint.url)
+
+
+def _native_reasons(response: Any) -> list[str]:
+    fields = [getattr(choice, "provider_specific_fields", None) or {} for choice in response.choices]
+    return [str(each["native_finish_reason"]) for each in fields if each.get("native_finish_reason")]
+
+
+def _note_unmapped_reason(record: logging.LogRecord) -> bool:
+    """On some routes, LiteLLM's warning is the only trace of a finish reason that it did not know."""
+    reasons = _unmapped_reasons.get(None)
+    if reasons is None or not str(record.msg).startswith("Unmapped finish_reason"):
+        return True
+    reasons.append(record.getMessage().split("'")[1])
+    return False
 
 
 def _import_litellm() -> Any:
@@ -134,5 +189,6 @@ def _import_litellm() -> Any:
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"litellm\.")
     warnings.filterwarnings("ignore", "Items? .* on TypedDict class 'ChatCompletion")
     sdk: Any = import_module("litellm")
+    logging.getLogger("LiteLLM").addFilter(_note_unmapped_reason)
     sdk.suppress_debug_info = sdk.disable_hf_tokenizer_download = True
     return sdk

@@ -29,6 +29,7 @@ class ClientOptions(TypedDict, total=False):
     extra_body: Mapping[str, Any] | None
     timeout: float | None
     retry_delays: Sequence[float] | None
+    max_concurrent_calls: int | None
     prices: Prices | Mapping[str, float] | None
 
 
@@ -43,7 +44,10 @@ def check_options(model: str, options: Mapping[str, Any]) -> None:
         raise SetupError(f"A client needs the name of a model, such as 'gpt-6.1-sol'. It got {model!r}.")
     rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "tool_calling": ("'native' or 'text'", lambda v: v in ("native", "text")),
-        "context_window max_tokens": ("a whole number above 0", lambda v: type(v) is int and v > 0),
+        "context_window max_tokens max_concurrent_calls": (
+            "a whole number above 0",
+            lambda v: type(v) is int and v > 0,
+        ),
         "temperature top_p frequency_penalty presence_penalty": ("a number", number),
         "timeout": ("a number of seconds above 0", lambda v: number(v) and v > 0),
         "retry_delays": (

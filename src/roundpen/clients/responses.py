@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from roundpen.clients.chat_format import (
     Json,
     kept_for,
-    lift_images,
     named_schema,
     read_usage,
     with_unique_ids,
@@ -27,6 +27,18 @@ class ResponsesClient(OpenAIClient):
     """A model behind the Responses API. Keys and `base_url` work as for `ChatCompletionsClient`."""
 
     async def _call(self, link: "AsyncOpenAI", request: Request) -> Reply:
+        return await ResponsesRoute(self.model_slug, self._sampling, self._extra_body).call(link, request)
+
+
+@dataclass(frozen=True)
+class ResponsesRoute:
+    """Calls of one model at /responses. `ChatCompletionsClient` makes them too, for a model that needs it."""
+
+    model: str
+    sampling: Json
+    extra_body: Json
+
+    async def call(self, link: "AsyncOpenAI", request: Request) -> Reply:
         items: list[Json] = []
         final: Json = {}
 
@@ -50,11 +62,11 @@ class ResponsesClient(OpenAIClient):
 
     @property
     def _origin(self) -> str:
-        return f"responses/{self.model_slug}"
+        return f"responses/{self.model}"
 
     def _body(self, request: Request) -> Json:
-        items = [item for message in lift_images(request.messages) for item in _write(message, self._origin)]
-        body: Json = {"model": self.model_slug, "input": items, "store": False, **self._sampling}
+        items = [item for message in request.messages for item in _write(message, self._origin)]
+        body: Json = {"model": self.model, "input": items, "store": False, **self.sampling}
         if "max_tokens" in body:
             body["max_output_tokens"] = body.pop("max_tokens")
         if "reasoning_effort" in body:
@@ -69,7 +81,7 @@ class ResponsesClient(OpenAIClient):
             }
         if request.on_text:
             body["stream"] = True
-        return body | self._extra_body
+        return body | self.extra_body
 
 
 def _write(message: Message, origin: str) -> Iterator[Json]:
@@ -129,8 +141,10 @@ def _read(response: Any, history: Sequence[Message], origin: str) -> Reply:
     reason = (response.get("incomplete_details") or {}).get("reason")
     if reason == "content_filter" or _of_type(_parts(items), "refusal"):
         reason = "content_filter"
+    elif response.get("status") == "incomplete":
+        reason = reason or "length"
     else:
-        reason = "length" if response.get("status") == "incomplete" else "stop"
+        reason = response.get("status") or "stop"
     return Reply(message=message, usage=read_usage(response.get("usage")), finish_reason=reason)
 
 

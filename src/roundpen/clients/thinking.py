@@ -35,9 +35,9 @@ class AnswerStream:
             self._on_text(piece)
             return
         self._held = self._skip_thinking(self._held + piece)
-        if not self._closer and not any(opener.startswith(self._held.lstrip()) for opener in _OPENERS):
+        if not self._closer and not any(opener.startswith(self._held) for opener in _OPENERS):
             held, self._held = self._held, None
-            self._on_text(held.lstrip())
+            self._on_text(held)
 
     def _skip_thinking(self, text: str) -> str:
         while True:
@@ -46,7 +46,8 @@ class AnswerStream:
                 if not closed:
                     return text[-len(self._closer) :]
                 text, self._closer = rest, ""
-            opener = next((opener for opener in _OPENERS if text.lstrip().startswith(opener)), None)
+            text = text.lstrip()  # white space that was held would be scanned again with each piece
+            opener = next((opener for opener in _OPENERS if text.startswith(opener)), None)
             if opener is None:
                 return text
             self._closer = opener.replace("<", "</")

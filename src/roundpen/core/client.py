@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, Field
 
-from roundpen.core.messages import AssistantMessage, Message
+from roundpen.core.messages import AssistantMessage, Message, Text
 from roundpen.core.record import Record
 from roundpen.core.usage import Usage
 
@@ -35,7 +35,12 @@ class Request:
 
 
 class Reply(Record):
-    """A model's answer. `finish_reason` is "stop", "tool_calls", "length" or "content_filter", and may grow."""
+    """A model's answer.
+
+    `finish_reason` is "stop" or "tool_calls" for a complete reply, "length" for one that was cut off,
+    "content_filter" for one that the provider stopped, and "bad_call" where the provider could not parse the
+    model's call. Any other value is the provider's own word, and the reply then counts as incomplete.
+    """
 
     message: AssistantMessage
     usage: Usage = Field(default_factory=lambda: Usage(calls=1))
@@ -45,6 +50,12 @@ class Reply(Record):
     model: str | None = None
     #: The service that was called, such as "openai" or "gcp.gemini".
     provider: str | None = None
+    #: The provider's explanation of a reply that was filtered or held a bad call.
+    finish_detail: Text | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.finish_reason in ("stop", "tool_calls")
 
 
 class LLMClient(Protocol):
