@@ -98,8 +98,8 @@ def provider_of_bare_name(name: str, *, base_url: str | None) -> str:
 
 
 def cannot_serve(provider: str, name: str) -> bool:
-    """Whether a provider's own service is known to lack a model, because a rival makes it."""
-    known, maker = _PROVIDERS.get(provider.lower()), _maker_of(name)
+    """Whether a provider's own service is known to lack a model, because another company makes it."""
+    known, maker = _PROVIDERS.get(provider.lower()), _maker_of(name.rpartition("/")[2])
     if not (known and known.family and maker):
         return False
     return known.family != _PROVIDERS[maker].family and not known.is_redirected

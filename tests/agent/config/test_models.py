@@ -3,6 +3,7 @@
 import pytest
 
 from roundpen import SetupError, load_config
+from roundpen.agent.config import build_client
 from roundpen.agent.config.layers import models_in_order
 
 HERE, THERE = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"
@@ -74,6 +75,12 @@ def test_only_a_fallback_that_moves_with_its_model_loses_its_key():
     moved = load_config(config, model={"base_url": THERE}).given()
     assert moved["model"]["fallbacks"] == [{"name": "b"}, fallbacks[1]]
     assert moved["sub_agents"][0]["model"] == {"fallbacks": [{"name": "b"}, fallbacks[1]]}
+
+
+def test_a_misspelt_provider_of_a_fallback_is_refused_before_it_is_needed(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "planted")
+    with pytest.raises(SetupError, match="Unknown provider 'antropic'"):
+        build_client(load_config({"model": {"name": "openai/gpt-x", "fallbacks": "antropic/claude-x"}}))
 
 
 def test_fallbacks_stay_behind_with_their_provider():
