@@ -15,7 +15,7 @@ path-exclude=/usr/share/info/*
 path-exclude=/usr/share/locale/*
 path-exclude=/usr/share/man/*
 DPKG
-debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates,procps \
+debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates,procps,fonts-wqy-microhei \
     "${DEBIAN_SUITE:-bookworm}" "$root" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} >/dev/null
 
 (cd "$root" && rm -rf var/cache/apt/archives/*.deb var/lib/apt/lists/*_* usr/share/doc/* usr/share/info/* \

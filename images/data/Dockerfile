@@ -6,6 +6,11 @@ USER root
 RUN (id user || useradd --create-home --shell /bin/bash user) \
     && install -d -o user -g user /workspace /opt/venv
 COPY --chown=user:user . /tmp/context
+# A small font for Chinese, Japanese and Korean labels. A build without a network gets it from base.sh.
+RUN if [ ! -d /tmp/context/wheels ] && command -v apt-get; then \
+        apt-get update && apt-get install --yes --no-install-recommends fonts-wqy-microhei \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 # The user owns the virtual environment, so `pip install` needs no root.
 USER user

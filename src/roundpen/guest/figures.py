@@ -1,4 +1,7 @@
-"""Catching matplotlib's figures as a notebook would, without importing it for cells that never do."""
+"""Showing figures and other rich values as a notebook would, by saving them as files.
+
+An exported notebook runs this file's source too, so it imports nothing from the rest of the guest.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,17 @@ import functools
 import itertools
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 FOLDER = "figures"
 
 
 class Figures:
-    """Saves and closes the open figures at each `show()`, and at the end of each cell."""
+    """Saves what is displayed, and saves and closes pyplot's figures at each `show()` and at the end of a cell."""
 
     def __init__(self, workspace: str) -> None:
         self._workspace = workspace
@@ -24,35 +27,77 @@ class Figures:
         self._last: Any = None
         self._paths: list[str] = []
         self._numbers = itertools.count(1)
-        sys.meta_path.insert(0, self)
+        self._fonts = FallbackFonts()
+
+    def hooks(self) -> dict[str, Callable[[Any], object]]:
+        """The function that patches each module. Unlike a backend of our own, patches survive `matplotlib.use()`."""
+
+        def show(value: Any, *args: Any, **kwargs: Any) -> None:
+            self.display(value)
+
+        return {
+            "matplotlib.text": self._fonts.patch,
+            "matplotlib.figure": lambda module: self._patch_figure(module.Figure, show),
+            "matplotlib.pyplot": self._patch_pyplot,
+            "PIL.Image": lambda module: setattr(module.Image, "show", show),
+            "plotly.io": lambda module: setattr(module, "show", show),
+        }
 
     def collect(self) -> list[str]:
-        """The files of the figures since this was last called."""
-        self._show()
+        """The PNG files of the pictures that were shown since this was last called."""
+        self._show_open_figures()
+        self._fonts.report_missing()
         paths, self._paths = self._paths, []
-        return paths
+        return list(dict.fromkeys(os.path.relpath(path, self._workspace) for path in paths))
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Patch pyplot as it is imported. Unlike a backend of our own, this survives `matplotlib.use()`."""
-        spec: Any = PathFinder.find_spec(name, path) if name == "matplotlib.pyplot" else None
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
+    def display(self, *values: object, **options: object) -> None:
+        """The kernel's stand-in for IPython's `display`."""
+        for value in values:
+            print(self.show(value))
 
-        def execute_and_patch(module: Any) -> None:
-            execute(module)
-            self._patch(module)
+    def show(self, value: Any) -> str:
+        """Save the value if it is a picture, and return the text that stands for it."""
+        if _is_a(value, "matplotlib.figure", "Figure"):
+            self._show_figure(value)
+        elif _is_a(value, "plotly.basedatatypes", "BaseFigure"):
+            return self._show_plotly(value)
+        elif _is_a(value, "pandas.io.formats.style", "Styler"):
+            return repr(value.data)
+        elif png := _rendered(value, "png") or _as_png(_rendered(value, "jpeg")):
+            self._paths.append(self._save(png, "png"))
+        elif (text := repr(value)).startswith("<") and " object" in text:  # a repr that says nothing
+            if svg := _rendered(value, "svg"):
+                return self._unseen(self._save(svg.encode(), "svg"))
+            forms = (_rendered(value, form) for form in ("markdown", "latex", "html"))
+            return str(next(filter(None, forms), text))
+        else:
+            return text
+        return repr(value)
 
-        spec.loader.exec_module = execute_and_patch
-        return spec  # type: ignore[no-any-return]
+    def _patch_figure(self, figure_class: Any, show: Callable[..., None]) -> None:
+        save = figure_class.savefig
 
-    def _patch(self, pyplot: Any) -> None:
+        @functools.wraps(save)
+        def savefig(figure: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
+            if figure.stale:  # which is matplotlib's word for a figure that has changed
+                figure.roundpen_saved = "", 0
+            save(figure, fname, *args, **kwargs)
+            figure.stale = False
+            if isinstance(fname, (str, os.PathLike)) and str(fname).endswith(".png"):
+                figure.roundpen_saved = os.path.abspath(fname), len(figure.findobj())
+
+        figure_class.savefig, figure_class.show = savefig, show
+
+    def _patch_pyplot(self, pyplot: Any) -> None:
         self._pyplot = pyplot
-        save_current, save_figure = pyplot.savefig, pyplot.Figure.savefig
+        save_current = pyplot.savefig
 
         @functools.wraps(pyplot.show)
         def show(*args: Any, **kwargs: Any) -> None:
-            self._show()
+            # A figure that was shown and closed may have been changed through its variables since.
+            if not pyplot.get_fignums() and self._last and self._last.stale:
+                self._show_figure(self._last)
+            self._show_open_figures()
 
         @functools.wraps(save_current)
         def savefig(*args: Any, **kwargs: Any) -> Any:
@@ -60,34 +105,144 @@ class Figures:
             save = save_current if pyplot.get_fignums() or not self._last else self._last.savefig
             return save(*args, **kwargs)
 
-        @functools.wraps(save_figure)
-        def note_and_save(figure: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
-            save_figure(figure, fname, *args, **kwargs)
-            if isinstance(fname, (str, os.PathLike)) and str(fname).endswith(".png"):
-                figure.roundpen_saved = os.path.abspath(fname), len(figure.findobj())
+        pyplot.show, pyplot.savefig = show, savefig
 
-        pyplot.show, pyplot.savefig, pyplot.Figure.savefig = show, savefig, note_and_save
-
-    def _show(self) -> None:
+    def _show_open_figures(self) -> None:
         for number in self._pyplot.get_fignums() if self._pyplot else ():
             figure = self._pyplot.figure(number)
             self._pyplot.close(figure)
             if len(figure.get_children()) > 1:  # more than its background
-                self._paths.append(os.path.relpath(self._file_of(figure), self._workspace))
-                self._last = figure
+                self._show_figure(figure)
 
-    def _file_of(self, figure: Any) -> str:
-        """The picture that the cell saved itself, if nothing was added since; or else a new one."""
+    def _show_figure(self, figure: Any) -> None:
+        """Show the picture that the figure was last saved as, if it has not changed since, or else a new one."""
         path, artists = getattr(figure, "roundpen_saved", ("", 0))
-        if (
-            path.startswith(self._workspace + os.sep)
-            and os.path.isfile(path)
-            and artists == len(figure.findobj())
-        ):
-            return path
+        is_current = not figure.stale and artists == len(figure.findobj())
+        if not (is_current and path.startswith(self._workspace + os.sep) and os.path.isfile(path)):
+            path = self._new_path("png")
+            figure.savefig(path, bbox_inches="tight")
+        self._paths.append(path)
+        self._last = figure
+
+    def _show_plotly(self, figure: Any) -> str:
+        try:
+            png = figure.to_image(format="png")
+        except Exception:  # plotly needs kaleido and a browser for that
+            return self._unseen(self._save(figure.to_html(div_id="figure").encode(), "html"))
+        self._paths.append(self._save(png, "png"))
+        return "<plotly figure>"
+
+    def _unseen(self, path: str) -> str:
+        name = os.path.relpath(path, self._workspace)
+        return f"[Figure saved: {name}. It cannot be shown here. To see a chart, draw it with matplotlib.]"
+
+    def _save(self, data: bytes, suffix: str) -> str:
+        path = self._new_path(suffix)
+        with open(path, "wb") as file:
+            file.write(data)
+        return path
+
+    def _new_path(self, suffix: str) -> str:
         folder = os.path.join(self._workspace, FOLDER)
         os.makedirs(folder, exist_ok=True)
-        paths = (os.path.join(folder, f"figure-{number}.png") for number in self._numbers)
-        path = next(path for path in paths if not os.path.lexists(path))
-        figure.savefig(path, bbox_inches="tight")
-        return path
+        paths = (os.path.join(folder, f"figure-{number}.{suffix}") for number in self._numbers)
+        return next(path for path in paths if not os.path.lexists(path))
+
+
+class FallbackFonts:
+    """Has matplotlib draw the characters that a label's font lacks with an installed font that has them."""
+
+    def __init__(self) -> None:
+        self._missing: dict[str, None] = {}
+        self._logged: set[str] = set()
+
+    def patch(self, text_module: Any) -> None:
+        import logging
+        import warnings
+
+        lay_out = text_module.Text._get_layout
+
+        @functools.wraps(lay_out)
+        def add_fonts_and_lay_out(label: Any, *args: Any, **kwargs: Any) -> Any:
+            if not label.get_text().isascii() and not label.get_usetex():
+                self._add_fonts(label.get_fontproperties(), label.get_text())
+            return lay_out(label, *args, **kwargs)
+
+        text_module.Text._get_layout = add_fonts_and_lay_out
+        # matplotlib warns of each missing character, and of a missing font for each label.
+        warnings.filterwarnings(
+            "ignore", r"Glyph \d{3,} .*missing from|Matplotlib currently does not support"
+        )
+        logging.getLogger("matplotlib.font_manager").addFilter(self._is_new)
+
+    def report_missing(self) -> None:
+        if self._missing:
+            print(
+                f"[No installed font has {''.join(self._missing)[:40]!r}, so the figure shows boxes in their "
+                "place. Write those labels in Latin letters, or tell the user.]",
+                file=sys.stderr,
+            )
+        self._missing.clear()
+        self._logged.clear()
+
+    def _is_new(self, record: Any) -> bool:
+        is_new = record.getMessage() not in self._logged
+        self._logged.add(record.getMessage())
+        return is_new
+
+    def _add_fonts(self, properties: Any, text: str) -> None:
+        manager = sys.modules["matplotlib.font_manager"].fontManager
+
+        def lacking() -> set[str]:
+            fonts = map(_characters_in, manager._find_fonts_by_props(properties))
+            return {character for character in text if not character.isascii()}.difference(
+                *fonts, self._missing
+            )
+
+        while needed := lacking():
+            # The font of last resort has a box for every character.
+            fonts = [font for font in manager.ttflist if not font.name.startswith("Last Resort")]
+            best = max(
+                sorted(fonts, key=lambda f: f.name), key=lambda f: len(needed & _characters_in(f.fname))
+            )
+            if best.name in properties.get_family() or not needed & _characters_in(best.fname):
+                self._missing.update(dict.fromkeys(character for character in text if character in needed))
+            else:
+                properties.set_family([*properties.get_family(), best.name])
+
+
+@functools.lru_cache(maxsize=None)
+def _characters_in(font_file: str) -> frozenset[str]:
+    with suppress(OSError, RuntimeError):  # a font that is gone, or of a kind that matplotlib cannot draw
+        return frozenset(map(chr, sys.modules["matplotlib.font_manager"].get_font(font_file).get_charmap()))
+    return frozenset()
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _rendered(value: object, form: str) -> Any:
+    """What the value's `_repr_FORM_` method gives a notebook, without any metadata, or None."""
+    try:
+        result = getattr(type(value), f"_repr_{form}_")(value)
+    except Exception:  # most values have no such method, and one that fails must not fail the cell
+        return None
+    result = result[0] if isinstance(result, tuple) else result
+    if form in ("png", "jpeg") and isinstance(result, str):
+        import base64
+
+        return base64.b64decode(result)
+    return result
+
+
+def _as_png(jpeg: bytes | None) -> bytes | None:
+    if not jpeg:
+        return None
+    import io
+
+    from PIL import Image
+
+    png = io.BytesIO()
+    Image.open(io.BytesIO(jpeg)).convert("RGB").save(png, "PNG")
+    return png.getvalue()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import io
 import json
 import linecache
 import os
@@ -16,6 +17,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from .figures import Figures
+from .libraries import adapt_libraries
 from .processes import set_mark
 
 TYPE_CHECKING = False
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
 MAX_TEXT = 1024 * 1024
+CO_COROUTINE = 0x80  # as in `inspect`, which is slow to import
 # Worth a mention to a model, under the names that it would import.
 NOTABLE = (
     "pandas numpy scipy matplotlib seaborn plotly sklearn statsmodels polars duckdb pyarrow openpyxl xlrd "
@@ -38,6 +41,8 @@ class Repl:
         self.namespace["__builtins__"] = builtins
         self.workspace = workspace
         self.figures = Figures(workspace)
+        self._imports = adapt_libraries(workspace, self.figures)
+        self._event_loop: Any = None
         self.cells = 0
         self._interruptible = False
         self.warnings: list[str] = []
@@ -54,7 +59,7 @@ class Repl:
         signal.signal(signal.SIGINT, self._on_interrupt)  # again each time, as a cell may have changed it
         reply: dict[str, Any] = {}
         # Figures are saved after an error too.
-        steps = [self.run, self._save_figures] if request["action"] == "run" else [self._call]
+        steps = [self.run, self._end_cell] if request["action"] == "run" else [self._call]
         for step in steps:
             try:
                 self._interruptible = True
@@ -75,22 +80,45 @@ class Repl:
             print(self.warnings.pop(), file=sys.stderr)
         _notice_user_site()
         self.cells += 1
+        # Python shows a warning once for each line number, and every cell has a line 1.
+        self.namespace.pop("__warningregistry__", None)
         code, filename = request["code"], f"<cell {self.cells}>"
-        linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
-        tree = ast.parse(code, filename)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        exec(compile(tree, filename, "exec", dont_inherit=True), self.namespace)
-        if not isinstance(last, ast.Expr):
+        lines = io.StringIO(code, newline=None).readlines()
+        linecache.cache[filename] = (len(code), None, lines, filename)
+        tree = _parse(lines, filename)
+        last = tree.body[-1] if tree.body else None
+        if not isinstance(last, ast.Expr) or _ends_in_semicolon(last, lines):
+            self._evaluate(tree, filename, "exec")
             return {}
-        value = eval(compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), self.namespace)
-        return {} if value is None else {"value": _shorten(repr(value))}
+        tree.body.pop()
+        self._evaluate(tree, filename, "exec")
+        value = self._evaluate(ast.Expression(last.value), filename, "eval")
+        return {} if value is None else {"value": _shorten(self.figures.show(value))}
+
+    def _evaluate(self, tree: ast.Module | ast.Expression, filename: str, mode: str) -> Any:
+        code = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        result = eval(code, self.namespace)
+        return self._await(result) if code.co_flags & CO_COROUTINE else result
+
+    def _await(self, coroutine: Any) -> Any:
+        """Cells that use `await` share one event loop, so a client that one of them opens works in the next."""
+        import asyncio
+
+        if self._event_loop is None or self._event_loop.is_closed():
+            self._event_loop = asyncio.new_event_loop()
+        task = self._event_loop.create_task(coroutine)
+        try:
+            return self._event_loop.run_until_complete(task)
+        finally:
+            task.cancel()  # or a cell that was interrupted would go on during a later one
 
     def _call(self, request: dict[str, Any]) -> dict[str, Any]:
         """Any other action is "module.function" of the guest, which is imported on first use."""
         module, _, function = request["action"].partition(".")
         return {"data": getattr(import_module(f".{module}", __package__), function)(self, request)}
 
-    def _save_figures(self, request: dict[str, Any]) -> dict[str, Any]:
+    def _end_cell(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._imports.report_stale_modules()
         return {"figures": self.figures.collect()}
 
     def _on_interrupt(self, *_: object) -> None:
@@ -126,6 +154,20 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     for line in requests:
         say("done", repl.answer(json.loads(line)))
     os._exit(0)
+
+
+def _parse(lines: list[str], filename: str) -> ast.Module:
+    with suppress(SyntaxError):
+        return ast.parse("".join(lines), filename)
+    from . import magics
+
+    return magics.parse(lines, filename)
+
+
+def _ends_in_semicolon(statement: ast.stmt, lines: list[str]) -> bool:
+    """In a notebook, a semicolon after the last expression hides its value."""
+    line = lines[(statement.end_lineno or 1) - 1]
+    return line.encode()[statement.end_col_offset :].lstrip().startswith(b";")
 
 
 def _reap(*_: object) -> None:

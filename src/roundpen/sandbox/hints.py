@@ -45,8 +45,10 @@ async def hint_for(error: str, code: str, seat: Seat) -> str:
         return "Nobody can type an answer here. Put the value in the code."
     if last.startswith("KeyError") and "pandas" in error:
         return "If that is a column, print the table's `.columns` for the exact names."
-    if last.startswith("SyntaxError") and re.search(r"^[ \t]*[!%]+\w", code, re.MULTILINE):
-        return "This is plain Python, with no `!` or `%` lines. Run commands in the shell."
+    if last.startswith("SyntaxError") and re.search(r"^[ \t]*(\w+ = )?[!%]+\w", code, re.MULTILINE):
+        return (
+            "Of IPython's syntax, only `!command`, %pip, %cd, %%bash and %%writefile work. Use plain Python."
+        )
     return ""
 
 

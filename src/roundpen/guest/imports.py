@@ -1,0 +1,69 @@
+"""Watching a kernel's imports: to adapt a library once it is loaded, and to notice modules that have gone stale."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from importlib.machinery import PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any, Callable, Mapping
+
+
+class ImportWatcher:
+    """Finds modules as Python does. `hooks` gives a function to call with each module after it has been run."""
+
+    def __init__(self, workspace: str, hooks: Mapping[str, Callable[[Any], object]]) -> None:
+        self._workspace, self._hooks = workspace, hooks
+        #: The file of each module from the workspace, and its version when the module was imported.
+        self._sources: dict[str, tuple[str, object]] = {}
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is None or spec.origin is None:
+            return spec
+        if name in self._hooks:
+            _call_afterwards(spec.loader, self._hooks[name])
+        elif spec.origin.startswith(self._workspace + os.sep) and "site-packages" not in spec.origin:
+            if name in self._sources and spec.cached:
+                with suppress(OSError):  # bytecode passes for current after an edit within the same second
+                    os.remove(spec.cached)
+            self._sources[name] = spec.origin, _version(spec.origin)
+        return spec
+
+    def report_stale_modules(self) -> None:
+        """Say which modules have been edited since their import. Each edit is reported once."""
+        for name, (path, version) in list(self._sources.items()):
+            now = _version(path)
+            if now not in (version, None) and name in sys.modules:
+                self._sources[name] = path, now
+                print(
+                    f"[{os.path.relpath(path, self._workspace)} has changed, but Python still uses the code that "
+                    f"it imported. Run `import importlib, {name}; importlib.reload({name})`, and then repeat any "
+                    f"`from {name} import`.]",
+                    file=sys.stderr,
+                )
+
+
+def _call_afterwards(loader: Any, hook: Callable[[Any], object]) -> None:
+    execute = loader.exec_module
+
+    def execute_and_hook(module: Any) -> None:
+        del loader.exec_module  # which leaves the loader as it was, in case it is pickled
+        execute(module)
+        with suppress(Exception):  # a version of the library that the hook does not fit must still import
+            hook(module)
+
+    loader.exec_module = execute_and_hook
+
+
+def _version(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
