@@ -183,7 +183,7 @@ def test_a_fork_has_the_parents_variables_and_files_and_gives_back_only_its_outp
     ]
     assert results(result)[-1] == "(6, 'parent')"
     assert tree_of(tmp_path)["child-1/table.csv"] == b"child"
-    assert "Not copied: stream (cannot pickle 'generator' object)" in prompt(child)
+    assert "These variables did not survive: stream (cannot pickle 'generator' object)" in prompt(child)
     assert "horse" in prompt(child)
 
 
@@ -192,7 +192,7 @@ def test_a_fork_is_told_of_variables_that_are_too_large(tmp_path, monkeypatch):
     child = agent("child", [python("small"), "ok"])
     script = [python("big = bytes(5000); small = 4"), call("child", task="Go."), "ok"]
     result = agent("lead", script, child.to_tool(sandbox="fork")).run_sync("Go.", output_dir=tmp_path)
-    assert "Not copied: big (it is over the size limit)" in prompt(child)
+    assert "These variables did not survive: big (it is over the size limit)" in prompt(child)
     assert results(result.metadata["child"][0]) == ["4"]
 
 

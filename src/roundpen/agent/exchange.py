@@ -28,6 +28,8 @@ class Opened:
     sandbox: Sandbox | None = None
     inputs: Transfer = field(default_factory=Transfer)
     notes: Sequence[str] = ()
+    #: How a fork differs from its parent. Both the model and the user are told.
+    differences: Sequence[str] = ()
 
 
 class Exchange(Protocol):

@@ -7,18 +7,24 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from roundpen.agent.exchange import Opened, find_inputs
-from roundpen.agent.prompts import list_omissions
 from roundpen.core.errors import SetupError
+from roundpen.runs.shell_state import ShellState, restore_shell
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.plans import Plan, plan_inputs, plan_outputs
 from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.transfer import copy, deliver, upload
-from roundpen.sandbox.variables import importing_like, load_variables, save_variables
+from roundpen.sandbox.variables import (
+    NEVER_COPIED,
+    Loaded,
+    importing_like,
+    list_names,
+    load_variables,
+    save_variables,
+)
 
 MAX_VARIABLE_BYTES = 2 * 1024**3
-VARIABLES_NAMED = 60
 
 
 @dataclass(frozen=True)
@@ -65,24 +71,26 @@ class Fork(Own):
             async with importing_like(self.parent.seat, sandbox.seat):
                 everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
                 files = await copy(everything, source, SandboxFiles(sandbox.seat))
-                note = await self._copy_variables(sandbox)
-            yield Opened(sandbox, replace(named if self.patterns else files, omitted=files.omitted), [note])
+                shell, _ = await ShellState(self.parent).script()
+                differences = await restore_shell(sandbox, shell)
+                loaded = await self._copy_variables(sandbox)
+            note = f"You start from a copy of your parent's files, shell and Python kernel. {NEVER_COPIED}"
+            note += f" Already defined: {list_names(loaded.names)}." if loaded.names else ""
+            inputs = replace(named if self.patterns else files, omitted=files.omitted)
+            yield Opened(sandbox, inputs, [note], differences + loaded.differences)
 
-    async def _copy_variables(self, child: Sandbox) -> str:
-        """Returns what the child should be told of them."""
+    async def _copy_variables(self, child: Sandbox) -> Loaded:
         source = SandboxFiles(self.parent.seat)
         ours, theirs = (f"{each.seat.scratch}/fork-{secrets.token_hex(4)}" for each in (self.parent, child))
         try:
             saved = await save_variables(self.parent.seat, ours, max_bytes=MAX_VARIABLE_BYTES)
             pickles = plan_outputs(await source.scan([ours]), ours) if saved.files else Plan()
             await copy(pickles.under(theirs), source, SandboxFiles(child.seat))
+        except OSError as error:
+            return Loaded([], [f"No Python variable or setting was copied: {error}."])
         finally:
             await source.remove(ours)
-        missing = await load_variables(child.seat, theirs, saved)
-        names = [name for name in saved.files if name not in missing and not name.startswith("_")]
-        note = "You start from a copy of your parent's files and Python variables."
-        note += f" Already defined: {', '.join(names[-VARIABLES_NAMED:])}." if names else ""
-        return note + (f" Not copied: {list_omissions(missing)}." if missing else "")
+        return await load_variables(child.seat, theirs, saved)
 
 
 @dataclass(frozen=True)

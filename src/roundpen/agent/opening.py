@@ -38,7 +38,7 @@ async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, ca
 
     given = [each for each in agent.tools or () if not isinstance(each, CodeExecToolProvider)]
     tools: list[Tool] = []
-    notes = list(opened.notes)
+    notes = [*opened.notes, *opened.differences]
     for each in ([opened.sandbox.seat.provider] if opened.sandbox else []) + given:
         if isinstance(each, ToolProvider):
             tools += await stack.enter_async_context(each.open_tools(state.context()))
@@ -53,6 +53,8 @@ async def open_agent(state: State, exchange: Exchange, stack: AsyncExitStack, ca
     await state.tree.recorder.agent_opened(state, opened)
     if state.resumption is None:
         await _introduce(state, opened, notes, call)
+        for difference in opened.differences:
+            state.emit(Notice, text=difference)
 
 
 async def _introduce(state: State, opened: Opened, notes: list[str], call: ToolCall | None) -> None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # leave a sign that it has begun, and at its end the directory and the exports: from a trap too, in case it
 # exits. This stays on one line so that the line numbers in error messages are the command's own.
 WRAPPER = (
-    "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null; "
+    "{ echo 500 >/proc/self/oom_score_adj; } 2>/dev/null; "
     "__save() { [ -p /dev/fd/9 ] && { printf '%s\\0' \"$PWD\"; export -p; printf '\\0'; } >&9; }; "
     ". /dev/fd/3; exec 3<&-; printf '\\0' >&9; SECONDS=0; "
     "trap '{ __save || :; } 2>/dev/null' EXIT; "

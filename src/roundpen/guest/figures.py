@@ -6,7 +6,6 @@ An exported notebook runs this file's source too, so it imports nothing from the
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import sys
 from contextlib import suppress
@@ -24,9 +23,10 @@ class Figures:
     def __init__(self, workspace: str) -> None:
         self._workspace = workspace
         self._pyplot: Any = None
-        self._last: Any = None
         self._paths: list[str] = []
-        self._numbers = itertools.count(1)
+        #: The figure that was shown last, and the number in the name of the last file.
+        self.last: Any = None
+        self.number = 0
         self._fonts = FallbackFonts()
 
     def hooks(self) -> dict[str, Callable[[Any], object]]:
@@ -95,14 +95,14 @@ class Figures:
         @functools.wraps(pyplot.show)
         def show(*args: Any, **kwargs: Any) -> None:
             # A figure that was shown and closed may have been changed through its variables since.
-            if not pyplot.get_fignums() and self._last and self._last.stale:
-                self._show_figure(self._last)
+            if not pyplot.get_fignums() and self.last and self.last.stale:
+                self._show_figure(self.last)
             self._show_open_figures()
 
         @functools.wraps(save_current)
         def savefig(*args: Any, **kwargs: Any) -> Any:
             # After show(), or in the next cell, a notebook would save a blank page.
-            save = save_current if pyplot.get_fignums() or not self._last else self._last.savefig
+            save = save_current if pyplot.get_fignums() or not self.last else self.last.savefig
             return save(*args, **kwargs)
 
         pyplot.show, pyplot.savefig = show, savefig
@@ -122,7 +122,7 @@ class Figures:
             path = self._new_path("png")
             figure.savefig(path, bbox_inches="tight")
         self._paths.append(path)
-        self._last = figure
+        self.last = figure
 
     def _show_plotly(self, figure: Any) -> str:
         try:
@@ -145,8 +145,10 @@ class Figures:
     def _new_path(self, suffix: str) -> str:
         folder = os.path.join(self._workspace, FOLDER)
         os.makedirs(folder, exist_ok=True)
-        paths = (os.path.join(folder, f"figure-{number}.{suffix}") for number in self._numbers)
-        return next(path for path in paths if not os.path.lexists(path))
+        while True:
+            self.number += 1
+            if not os.path.lexists(path := os.path.join(folder, f"figure-{self.number}.{suffix}")):
+                return path
 
 
 class FallbackFonts:

@@ -25,6 +25,13 @@ HIGHEST_CHILD_FD = 9  # the highest that a POSIX shell can name
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 TERM_GRACE = 0.3
 KILL_PATIENCE = 5.0
+#: When memory runs out, Linux ends the copy of a kernel that writes a checkpoint first, then a job, and the guest last.
+FIRST_TO_KILL, JOB_OOM_SCORE = 1000, 500
+
+
+def set_oom_score(score: int) -> None:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write(str(score))
 
 
 def set_mark(mark: int) -> None:

@@ -18,7 +18,8 @@ from types import ModuleType
 
 from .figures import Figures
 from .libraries import adapt_libraries
-from .processes import set_mark
+from .processes import JOB_OOM_SCORE, set_mark, set_oom_score
+from .settings import Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Repl:
         self.figures = Figures(workspace)
         self._imports = adapt_libraries(workspace, self.figures)
         self._event_loop: Any = None
+        self.settings = Settings(workspace, self.figures)
         self.cells = 0
         self._interruptible = False
         self.warnings: list[str] = []
@@ -127,8 +129,7 @@ class Repl:
 
 
 def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write("1000")
+    set_oom_score(JOB_OOM_SCORE)
     signal.signal(signal.SIGURG, _reap)
     os.set_inheritable(requests.fileno(), False)
     os.set_inheritable(9, False)

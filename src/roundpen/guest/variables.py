@@ -1,28 +1,30 @@
-"""Copying a kernel's variables to files and back, for forks and checkpoints.
+"""Copying a kernel's variables and settings to files and back, for forks and checkpoints.
 
-Each variable is a pickle of its own, named by its hash: one that cannot be copied costs only itself, and one
-that has not changed need not travel again. Variables that refer to each other still do afterwards.
+Each has a file of its own, named by its hash. One that cannot be copied costs little more than itself, and one
+that has not changed need not travel again. The name of a setting is in angle brackets.
 """
 
 from __future__ import annotations
 
+import gc
 import hashlib
+import json
 import os
 import pickle
+import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
-from types import FunctionType, ModuleType
-from typing import Any, BinaryIO
+from types import ModuleType
+from typing import Any, BinaryIO, Callable
 
-cloudpickle: Any = import_module(".cloudpickle", __package__)  # the host's copy, which travels with the guest
+from .processes import FIRST_TO_KILL, set_oom_score
 
-NAMESPACE = "<namespace>"
 PYTHON = "{}.{}".format(*sys.version_info)
 
 
-class TooLarge(Exception):
-    pass
+class WriteFailed(BaseException):
+    """The disk is at fault and not the value, so the whole copy is given up."""
 
 
 class HashingFile:
@@ -34,107 +36,146 @@ class HashingFile:
         data = pickle.PickleBuffer(data).raw()
         self.size += len(data)
         if self.size > self._limit:
-            raise TooLarge("it is over the size limit")
+            raise pickle.PicklingError("it is over the size limit")
         self.hash.update(data)
-        self._file.write(data)
-
-
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: HashingFile, namespace: dict[str, Any], names: dict[int, str]) -> None:
-        self.persistent_id = lambda value: names.get(id(value))
-        super().__init__(file, protocol=5)
-        self._namespace = self.globals_ref[id(namespace)] = namespace
-
-    def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
-        if isinstance(value, FunctionType) and value.__globals__ is self._namespace:
-            reduced[2][1]["__globals__"] = {}  # it gets the new namespace, not copies of what it uses
-        return reduced
-
-
-class Unpickler(pickle.Unpickler):
-    namespace: dict[str, Any]
-
-    def persistent_load(self, name: str) -> Any:
-        if name == NAMESPACE:
-            return self.namespace
-        if name not in self.namespace:
-            raise pickle.UnpicklingError(f"it refers to {name}, which was not copied")
-        return self.namespace[name]
+        try:
+            self._file.write(data)
+        except OSError as error:
+            raise WriteFailed(error) from error
 
 
 def save(repl: Any, request: dict[str, Any]) -> dict[str, Any]:
-    namespace, folder, max_bytes = repl.namespace, request["folder"], request["max_bytes"]
-    os.makedirs(folder, exist_ok=True)
-    names = {id(namespace): NAMESPACE}
-    files: dict[str, str] = {}
-    skipped: dict[str, str] = {}
-    partial = os.path.join(folder, "partial")
-    for name, value in list(namespace.items()):
-        if not isinstance(name, str) or name.startswith("__"):
-            continue
-        try:
-            with open(partial, "wb") as raw:
-                file = HashingFile(raw, max_bytes)
-                Pickler(file, namespace, names).dump(value)
-        except Exception as error:
-            skipped[name] = _reason(error)
-            continue
-        files[name] = file.hash.hexdigest()
-        os.replace(partial, os.path.join(folder, files[name]))
-        max_bytes -= file.size
-        if not isinstance(value, (type(None), bool, int, float, str, bytes, tuple)):
-            names.setdefault(id(value), name)
-    for stale in set(os.listdir(folder)) - set(files.values()):
-        os.remove(os.path.join(folder, stale))
-    return {"python": PYTHON, "files": files, "skipped": skipped, "submodules": _submodules(namespace)}
+    """Returns the files and what was left out, or else `failure`: why nothing could be saved."""
+    settings, unreadable = repl.settings.read()
+    values = {f"<{name}>": settings.pop(name) for name in repl.settings.of_process if name in settings}
+    values.update(
+        (name, value)
+        for name, value in list(repl.namespace.items())
+        if isinstance(name, str) and not name[:2] == name[-2:] == "__"
+    )
+    values.update((f"<{name}>", value) for name, value in settings.items())
+    saved = {"python": PYTHON, "workspace": repl.workspace, "cells": repl.cells}
+    skipped = {f"<{name}>": _reason(error) for name, error in unreadable.items()}
+    if not values:
+        return {**saved, "skipped": skipped}
+    import_module(".pickling", __package__)  # once, and not in each child
+    return {**saved, **_in_a_child(lambda: _write(repl, values, skipped, request))}
 
 
 def load(repl: Any, request: dict[str, Any]) -> dict[str, str]:
-    """Returns the variables that did not arrive, each with the reason."""
-    namespace, folder, saved = repl.namespace, request["folder"], request["saved"]
+    """Returns the variables and settings that did not arrive, each with the reason."""
+    from .pickling import Reader
+
+    folder, saved = request["folder"], request["saved"]
     if saved["python"] != PYTHON:
         return dict.fromkeys(saved["files"], f"it is from Python {saved['python']}, and this is {PYTHON}")
-    for module in saved["submodules"]:
-        with suppress(Exception):
-            import_module(module)
-    skipped = {}
+    repl.cells = max(repl.cells, saved["cells"])
+    reader, skipped, submodules = Reader(repl.namespace, repl.workspace), {}, saved["submodules"]
     for name, digest in saved["files"].items():
+        if name[1:-1] not in repl.settings.of_process:  # so the search path is back
+            import_modules(repl, {"names": submodules})
+            submodules = []
         try:
             with open(os.path.join(folder, digest), "rb") as file:
-                unpickler = Unpickler(file)
-                unpickler.namespace = namespace
-                namespace[name] = unpickler.load()
-        except Exception as error:
+                value = reader.read(name, file)
+            if name.startswith("<"):
+                repl.settings.restore(name[1:-1], value)
+            else:
+                repl.namespace[name] = value
+        except (Exception, SystemExit) as error:
             skipped[name] = _reason(error)
-    for digest in set(saved["files"].values()) & set(os.listdir(folder) if saved["files"] else ()):
-        os.remove(os.path.join(folder, digest))
+    for digest in set(saved["files"].values()):
+        with suppress(OSError):
+            os.remove(os.path.join(folder, digest))
     return skipped
-
-
-def working_folder(repl: Any, request: dict[str, Any]) -> str:
-    return os.getcwd()
 
 
 def list_imports(repl: Any, request: dict[str, Any]) -> list[str]:
     """The installed modules that cells have imported."""
+    from .pickling import is_installed
+
     modules = [value for value in list(repl.namespace.values()) if isinstance(value, ModuleType)]
-    return [m.__name__ for m in modules if not str(vars(m).get("__file__")).startswith(repl.workspace)]
+    return [module.__name__ for module in modules if is_installed(module)]
 
 
 def import_modules(repl: Any, request: dict[str, Any]) -> None:
     for name in request["names"]:
-        with suppress(Exception):
+        with suppress(Exception, SystemExit):
             import_module(name)
 
 
-def _submodules(namespace: dict[str, Any]) -> list[str]:
-    """`import a.b` binds only `a`, and a pickle of `a` would not bring `a.b` back."""
+def _write(
+    repl: Any, values: dict[str, object], skipped: dict[str, str], request: dict[str, Any]
+) -> dict[str, Any]:
+    from .pickling import Writer, is_installed
+
+    folder, room = request["folder"], request["max_bytes"]
+    os.makedirs(folder, exist_ok=True)
+    writer, files, partial = Writer(repl.namespace, repl.workspace), {}, os.path.join(folder, "partial")
+    for name, value in values.items():
+        with open(partial, "wb") as raw:
+            file = HashingFile(raw, room)
+            try:
+                writer.write(name, value, file)
+            except MemoryError:
+                raise
+            except Exception as error:
+                skipped[name] = _reason(error)
+                continue
+        files[name] = file.hash.hexdigest()
+        os.replace(partial, os.path.join(folder, files[name]))
+        room -= file.size
+    for stale in set(os.listdir(folder)) - set(files.values()):
+        os.remove(os.path.join(folder, stale))
+    # `import a.b` binds only `a`, and a pickle of `a` would not bring `a.b` back.
     bound = {
-        name for name, value in namespace.items() if isinstance(value, ModuleType) and value.__name__ == name
+        name for name, value in values.items() if isinstance(value, ModuleType) and value.__name__ == name
     }
-    return [name for name in list(sys.modules) if "._" not in name and name.partition(".")[0] in bound]
+    modules = sys.modules.copy()
+    own = {
+        name for name in modules.keys() - repl.settings.modules_at_start if not is_installed(modules[name])
+    }
+    return {
+        "files": files,
+        "skipped": skipped,
+        "submodules": [name for name in modules if "._" not in name and name.partition(".")[0] in bound],
+        "own_modules": sorted({name.partition(".")[0] for name in own}),
+        "copied_views": [name for name in writer.views.copied if name in files],
+    }
 
 
-def _reason(error: Exception) -> str:
+def _in_a_child(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Pickling runs the values' own code and takes memory. In a fork, neither can change or kill the kernel."""
+    reading, writing = os.pipe()
+    with open(reading, "rb") as answer, open(writing, "w") as to_parent:
+        try:
+            child = os.fork()
+        except OSError as error:
+            return {"failure": f"no process could be started for it: {error.strerror}"}
+        if not child:
+            try:
+                gc.disable()  # collecting a forgotten file would flush it, and the kernel will flush it too
+                set_oom_score(FIRST_TO_KILL)
+                json.dump(work(), to_parent)
+            except BaseException as error:
+                json.dump({"failure": _reason(error)}, to_parent)
+            finally:
+                try:
+                    to_parent.flush()
+                finally:
+                    os._exit(0)
+        to_parent.close()
+        try:
+            result: dict[str, Any] = json.load(answer)
+        except ValueError:
+            result = {"failure": "the process that wrote them ran out of memory or crashed"}
+        finally:
+            with suppress(ChildProcessError):  # the kernel may have been told to reap it
+                if not os.waitpid(child, os.WNOHANG)[0]:
+                    os.kill(child, signal.SIGKILL)
+                    os.waitpid(child, 0)
+    return result
+
+
+def _reason(error: BaseException) -> str:
     return str(error)[:200] or type(error).__name__

@@ -6,7 +6,7 @@ import os
 import signal
 
 from .loop import sleep
-from .processes import descendants, family, mark_of, read_proc, send
+from .processes import FIRST_TO_KILL, descendants, family, mark_of, read_proc, send
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ def memory_if_over(limit: int) -> Usage:
 
 async def end_greediest(guest: Guest, usage: Usage) -> None:
     """End the job that uses most, or only one of its processes if that one is mostly to blame."""
+    if first := {pid for pid in usage if read_proc(pid, "oom_score_adj").strip() == b"%d" % FIRST_TO_KILL}:
+        usage = {pid: usage[pid] for pid in first}
     jobs: dict[int | None, Usage] = {}
     for pid, amount in usage.items():
         jobs.setdefault(mark_of(pid), {})[pid] = amount

@@ -31,7 +31,8 @@ class SavedFile(Record):
 class Checkpoint(Record):
     """How a sandbox differed from its start after the agent's first `turns` turns. All of it is of one moment.
 
-    `shell` and `python` are code that puts back a working directory and exported variables.
+    `shell` is a script that puts back the shell's folder and exports, all but `secret_exports`. Only format 1
+    has `python`, a cell that puts back the kernel's folder.
     """
 
     turns: int = Field(ge=0)
@@ -40,6 +41,7 @@ class Checkpoint(Record):
     left_out: dict[str, str] = Field(default_factory=dict)
     variables: SavedVariables = Field(default_factory=SavedVariables)
     shell: str = ""
+    secret_exports: tuple[str, ...] = ()
     python: str = ""
 
     @property

@@ -10,7 +10,7 @@ from roundpen.core.messages import ToolCall
 from roundpen.core.text import format_size
 from roundpen.runs.checkpoints import Checkpoint, CheckpointStore, SavedFile
 from roundpen.runs.redaction import Redactor
-from roundpen.runs.shell_state import ShellState, from_workspace
+from roundpen.runs.shell_state import ShellState, restore_shell
 from roundpen.sandbox.places import MAX_FILES, Entry, HostFiles, SandboxFiles, Snapshot
 from roundpen.sandbox.plans import Plan
 from roundpen.sandbox.sandbox import Sandbox
@@ -23,7 +23,8 @@ PICKLING_TIME = 30.0
 #: File times move in steps of up to this many seconds, and a change within one step would not show.
 CLOCK_STEP = 0.01
 HOLDS_A_KEY = "it holds an API key"
-LEAVE_THE_KERNEL_ALONE = ("shell", "read_file", "write_file", "edit_file", "view_image")
+FILE_TOOLS = ("read_file", "write_file", "edit_file", "view_image")
+LEAVE_THE_KERNEL_ALONE, LEAVE_THE_SHELL_ALONE = ("shell", *FILE_TOOLS), ("python", *FILE_TOOLS)
 
 
 class Keeper:
@@ -32,32 +33,25 @@ class Keeper:
     def __init__(self, sandbox: Sandbox, start: Snapshot, store: CheckpointStore, redactor: Redactor) -> None:
         self.last = Checkpoint(turns=0)
         self._sandbox, self._files = sandbox, SandboxFiles(sandbox.seat)
-        self._start, self.store, self._shell = start, store, ShellState(sandbox, redactor)
+        self._start, self.store, self._shell = start, store, ShellState(sandbox, redactor.holds_a_key)
         self._pickles = f"{sandbox.seat.scratch}/checkpoint"
         self._copied: dict[Entry, str] = {}
-        self._shell_moved = self._kernel_moved = self._kernel_left_workspace = False
-        self._unpicklable: SavedVariables | None = None
+        self._shell_moved = self._kernel_moved = False
 
     async def expect(self, calls: Sequence[ToolCall]) -> None:
         """Learn what these calls, which are about to run, may change."""
         for call in calls:
             self._kernel_moved |= call.name not in LEAVE_THE_KERNEL_ALONE
-            self._kernel_left_workspace |= call.name == "python" and "chdir" in str(call.arguments)
-            if call.name == "shell":
-                await self._shell.note_start()
-                self._shell_moved = True
+            self._shell_moved |= call.name not in LEAVE_THE_SHELL_ALONE
 
     async def take(self, turns: int) -> None:
         """Nothing else may run in the sandbox meanwhile. If this fails, the last checkpoint stands."""
         try:
             parts: dict[str, object] = {"turns": turns}
             if self._kernel_moved:
-                parts |= {
-                    "variables": await self._save_variables(),
-                    "python": await self._save_kernel_folder(),
-                }
+                parts |= {"variables": await self._save_variables(), "python": ""}
             if self._shell_moved:
-                parts["shell"] = await self._shell.script()
+                parts["shell"], parts["secret_exports"] = await self._shell.script()
             checkpoint = self.last.model_copy(update=parts | await self._save_files())
             await anyio.to_thread.run_sync(self.store.commit, checkpoint)
         except OSError:
@@ -84,18 +78,16 @@ class Keeper:
         }
         await anyio.sleep(CLOCK_STEP)
 
-        if checkpoint.shell:
-            await self._shell.note_start()
-            await self._sandbox.run_command(checkpoint.shell)
-        missing = checkpoint.variables.skipped
-        if checkpoint.variables.files:
-            missing = await load_variables(self._sandbox.seat, self._pickles, checkpoint.variables)
+        differences = await restore_shell(self._sandbox, checkpoint.shell)
+        if names := ", ".join(checkpoint.secret_exports):
+            differences.append(
+                f"These exports of the shell did not survive, as they hold an API key: {names}."
+            )
+        loaded = await load_variables(self._sandbox.seat, self._pickles, checkpoint.variables)
         if checkpoint.python:
-            self._kernel_left_workspace = True
             await self._sandbox.run_python(checkpoint.python)
         self.last = checkpoint
-        named = ", ".join(f"{name} ({reason[:200]})" for name, reason in list(missing.items())[:10])
-        return [f"These variables did not survive: {named}."] if missing else []
+        return differences + loaded.differences
 
     async def _save_files(self) -> dict[str, object]:
         now, seen_at = await self._files.snapshot(exact=True), anyio.current_time()
@@ -130,25 +122,27 @@ class Keeper:
         return {"files": files, "removed": removed, "left_out": left_out}
 
     async def _save_variables(self) -> SavedVariables:
-        if self._unpicklable:
-            return self._unpicklable
         seat = self._sandbox.seat
         # The pickles pass through the sandbox's own memory.
         limit = min(MAX_VARIABLE_BYTES, (seat.provider.memory_mb or MAX_VARIABLE_BYTES) * 1024**2 // 8)
-        saved = await save_variables(seat, self._pickles, max_bytes=limit, timeout=PICKLING_TIME)
-        if saved.has_failed:
-            self._unpicklable = saved
-        failures: dict[str, str] = {}
-        if new := {*saved.files.values()} - self.store.held:
-            listing = await self._files.scan([self._pickles])
-            entries = {f"{self._pickles}/{each.path}": each for each in listing[0][1] if each.path in new}
-            _, failures = await self._fetch(entries)
-        if saved.files or self._unpicklable:
-            await self._files.remove(self._pickles)
-        kept = {name: digest for name, digest in saved.files.items() if digest in self.store.held}
+        saved, failures = None, dict[str, str]()
+        try:
+            saved = await save_variables(seat, self._pickles, max_bytes=limit, timeout=PICKLING_TIME)
+            if new := {*saved.files.values()} - self.store.held:
+                listing = await self._files.scan([self._pickles])
+                entries = {f"{self._pickles}/{each.path}": each for each in listing[0][1] if each.path in new}
+                _, failures = await self._fetch(entries)
+        finally:
+            if saved is None or saved.files:
+                await self._files.remove(self._pickles)
         lost = {
-            name: failures.get(saved.files[name], "it was not copied") for name in saved.files.keys() - kept
+            name: failures.get(digest)
+            for name, digest in saved.files.items()
+            if digest not in self.store.held
         }
+        if any(reason != HOLDS_A_KEY for reason in lost.values()):
+            raise OSError("the variables could not be copied out of the sandbox")
+        kept = {name: digest for name, digest in saved.files.items() if name not in lost}
         return saved.model_copy(update={"files": kept, "skipped": saved.skipped | lost})
 
     async def _fetch(self, sources: Mapping[str, Entry]) -> tuple[dict[str, str], dict[str, str]]:
@@ -169,14 +163,6 @@ class Keeper:
             path: arrived.omitted.get(to, HOLDS_A_KEY) for to, path in names.items() if to not in digests
         }
         return {names[to]: digest for to, digest in digests.items()}, refused
-
-    async def _save_kernel_folder(self) -> str:
-        if not self._kernel_left_workspace:
-            return ""
-        folder = str(
-            (await self._sandbox.seat.ask_between_cells("variables.working_folder", PICKLING_TIME)).data or ""
-        )
-        return f"__import__('os').chdir({from_workspace(folder, self._sandbox.workspace)!r})"
 
     async def _remove(self, paths: Sequence[str]) -> None:
         if paths:

@@ -158,16 +158,6 @@ def test_checkpoints_hold_only_the_latest_changes_and_each_content_once():
     assert list(tree_of(run_dir / "checkpoints/lead/objects").values()) == [b"new\n"]
 
 
-@pytest.mark.parametrize("first", ["pass", "os.chdir('.')"])
-def test_a_variable_that_kills_the_kernel_when_saved_is_reported_to_the_model(first):
-    code = f"import os; {first}\nclass Bomb:\n    def __reduce__(self): os._exit(3)\nbomb = Bomb()"
-    result = agent_of(
-        python(code), shell("true"), python(code), python("type(bomb).__name__"), "Done."
-    ).run_sync(TASK, runs_dir="runs")
-    assert any("kernel died" in each.content for each in result.history[-1] if each.role == "user")
-    assert results_of(result)[-1] == "'Bomb'"
-
-
 def test_a_finished_call_of_the_programs_own_tool_is_not_made_again():
     sent = []
 

@@ -1,0 +1,186 @@
+"""Sequences of cells that build up state in a kernel, for comparing a copy of the kernel with the original."""
+
+import random
+from typing import NamedTuple
+
+
+class Topic(NamedTuple):
+    """`steps` may follow `start` in any order and number. The value of `look` shows all that they changed."""
+
+    start: str
+    steps: tuple[str, ...]
+    look: str
+
+
+PYTHON = {
+    "containers": Topic(
+        "d = {'rows': [], 'set': set()}; rows = d['rows']; pair = (rows, d['set']); keys = d.keys(); "
+        "push = rows.append; loop = [d]; d['loop'] = loop; each = iter(rows); __own = [0]",
+        ("rows.append(1)", "pair[1].add(len(rows))", "push(2)", "d[len(d)] = rows", "__own[0] += 1"),
+        "d, rows, pair, list(keys), loop[0] is d, list(each), __own",
+    ),
+    "classes": Topic(
+        "import collections, dataclasses, enum\n"
+        "class Kind(enum.Enum):\n    A = 1\n"
+        "@dataclasses.dataclass\nclass Box:\n    items: list\n    kind: Kind = Kind.A\n    made = []\n"
+        "class Tally(collections.defaultdict):\n"
+        "    def __init__(self, title):\n        super().__init__(list); self.title = title\n"
+        "box = Box([]); items = box.items; other = Box(items); tally = Tally('t'); missing = dataclasses.MISSING",
+        (
+            "items.append(len(items))",
+            "Box.made.append(1)",
+            "tally[len(tally)].append(box)",
+            "other = Box([])",
+        ),
+        "box, other, box.made, type(box) is Box, box.kind is Kind.A, dict(tally), tally.title, "
+        "missing is dataclasses.MISSING, dataclasses.asdict(box)",
+    ),
+    "closures": Topic(
+        "import functools\nscale = 1\n"
+        "def counter():\n    n = 0\n    def up():\n        nonlocal n\n        n += scale\n        return up\n"
+        "    return up, lambda: n\n"
+        "up, count = counter()\n"
+        "@functools.lru_cache(maxsize=None)\ndef fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\n"
+        "def keep(x, seen=[]):\n    seen.append(x)\n    return seen\n"
+        "kept = keep(0)",
+        ("up()()", "scale += 1", "keep(count())"),
+        "count(), kept, fib(30), up() is up",
+    ),
+    "random": Topic(
+        "import random; from random import choice; random.seed(1); mine = random.Random(2); draws = []",
+        (
+            "draws.append(random.random())",
+            "draws.append(choice(range(99)))",
+            "draws.append(mine.gauss(0, 1))",
+        ),
+        "draws, random.random(), choice(range(99))",
+    ),
+    "open files": Topic(
+        "import os; home = os.environ['PWD0']\n"
+        "with open(home + '/lines.txt', 'wb') as closed:\n    closed.write(b'a,b\\r\\n' * 9000 + b'\\xe9')\n"
+        "source = open(home + '/lines.txt', newline=''); log = open(home + '/log.txt', 'a+'); read = []\n"
+        "wide = open(home + '/wide.txt', 'w', encoding='utf-16', newline='\\r\\n'); raw = open(home + '/raw', 'wb')",
+        (
+            "read.append(source.readline())",
+            "log.write('1'); wide.write('é\\n'); raw.write(b'x')",
+            "log.write('2'); log.flush(); wide.flush(); raw.flush()",
+            "read.append(os.path.getsize(home + '/log.txt'))",
+        ),
+        "read, source.read(3), closed.closed, log.mode, [f.close() for f in (log, wide, raw)], "
+        "[open(f'{home}/{name}', 'rb').read() for name in ('log.txt', 'wide.txt', 'raw')]",
+    ),
+    "process": Topic(
+        "import decimal, os, sys, warnings; from os import environ; go = getattr(os, 'ch' + 'dir')",
+        (
+            "os.makedirs('sub', exist_ok=True); go('sub')",
+            "environ['UNIT'] = environ.get('UNIT', '') + 'kg'",
+            "os.environ.pop('LANG', None); os.umask(0o077)",
+            "sys.path.insert(0, '/tmp/lib'); sys.path.append(os.getcwd())",
+            "decimal.getcontext().prec -= 1; sys.setrecursionlimit(sys.getrecursionlimit() + 1)",
+            "warnings.filterwarnings('error', 'loud')",
+        ),
+        "os.getcwd(), os.getenv('UNIT'), os.getenv('LANG'), os.umask(0o022), sys.path, decimal.Decimal(1) / 3, "
+        "sys.getrecursionlimit(), [each for each in warnings.filters if each[0] == 'error']",
+    ),
+}
+
+LIBRARIES = {
+    "numpy": Topic(
+        "import numpy as np; from numpy.random import rand; np.random.seed(1); rng = np.random.default_rng(2)\n"
+        "a = np.zeros(12); v = a[2:8:2]; back = a[::-1]; grid = a.reshape(3, 4).T; bits = a.view('i8')\n"
+        "parts = np.split(np.asfortranarray(np.ones((4, 4))), 2); whole = parts[0].base\n"
+        "things = np.array([[], 'x', None], dtype=object); some = things[1:]\n"
+        "windows = np.lib.stride_tricks.sliding_window_view(a, 3)",
+        (
+            "v += 1",
+            "back[0] = rand(); grid[1] *= rng.random()",
+            "parts[1] += np.random.rand(); some[1] = a.sum()",
+            "np.set_printoptions(precision=2); np.seterr(divide='raise')",
+        ),
+        "a, v, grid, bits.sum(), whole, things, windows, windows.flags.writeable, np.geterr(), rand()",
+    ),
+    "pandas": Topic(
+        "import pandas as pd\n"
+        "df = pd.DataFrame({'n': [1.0, 2, 3], 'm': [4.0, 5, 6], 's': list('aba'), 'l': [[], [], []]})\n"
+        "df['t'] = pd.to_datetime(['2020-01-01'] * 3); df['k'] = pd.array([1, None, 3])\n"
+        "same = df; column = df['n']; top = df.iloc[:2]; renamed = df.rename(columns=str.upper)\n"
+        "indexed = df.set_index('m'); inner = df.at[0, 'l']; groups = df.groupby('s')\n"
+        "alone = pd.DataFrame({'x': [1.0, 2]}); values = alone['x'].to_numpy()",
+        (
+            "df.loc[0, 'n'] += 1; df.loc[1, 'm'] += 1; df.loc[2, 'k'] += 1",
+            "column.iloc[1] += 10; renamed.loc[0, 'S'] = 'z'",
+            "top.loc[0, 'm'] += 100; inner.append(1)",
+            "alone.loc[0, 'x'] += 1",
+            "pd.options.display.precision = 2; pd.set_option('display.float_format', lambda x: f'<{x}>')",
+        ),
+        "same, column, top, renamed, indexed, groups['n'].sum(), values, same is df",
+    ),
+    "openpyxl": Topic(
+        "import io, openpyxl, zipfile; from openpyxl.styles import Font; from openpyxl.worksheet.table import Table\n"
+        "wb = openpyxl.Workbook(); ws = wb.active; ws.append(['a', 'b']); ws.append([1, 2]); cell = ws['A2']\n"
+        "cell.font = Font(bold=True); ws.add_table(Table(displayName='T', ref='A1:B2'))",
+        (
+            "ws.append([ws.max_row, '=A2']); cell.value += 1",
+            "ws.cell(ws.max_row, 2).font = Font(size=8 + ws.max_row); cell.number_format = '0.000'",
+            "ws.column_dimensions['ABCDEFGH'[ws.max_row % 8]].width = 20; ws.row_dimensions[ws.max_row].height = 9",
+            "wb.create_sheet()['A1'] = cell.value",
+        ),
+        "wb.save(book := io.BytesIO()), [(each.filename, each.CRC) for each in zipfile.ZipFile(book).infolist() "
+        "if 'core' not in each.filename]",
+    ),
+    "matplotlib": Topic(
+        "import io, zlib, matplotlib.pyplot as plt; from matplotlib import rcParams\n"
+        "fig, ax = plt.subplots(figsize=(2, 2)); [line] = ax.plot([2, 1], label='first')",
+        (
+            "ax.plot([1, len(ax.lines)]); None",
+            "line.set_linewidth(len(ax.lines)); ax.legend(); None",
+            "rcParams['font.size'] += 2; ax.set_title('Title'); ax.yaxis.set_major_formatter(lambda y, _: f'{y}!')",
+        ),
+        "fig.savefig(picture := io.BytesIO(), format='raw'), zlib.crc32(picture.getvalue()), plt.get_fignums()",
+    ),
+}
+
+
+def cells_about(topics, seed, turns=5):
+    """A cell for each turn. Every topic starts in one of the first two, and the last one looks at them all."""
+    dice = random.Random(seed)
+    cells = [[] for _ in range(turns)]
+    cells[0].append("import os; os.environ['PWD0'] = os.getcwd()")
+    for topic in dice.sample(list(topics.values()), len(topics)):
+        start = dice.randrange(2)
+        cells[start].append(topic.start)
+        for cell in cells[start:]:
+            cell += dice.choices(topic.steps, k=2)
+    looks = [f"print({name!r}, ({topic.look}))" for name, topic in topics.items()]
+    return ["\n".join([*cell, "None"]) for cell in [*cells, looks]]
+
+
+def cells_that_link_objects(seed, turns=6):
+    """Cells that build a random graph of lists, dicts and objects, and change it through random names."""
+    dice = random.Random(seed)
+    start = (
+        "import types\n"
+        "def parts(x): return list(x if isinstance(x, list) else getattr(x, '__dict__', x).values())\n"
+        "def put(x, part):\n"
+        "    name = f'k{len(parts(x))}'\n"
+        "    x.append(part) if isinstance(x, list) else getattr(x, '__dict__', x).update({name: part})\n"
+        "def shape(x, seen):\n"
+        "    if id(x) in seen: return seen[id(x)]\n"
+        "    seen[id(x)] = len(seen)\n"
+        "    return type(x).__name__, [shape(each, seen) for each in parts(x)]\n"
+        "a, b, c, d, e = [], {}, [], {}, []"
+    )
+    statements = (
+        "{0} = {new}",
+        "put({0}, {new})",
+        "put({0}, {1})",
+        "{0} = (parts({1}) or [{1}])[-1]",
+        "{0} = [{1}, {0}]",
+    )
+
+    def statement():
+        new = dice.choice(("[]", "{}", "types.SimpleNamespace()"))
+        return dice.choice(statements).format(*dice.sample("abcde", 2), new=new)
+
+    cells = ["\n".join(statement() for _ in range(8)) for _ in range(turns)]
+    return [start, *cells, "shape([a, b, c, d, e], {})"]
