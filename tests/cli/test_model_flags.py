@@ -80,6 +80,23 @@ def test_headers_are_sent_again_after_a_resume_but_never_stored(tmp_path):
     assert b"s3cret" not in stored_in(tmp_path / "runs")
 
 
+def test_a_header_that_is_a_label_does_not_change_the_record_but_a_key_is_hidden(tmp_path):
+    keys = {"Helicone-Auth": "s3cret-1", "X-Gate": "Bearer s3cret-2", "X-Long": "s3cret-3-0123456789abcdef"}
+    labels = {"X-Team": "analytics", "HTTP-Referer": "https://shop.example/about", "X-Title": "Sales review"}
+    task = f"Read analytics.csv for {', '.join(labels.values())}."
+    (tmp_path / "analytics.csv").write_text("a\n1\n")
+    script = [" ".join(keys.values()), Fail(400, "No team analytics")]
+    with ModelServer(script) as server:
+        model = {"name": "m", "base_url": server.url, "headers": keys | labels}
+        (tmp_path / "a.json").write_text(json.dumps({"model": model}))
+        first = roundpen("run", task, "-i", "analytics.csv", "--config", "a.json", "--json", cwd=tmp_path)
+        again = roundpen("resume", json.loads(first.stdout)["run_dir"], "More.", cwd=tmp_path)
+    said = [message["content"] for message in server.requests[1]["messages"]]
+    assert said[1:3] == [task, "[key] Bearer [key] [key]"]
+    assert "No team [key]" in again.stderr
+    assert b"s3cret" not in stored_in(tmp_path / "runs")
+
+
 def test_with_one_key_and_no_model_it_gives_the_command_to_try(tmp_path):
     done = roundpen("run", "It's due.", "-o", "out", cwd=tmp_path, env={"GEMINI_API_KEY": "s3cret"})
     command = shlex.split(done.stderr.partition("GEMINI_API_KEY is set, so try: ")[2])

@@ -38,7 +38,7 @@ def client(first, second):
     return FallbackClient(
         [
             first.client("a", prices={"input": 1e6, "output": 0}, api_key="key-of-the-first"),
-            second.client("b", prices={"input": 0, "output": 1e6}, headers={"X-Gate": "key-of-the-second"}),
+            second.client("b", prices={"input": 0, "output": 1e6}, headers={"X-Auth": "key-of-the-second"}),
         ]
     )
 

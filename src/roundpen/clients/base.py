@@ -196,13 +196,13 @@ class BaseClient(ABC, Generic[Link]):
                 if failure.status == 429:
                     self._limiter.refused(call, delay or 0)
             if failure.bad_call:
-                return reply_for_bad_call(failure, request.tools, failure.explanation(self._secrets()))
+                return reply_for_bad_call(failure, request.tools, failure.explanation(self._hidden()))
             if adaptations < MAX_ADAPTATIONS and self._learn(failure, sent, rules):
                 adaptations += 1
                 continue
             if delay is None:  # raised out here, with no cause, since an SDK's own error may quote the key
                 raise failure.as_error(
-                    self._who(), attempts=retries + 1, secrets=self._secrets(), key_source=self._key_source()
+                    self._who(), attempts=retries + 1, secrets=self._hidden(), key_source=self._key_source()
                 )
             # The failure's own text is not logged, since it may quote the prompt.
             cause = f"HTTP {failure.status}" if failure.status else "no reply"
@@ -234,8 +234,12 @@ class BaseClient(ABC, Generic[Link]):
     def _who(self) -> str:
         return f"{self.model_slug} at {self._endpoint.public_url}" if self._endpoint.url else self.model_slug
 
+    def _hidden(self) -> list[str]:
+        """What an error may not quote: the keys, and any header's value, since the server was sent those."""
+        return [*(value for value in self._endpoint.headers.values() if len(value) > 6), *self._secrets()]
+
     def _secrets(self) -> list[str]:
-        """The key, the headers, and any key that an SDK may have read by itself, but no placeholder such as "none"."""
+        """The endpoint's keys, and any that an SDK may have read by itself, but no placeholder such as "none"."""
         keys = [
             *self._endpoint.secrets,
             *(key for name, key in os.environ.items() if name.endswith("_API_KEY")),

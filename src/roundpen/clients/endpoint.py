@@ -7,6 +7,10 @@ from urllib.parse import urlsplit
 
 from roundpen.core.errors import SetupError
 
+_KEY_HEADER = re.compile(r"key|token|secret|auth|password|credential|cookie|signature", re.IGNORECASE)
+_SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
+_LONG_TOKEN = re.compile(r"(?!https?://)\S{20,}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
@@ -32,9 +36,16 @@ class Endpoint:
 
     @property
     def secrets(self) -> list[str]:
-        """The key and the headers' values. The token in a value such as "Bearer TOKEN" counts by itself too."""
-        tokens = [re.sub(r"(?i)^(bearer|basic|token) +", "", value) for value in self.headers.values()]
-        return [self.key or "", *self.headers.values(), *tokens]
+        """The key, and each header's value that looks like one, with no scheme such as "Bearer".
+
+        A record replaces these wherever they occur, so a label such as a team's name must not be among them.
+        """
+        tokens = [
+            _SCHEME.sub("", value)
+            for name, value in self.headers.items()
+            if _KEY_HEADER.search(name) or _SCHEME.match(value) or _LONG_TOKEN.fullmatch(value)
+        ]
+        return [self.key or "", *tokens]
 
     @property
     def public_url(self) -> str | None:
