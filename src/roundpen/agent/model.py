@@ -23,7 +23,7 @@ async def ask_for_turn(state: State) -> Reply:
         message = message.model_copy(update={"content": EMPTY})
     reply = reply.model_copy(update={"message": message})
 
-    counted = max(reply.usage.input_tokens, reply.usage.cached_tokens)
+    counted = reply.prompt_tokens
     if not reply.usage.cached_tokens and conversation.looks_cut(counted):
         state.warn_user(
             f"The server of {reply.model} counts far fewer tokens than it is sent, so it is "

@@ -57,6 +57,11 @@ class Reply(Record):
     def is_complete(self) -> bool:
         return self.finish_reason in ("stop", "tool_calls")
 
+    @property
+    def prompt_tokens(self) -> int:
+        """The size of the request. `usage` can cover several calls with it, as it does after a fallback."""
+        return max(self.usage.input_tokens, self.usage.cached_tokens) // max(self.usage.calls, 1)
+
 
 class LLMClient(Protocol):
     """A model. One client serves any number of sessions at once.

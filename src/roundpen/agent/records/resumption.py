@@ -57,7 +57,7 @@ class Resumption:
                 same = [pinned.pop(pinned.index(each)) if each in pinned else each for each in item.messages]
                 conversation.replace(same, new_stretch=item.summarised)
             elif isinstance(item, Turn):
-                conversation.calibrate(max(item.reply.usage.input_tokens, item.reply.usage.cached_tokens))
+                conversation.calibrate(item.reply.prompt_tokens)
                 conversation.add(item.reply.message)
                 for message in () if item is unfinished else (*_results(item, state), *item.after):
                     conversation.add(message)
