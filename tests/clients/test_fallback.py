@@ -4,10 +4,12 @@ import pytest
 
 from roundpen import (
     Agent,
+    AssistantMessage,
     ContextOverflowError,
     FallbackClient,
     Image,
     ModelError,
+    Reply,
     Request,
     RoundpenWarning,
     SetupError,
@@ -15,7 +17,7 @@ from roundpen import (
     tool,
 )
 from roundpen.testing import ScriptedClient
-from tests.support.model_server import Fail, ModelServer, Say, call
+from tests.support.model_server import Fail, ModelServer, Say, call, usage
 
 HELLO = Request([UserMessage(content="Hello")])
 REFUSAL = Say("I will not", finish_reason="content_filter")
@@ -68,6 +70,32 @@ async def test_a_refusal_stays_one_when_no_model_answers(client, first, second, 
     with pytest.warns(RoundpenWarning):
         reply = await client.generate(HELLO)
     assert (reply.finish_reason, reply.model) == ("content_filter", model)
+
+
+@pytest.mark.parametrize(
+    ("reason", "model"), [("refusal", "b"), ("upstream_broke", "b"), ("length", "a"), ("end_turn", "a")]
+)
+async def test_any_reply_that_the_provider_stopped_goes_to_the_next_model(reason, model, recwarn):
+    reply = Reply(message=AssistantMessage(content="The total is 1"), finish_reason=reason)
+    client = FallbackClient([ScriptedClient([reply], model_slug="a"), ScriptedClient(["12"], model_slug="b")])
+    assert (await client.generate(HELLO)).model == model
+
+
+async def test_a_refusal_is_not_taken_for_a_longer_conversation(first, second):
+    @tool
+    def step() -> str:
+        """Takes a step."""
+        return "word " * 200
+
+    half_full = usage(5000, 10)
+    first.default = Say("No", finish_reason="content_filter", usage=half_full)
+    second.script += [Say(calls=[call("step")], usage=half_full) for _ in range(3)]
+    client = FallbackClient([first.client("a", context_window=10_000), second.client("b")])
+    events = []
+    with pytest.warns(RoundpenWarning):
+        async with Agent(client, "a", tools=[step]).session(on_event=events.append) as session:
+            await session.run("Go.")
+    assert [event.purpose for event in events if event.type == "model_replied"] == ["turn"] * 4
 
 
 async def test_when_all_fail_the_error_gives_each_cause():

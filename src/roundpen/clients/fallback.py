@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
+from roundpen.clients.replies import known_reason
 from roundpen.core.client import LLMClient, Reply, Request, connection_of
 from roundpen.core.errors import ContextOverflowError, ModelError, RoundpenWarning, SetupError
 from roundpen.core.messages import Message
@@ -78,8 +79,8 @@ class FallbackClient:
         """Ask each model in turn until one answers.
 
         Returns:
-            The first reply that is not a refusal, or else the last refusal. Its usage includes the refusals
-            before it, since providers bill for them.
+            The first reply that the provider did not stop, or else the last that it did. Its usage includes
+            the stopped replies before it, since providers bill for them.
 
         Raises:
             ContextOverflowError: The request is too large. That calls for compaction, not for another model.
@@ -103,9 +104,11 @@ class FallbackClient:
                 continue
             usage += reply.usage.model_copy(update={"calls": reply.usage.calls or 1})
             reply = reply.model_copy(update={"model": reply.model or client.model_slug, "usage": usage})
-            if reply.finish_reason != "content_filter":
+            reason = known_reason(reply.finish_reason)
+            if reason not in ("content_filter", None):
                 return reply
-            problems.append(f"{client.model_slug} refused to answer.")
+            fault = "refused to answer" if reason else f"stopped with the reason {reply.finish_reason!r}"
+            problems.append(f"{client.model_slug} {fault}.")
         summary = f"No model answered. {' '.join(problems)}"
         if reply is None:
             raise ModelError(summary)
