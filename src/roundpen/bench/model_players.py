@@ -42,7 +42,7 @@ from roundpen.sandbox.results import Transfer
 #: Errors that are the agent's own doing, so that it is graded on what it left.
 OWN_FAULTS = (ModelStuckError, ContextOverflowError)
 #: Settings of a model that change how it is reached, and not what it says.
-PLUMBING = ("api_key_env", "headers", "timeout", "retry_delays", "stream", "prices")
+PLUMBING = ("api_key_env", "headers", "timeout", "retry_delays", "max_concurrent_calls", "stream", "prices")
 
 
 class ModelPlayer(Player):

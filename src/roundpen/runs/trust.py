@@ -15,7 +15,7 @@ AGENT_KEYS = {
 MODEL_KEYS = {
     *("provider", "name", "context_window", "tool_calling", "stream", "supports_images", "prices"),
     *("temperature", "top_p", "frequency_penalty", "presence_penalty", "max_tokens", "reasoning_effort"),
-    *("timeout", "retry_delays"),
+    *("timeout", "retry_delays", "max_concurrent_calls"),
 }
 SANDBOX_KEYS = {"image", "template", "timeout", "preload"}
 SANDBOX_CHOICES = {

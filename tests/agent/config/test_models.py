@@ -5,6 +5,8 @@ import pytest
 from roundpen import SetupError, load_config
 from roundpen.agent.config import build_client
 from roundpen.agent.config.layers import models_in_order
+from roundpen.agent.config.schema import ClientConfig
+from roundpen.clients.options import ClientOptions
 
 HERE, THERE = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"
 CREDENTIALS = {"api_key_env": "MY_KEY", "headers": {"X-Gate": "${GATE}"}}
@@ -102,6 +104,10 @@ def test_a_bad_header_or_fallback_is_explained_without_the_secret(model, message
     with pytest.raises(SetupError, match=message) as raised:
         load_config({"model": model})
     assert "s3cret" not in str(raised.value)
+
+
+def test_a_config_takes_every_option_of_a_client_but_the_key():
+    assert ClientOptions.__annotations__.keys() - ClientConfig.model_fields.keys() == {"api_key"}
 
 
 def test_a_config_does_not_show_its_headers():

@@ -122,6 +122,7 @@ class ClientConfig(Section):
     extra_body: dict[str, JsonValue] | None = None
     timeout: Positive | None = None
     retry_delays: list[Annotated[Number, Field(ge=0)]] | None = None
+    max_concurrent_calls: Count | None = None
     prices: dict[str, Number] | None = None
 
     @field_validator("name")
