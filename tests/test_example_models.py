@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+from typer.main import get_command
+
+from roundpen.cli.app import app
 from roundpen.clients.prices import find_listing
 from roundpen.clients.registry import EXAMPLE_MODELS
 
@@ -24,6 +27,14 @@ def test_the_docs_and_examples_name_only_the_example_models():
 
 def test_messages_and_docstrings_suggest_only_the_example_models():
     assert other_names(rf"(?:[Ss]uch as \S*?|openai/|anthropic/){HOSTED_MODEL}", "src/**/*.py") == []
+
+
+def test_the_help_texts_name_only_the_example_models():
+    commands = get_command(app).commands.values()
+    texts = [getattr(each, "help", None) or "" for command in commands for each in (command, *command.params)]
+    found = set(re.findall(HOSTED_MODEL, " ".join(texts)))
+    assert found
+    assert found <= NAMES
 
 
 def test_each_example_model_has_a_price_and_a_window():

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from roundpen.cli.app import app
+from roundpen.clients.registry import EXAMPLE_MODELS
 from tests.support.cli import roundpen
 from tests.support.model_server import Fail, ModelServer
 
@@ -97,10 +98,16 @@ def test_a_header_that_is_a_label_does_not_change_the_record_but_a_key_is_hidden
     assert b"s3cret" not in stored_in(tmp_path / "runs")
 
 
-def test_with_one_key_and_no_model_it_gives_the_command_to_try(tmp_path):
-    done = roundpen("run", "It's due.", "-o", "out", cwd=tmp_path, env={"GEMINI_API_KEY": "s3cret"})
+@pytest.mark.parametrize(
+    "typed",
+    [["run", "It's due.", "-o", "out"], ["bench", "set.jsonl", "-o", "job"], ["doctor", "--max-tokens", "9"]],
+    ids=lambda typed: typed[0],
+)
+def test_with_one_key_and_no_model_it_gives_the_command_to_try(typed, tmp_path):
+    (tmp_path / "set.jsonl").write_text('{"prompt": "Well?", "answer": "yes"}')
+    done = roundpen(*typed, cwd=tmp_path, env={"GEMINI_API_KEY": "s3cret"})
     command = shlex.split(done.stderr.partition("GEMINI_API_KEY is set, so try: ")[2])
-    assert command == ["roundpen", "run", "--model", "gemini/gemini-3.8-flash", "It's due.", "-o", "out"]
+    assert command == ["roundpen", typed[0], "--model", EXAMPLE_MODELS["GEMINI_API_KEY"], *typed[1:]]
     assert (done.returncode, "s3cret" in done.stderr) == (2, False)
 
 

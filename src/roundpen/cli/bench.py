@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from roundpen.cli import options
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
-from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
 
@@ -147,7 +147,10 @@ def _with_models(
     for base in [load_config(file) for file in files] or [load_config({})]:
         for name in names or [base.model.name or os.environ.get("ROUNDPEN_MODEL", "")]:
             if not name:
-                raise SetupError("Name an agent with --model, --config, --command or --agent oracle.")
+                advice = how_to_name_a_model("bench", base.model.given() | model)
+                raise SetupError(
+                    f"Name an agent with --model, --config, --command or --agent oracle. {advice}"
+                )
             config = load_config(
                 base, model={"name": None if name == base.model.name else name, **model}, **settings
             )

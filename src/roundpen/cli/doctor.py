@@ -20,8 +20,8 @@ from roundpen.agent.config.build import client_from
 from roundpen.agent.config.layers import models_in_order
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED
 from roundpen.cli.model_check import check_model
-from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
-from roundpen.clients.registry import EXAMPLE_MODEL, EXAMPLE_MODELS
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
+from roundpen.clients.registry import EXAMPLE_MODELS
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
 from roundpen.report.console import describe_usage
@@ -66,7 +66,7 @@ def doctor(
     """
     settings = load_config(config_file or {}, model={"name": model, **model_flags.given()}).model.given()
     if (settings or config_file or model is not None) and not settings.get("name"):
-        raise SetupError(f"Name the model to try with --model, such as {EXAMPLE_MODEL}.")
+        raise SetupError(f"Name the model to try with --model. {how_to_name_a_model('doctor', settings)}")
     console = Console()
     console.print(Text(f"Roundpen {roundpen.__version__} on Python {platform.python_version()}", "bold"))
     sandboxes = list(_sandboxes())

@@ -2,13 +2,19 @@
 
 import inspect
 import math
+import os
 import re
+import shlex
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import wraps
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
+
+from roundpen.clients.registry import EXAMPLE_MODEL, EXAMPLE_MODELS
 
 
 def _finite(number: float | None) -> float | None:
@@ -89,6 +95,21 @@ def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
+
+
+def how_to_name_a_model(command: str, settings: dict[str, Any]) -> str:
+    """Advice for a command that got no model. With one provider's key set, it is that command with a model."""
+    if settings.get("base_url") or settings.get("provider") or os.environ.get("OPENAI_BASE_URL"):
+        return "Use the name that your server has for the model."
+    keys = [key for key in EXAMPLE_MODELS if os.environ.get(key, "").strip()]
+    if len(keys) != 1:
+        examples = " or ".join(EXAMPLE_MODELS[key] for key in keys) or EXAMPLE_MODEL
+        return f"A model's name looks like {examples}."
+    model = EXAMPLE_MODELS[keys[0]]
+    line = shlex.join(["roundpen", command, "--model", model, *sys.argv[2:]])
+    if model.startswith("anthropic/") and not find_spec("litellm"):
+        line = f"pip install 'roundpen[litellm]' && {line}"
+    return f"{keys[0]} is set, so try: {line}"
 
 
 #: The default of a command's parameter `model_flags`.

@@ -2,22 +2,18 @@
 
 import os
 import re
-import shlex
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from roundpen.agent.config import AgentConfig, build_agent, load_config
+from roundpen.agent.config import build_agent, load_config
 from roundpen.agent.config.headers import without_header_values
 from roundpen.agent.session import recorder_of
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
-from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
 from roundpen.cli.questions import Questions
-from roundpen.clients.registry import EXAMPLE_MODEL, EXAMPLE_MODELS
 from roundpen.core.errors import SetupError
 
 FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]{1,200}\.\w{1,8}")
@@ -67,7 +63,8 @@ def run(
         max_turns=max_turns,
     )
     if not config.model.name:
-        raise SetupError(_how_to_name_a_model(config))
+        advice = how_to_name_a_model("run", config.model.given())
+        raise SetupError(f"Name a model with --model or ROUNDPEN_MODEL, or try `roundpen demo`. {advice}")
     with live_view() as view:
         if not inputs and (forgotten := next(filter(os.path.isfile, FILE_NAME.findall(task)), None)):
             view.note(f"The task names {forgotten}, but the agent sees only what you pass with -i.")
@@ -91,19 +88,3 @@ def run(
             say_how_to_go_on(session.result, ["resume", str(session.run_dir)], agent.max_turns, view)
     print_result(session.result, as_json=as_json)
     raise typer.Exit(status)
-
-
-def _how_to_name_a_model(config: AgentConfig) -> str:
-    """If the key of exactly one provider is set, the advice is the user's own command with a model added."""
-    advice = "Name a model with --model or ROUNDPEN_MODEL"
-    if config.model.base_url or config.model.provider or os.environ.get("OPENAI_BASE_URL"):
-        return f"{advice}. Use the name that your server has for it."
-    keys = [key for key in EXAMPLE_MODELS if os.environ.get(key, "").strip()]
-    if len(keys) != 1:
-        examples = " or ".join(EXAMPLE_MODELS[key] for key in keys) or EXAMPLE_MODEL
-        return f"{advice}, such as {examples}. Or try: roundpen demo"
-    model = EXAMPLE_MODELS[keys[0]]
-    command = shlex.join(["roundpen", "run", "--model", model, *sys.argv[2:]])
-    if model.startswith("anthropic/") and not find_spec("litellm"):
-        command = f"pip install 'roundpen[litellm]' && {command}"
-    return f"{advice}. {keys[0]} is set, so try: {command}"
