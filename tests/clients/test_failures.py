@@ -6,6 +6,7 @@ import pytest
 from roundpen import ContextOverflowError, ModelError, Request, UserMessage
 from roundpen.clients.failures import Failure, ServerError
 from tests.support.model_server import Fail, ModelServer
+from tests.support.providers import Anthropic, Gemini, Mistral, OpenAI, OpenRouter
 
 
 async def failure_of(answer):
@@ -97,3 +98,44 @@ def test_delays_have_jitter_and_run_out():
     assert len(delays) > 1
     assert all(3 <= delay <= 5 for delay in delays)
     assert failure.delay([1, 4], 2) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "seconds"),
+    [
+        (Gemini.rate_limited(45.8).error, 45.8),
+        ({"code": 429, "message": "Quota exceeded. Please retry in 58.9s."}, 58.9),
+        ({"code": "rate_limit_exceeded", "message": "Please try again in 1m3.5s."}, 63.5),
+        ({"code": "rate_limit_exceeded", "message": "Please try again in 20ms."}, 0.02),
+    ],
+)
+def test_a_wait_in_the_body_replaces_the_delay(error, seconds):
+    failure = Failure.of(ServerError([{"error": error}]))
+    assert failure.status == 429
+    assert seconds <= failure.delay([1000], 0) <= 1.1 * seconds
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "answer", "expected"),
+    [
+        (Gemini, Gemini.rate_limited(1, "RequestsPerDayPerProject"), "quota for today is used up"),
+        (Gemini, Gemini.rate_limited(3000), "asks for a wait of 3000 s"),
+        (
+            Gemini,
+            Fail(400, "API key not valid. Please pass a valid API key."),
+            "Check the API key in MY_KEY.",
+        ),
+        (Anthropic, Fail(401, "invalid x-api-key"), "401: invalid x-api-key. Check the API key in MY_KEY."),
+        (Anthropic, Fail(404, "model: claude-x"), "404: model: claude-x. Check the model's name against"),
+        (OpenAI, Fail(400, "No such thing.", code="model_not_found"), "Check the model's name against"),
+        (OpenAI, Fail(400, "'reasoning.effort' does not support 'minimal'."), "Leave out reasoning_effort"),
+        (Mistral, Fail(400, "Invalid model: big"), "Check the model's name against"),
+        (OpenRouter, Fail(402, "Credit is too low"), "Anthropic says: Credit is too low. Add credit"),
+    ],
+)
+async def test_a_lasting_failure_gives_its_reason_and_its_cure(stand_in, answer, expected, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-planted")
+    with stand_in(default=answer) as server, pytest.raises(ModelError) as caught:
+        await server.connect(api_key_env="MY_KEY").generate(Request([UserMessage(content="Hello")]))
+    assert expected in str(caught.value)
+    assert len(server.requests) == 1

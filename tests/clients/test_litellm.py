@@ -30,3 +30,11 @@ async def test_a_fault_of_set_up_shows_on_connecting(model, message, capsys):
         async with LiteLLMClient(model).connected():
             pass
     assert capsys.readouterr() == ("", "")
+
+
+async def test_a_beta_that_litellm_does_not_know_reaches_anthropic():
+    with AnthropicServer(["Hi"]) as server:
+        headers = {"anthropic-beta": "brand-new-2027-01-01"}
+        client = LiteLLMClient("anthropic/claude-sonnet-5-5", base_url=server.origin, headers=headers)
+        await client.generate(Request([UserMessage(content="Go")]))
+    assert server.headers[0].get_all("anthropic-beta") == ["brand-new-2027-01-01"]

@@ -24,3 +24,13 @@ def test_a_stream_gives_the_same_answer_however_it_is_cut(text, thinking, answer
         for start in range(0, len(text), size):
             stream(text[start : start + size])
         assert "".join(pieces) == answer
+
+
+def test_leading_white_space_is_not_held_to_be_scanned_again():
+    pieces = []
+    stream = AnswerStream(pieces.append)
+    for piece in [" "] * 100 + ["<think>Hm</think>"] + ["\n"] * 100:
+        stream(piece)
+        assert stream._held == ""
+    stream(" Hi")
+    assert pieces == ["Hi"]

@@ -49,7 +49,8 @@ class AnthropicServer(ModelServer):
             "cache_creation_input_tokens": written,
             "output_tokens": say.usage["completion_tokens"],
         }
-        reason = "max_tokens" if say.finish_reason == "length" else "tool_use" if say.calls else "end_turn"
+        stated = "max_tokens" if say.finish_reason == "length" else say.finish_reason
+        reason = stated or ("tool_use" if say.calls else "end_turn")
         head = {"id": "msg_1", "type": "message", "role": "assistant", "model": body["model"]}
         return head | {"content": content, "stop_reason": reason, "stop_sequence": None, "usage": usage}
 

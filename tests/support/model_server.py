@@ -90,12 +90,16 @@ class Raw:
 
 
 class Invalid(Exception):
-    """A request that a provider would refuse."""
+    """A request that a provider would refuse. `fields` go into the `error` object."""
+
+    def __init__(self, reason, status=400, **fields):
+        super().__init__(reason)
+        self.status, self.fields = status, {"type": "invalid_request_error", **fields}
 
 
-def require(condition, reason):
+def require(condition, reason, **fields):
     if not condition:
-        raise Invalid(reason)
+        raise Invalid(reason, **fields)
 
 
 def pieces(text, size=7):
@@ -143,12 +147,18 @@ class ModelServer:
                 require(self.script or self.default is not None, "the script has run out")
             except Invalid as reason:
                 self.rejected.append(str(reason))
-                return Fail(400, str(reason), type="invalid_request_error")
+                return Fail(reason.status, str(reason), **reason.fields)
             item = self.script.popleft() if self.script else self.default
         item = item(body) if callable(item) else item
         if isinstance(item, Call | list):
             item = Say(calls=item if isinstance(item, list) else [item])
         return Say(item) if isinstance(item, str) else item
+
+    def serves(self, path, body):
+        return path == self.route
+
+    def error_body(self, error):
+        return {"error": error}
 
     def call_id(self, call):
         return f"call_{next(self._ids)}" if call.id is None else call.id
@@ -258,10 +268,10 @@ class _Handler(BaseHTTPRequestHandler):
         if len(data) < int(self.headers["Content-Length"]):
             raise ConnectionError
         body = json.loads(data)
-        routed = self.path.partition("?")[0] == model.route
+        routed = model.serves(self.path.partition("?")[0], body)
         item = model.answer(body, self.headers) if routed else Fail(404, f"No route {self.path}")
         if isinstance(item, Fail):
-            self.send(item.status, [json.dumps({"error": item.error}).encode()], headers=item.headers)
+            self.send(item.status, [json.dumps(model.error_body(item.error)).encode()], headers=item.headers)
         elif isinstance(item, Raw):
             self.send(200, [item.body], item.content_type)
         elif model._closing.wait(item.delay):

@@ -4,7 +4,6 @@ Its blocking API is called in a thread. The async one keeps a logging task and H
 the first event loop to use them, and spends most of a second in that loop on its first call.
 """
 
-import logging
 import os
 import warnings
 from collections.abc import AsyncIterator
@@ -36,8 +35,8 @@ _QUIET_IMPORT = (
     ("LITELLM_LOCAL_BLOG_POSTS", "True"),
     ("LITELLM_LOCAL_POLICY_TEMPLATES", "True"),
 )
-#: The finish reasons that LiteLLM did not know, in the call that is being made.
-_unmapped_reasons: ContextVar[list[str]] = ContextVar("unmapped_reasons")
+#: The finish reasons that the provider has stated, in the call that is being made.
+_stated_reasons: ContextVar[list[str]] = ContextVar("stated_reasons")
 
 
 class _Link(NamedTuple):
@@ -105,11 +104,11 @@ class LiteLLMClient(BaseClient[_Link]):
 
     async def _call(self, link: _Link, request: Request) -> Reply:
         reasons: list[str] = []
-        token = _unmapped_reasons.set(reasons)
+        token = _stated_reasons.set(reasons)
         try:
             completion = await self._complete(link, request, reasons)
         finally:
-            _unmapped_reasons.reset(token)
+            _stated_reasons.reset(token)
         reply = read_completion(
             completion and completion.model_dump(warnings=False), request, self.model_slug
         )
@@ -173,13 +172,17 @@ def _native_reasons(response: Any) -> list[str]:
     return [str(each["native_finish_reason"]) for each in fields if each.get("native_finish_reason")]
 
 
-def _note_unmapped_reason(record: logging.LogRecord) -> bool:
-    """On some routes, LiteLLM's warning is the only trace of a finish reason that it did not know."""
-    reasons = _unmapped_reasons.get(None)
-    if reasons is None or not str(record.msg).startswith("Unmapped finish_reason"):
-        return True
-    reasons.append(record.getMessage().split("'")[1])
-    return False
+class _NotingReasons(dict[str, str]):
+    """LiteLLM's table of finish reasons, which notes each one that is looked up during a call of ours.
+
+    On most routes nothing else shows what the provider said. Other users of LiteLLM see no difference.
+    """
+
+    def get(self, reason: Any, default: Any = None) -> Any:
+        if (reasons := _stated_reasons.get(None)) is None:
+            return super().get(reason, default)
+        reasons.append(str(reason or ""))
+        return super().get(reason, "stop")
 
 
 def _import_litellm() -> Any:
@@ -187,8 +190,9 @@ def _import_litellm() -> Any:
         os.environ.setdefault(name, value)
     # Pydantic warns about LiteLLM's own code in the middle of a stream.
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"litellm\.")
-    warnings.filterwarnings("ignore", "Items? .* on TypedDict class 'ChatCompletion")
+    warnings.filterwarnings("ignore", "Items? .* on TypedDict class .* using the `ReadOnly` qualifier")
     sdk: Any = import_module("litellm")
-    logging.getLogger("LiteLLM").addFilter(_note_unmapped_reason)
+    helpers: Any = import_module("litellm.litellm_core_utils.core_helpers")
+    helpers._FINISH_REASON_MAP = _NotingReasons(getattr(helpers, "_FINISH_REASON_MAP", {}))
     sdk.suppress_debug_info = sdk.disable_hf_tokenizer_download = True
     return sdk

@@ -13,7 +13,7 @@ import anyio
 
 MAX_CONCURRENT_CALLS = 256
 #: A server refuses at once, so a call that has run for this many seconds counts as accepted.
-ACCEPTED_AFTER = 0.5
+ACCEPTED_AFTER = 0.2
 LONGEST_INTERVAL = 1.0
 POLL_INTERVAL = 0.005
 
@@ -95,7 +95,8 @@ class RateLimiter:
             interval = self._interval / (1 + (self._accepted_in_a_row / 100) ** 2) if is_queued else 0
             if (wait := max(self._paused_until, self._last_start + interval) - now) > 0:
                 return wait
-            if self._in_flight >= self._max_calls or len(self._undecided) >= 2 + self._accepted_in_a_row // 5:
+            most_undecided = max(2, self._accepted_in_a_row - 5)  # doubles with each round that is accepted
+            if self._in_flight >= self._max_calls or len(self._undecided) >= most_undecided:
                 return POLL_INTERVAL
             self._in_flight += 1
             self._last_start = now

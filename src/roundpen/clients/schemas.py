@@ -18,7 +18,7 @@ _HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"
 
 
 def portable(tool: ToolSpec) -> ToolSpec:
-    """The tool with a plain object at the root of its schema, and with `items` for each array.
+    """The tool with a plain object at the root of its schema, `items` for each array and no empty `required`.
 
     The fields of the root's alternatives become its own, and the rule that had to go joins the description.
     """
@@ -31,7 +31,7 @@ def portable(tool: ToolSpec) -> ToolSpec:
         if rules.keys() != {"$ref"}:
             rule = clip(json.dumps(rules, ensure_ascii=False), 1000)
             description = f"{description}\nThe arguments must also fit this JSON schema: {rule}".lstrip()
-    schema = _with_items(schema)
+    schema = _repaired(schema)
     return tool if schema == root else ToolSpec(name=tool.name, description=description, parameters=schema)
 
 
@@ -69,17 +69,19 @@ def _parts(
             yield from _parts(part, root, always_applies=applies, followed=followed)
 
 
-def _with_items(schema: Any) -> Any:
+def _repaired(schema: Any) -> Any:
     if isinstance(schema, list):
-        return [_with_items(each) for each in schema]
+        return [_repaired(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
     repaired = dict(schema)
     for key, value in schema.items():
         if key in _HOLD_SCHEMAS:
-            repaired[key] = _with_items(value)
+            repaired[key] = _repaired(value)
         elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-            repaired[key] = {name: _with_items(each) for name, each in value.items()}
+            repaired[key] = {name: _repaired(each) for name, each in value.items()}
+    if schema.get("required") == []:  # Groq refuses it where there are no properties
+        del repaired["required"]
     kinds = schema.get("type")
     if kinds == "array" or (isinstance(kinds, list) and "array" in kinds):
         repaired.setdefault("items", {})
