@@ -137,8 +137,10 @@ async def test_a_label_uses_any_font_that_has_its_characters_or_is_said_to_have_
     boxes = await run(draw(["sans-serif"]))
     assert boxes.text.startswith(f"[No installed font has {label!r}")
     assert len(boxes.text.splitlines()) == 2
-    await sandbox.write_file_bytes("t.ttf", font_with(label))
+    await sandbox.write_file_bytes("t.ttf", font_with(label + " $x^2"))
     await run("from matplotlib.font_manager import fontManager; fontManager.addfont('t.ttf')")
     found, asked_for = await run(draw(["sans-serif"])), await run(draw(["sans-serif", "Triangles"]))
     assert found.text.startswith("[Figures saved")
     assert found.images[0].data == asked_for.images[0].data != boxes.images[0].data
+    formula = await run(f"{PYPLOT}plt.title({label!r} + ' $x^2$');")
+    assert formula.text.startswith("[Figures saved")  # with no warning of a dummy symbol before it

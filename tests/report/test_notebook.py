@@ -67,7 +67,7 @@ def test_shell_state_file_tools_and_failures_come_out_as_in_the_run(tmp_path):
         python("import os; os._exit(1)"),
         python("first = os = Path = 1\nraise ValueError"),
         python("second = 2\nimport time; time.sleep(60)\nsecond = 0", timeout=0.5),
-        python("!touch never.txt"),
+        python("%time open('never.txt', 'w')"),
         shell("touch refused.txt"),
         python("import sys; sys.exit()"),
         python("with open('/workspace/sum.txt', 'w') as file: print(first + second, file=file)"),
@@ -81,6 +81,22 @@ def test_shell_state_file_tools_and_failures_come_out_as_in_the_run(tmp_path):
         b"it is\n",
         b"early\n",
     ]
+
+
+def test_notebook_habits_and_edits_in_other_encodings_come_out_as_in_the_run(tmp_path):
+    script = [
+        python("%matplotlib inline\nname = 'made'\n!echo {name} > {name}.txt"),
+        python("import asyncio\nopen('awaited.txt', 'w').write(await asyncio.sleep(0, 'yes'));"),
+        python("from PIL import Image\ndisplay(Image.new('RGB', (2, 2)))\nImage.new('L', (3, 3))"),
+        python("import matplotlib.pyplot as plt\nfig, ax = plt.subplots(figsize=(1, 1))"),
+        python("ax.set_title('Changed')\nfig"),
+        shell(r"printf 'name\r\nJos\351\n' > latin.csv"),
+        call("edit_file", path="latin.csv", old="name\nJosé", new="año\nRenée"),
+        "Done.",
+    ]
+    bundle = record(tmp_path, agent(script))
+    assert len(list((bundle / "artifacts" / "figures").iterdir())) == 4
+    run_beside_the_inputs(bundle, tmp_path)
 
 
 def test_sub_agents_get_their_own_folders_and_variables(tmp_path):

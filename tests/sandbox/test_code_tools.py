@@ -75,6 +75,7 @@ async def test_a_flood_gives_the_model_its_head_its_tail_and_its_size(use):
         ("statistics.mean([1])", "Add `import statistics`"),
         ("open('Sales Data.csv')", "Similar files in /workspace: 'in/sales_data.csv'"),
         ("import nothing_of_the_kind", "no network"),
+        ("raise ModuleNotFoundError(\"No module named 'IPython'\")", "`display` needs none"),
         ("%timeit 1", "plain Python"),
         ("import pandas; pandas.DataFrame({'Age': []})['age']", ".columns"),
         ("input('Name? ')", "Nobody can type"),

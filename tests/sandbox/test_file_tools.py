@@ -25,7 +25,8 @@ def use(sandbox):
         ("cp1252", "id,price\n1,£5\n", "£", "€", "'cp1252' (a guess)"),
         ("cp932", "都市,人口\n東京,1400\n大阪,880\n", "大阪", "京都", "'cp932' (a guess)"),
         ("gbk", "城市,人口\n北京,2100\n上海,2400\n", "上海", "广州", "'gbk' (a guess)"),
-        ("cp949", "도시,인구\n서울,950\n부산,340\n", "부산", "대구", "'euc_kr' (a guess)"),
+        ("cp949", "도시,인구\n서울,950\n부산,340\n", "부산", "똠방", "'cp949' (a guess)"),
+        ("cp1253", "πόλη,πληθυσμός\nΑθήνα,3\n", "Αθήνα", "Πάτρα", "'cp1253' (a guess)"),
         ("cp1251", "город, население\n Москва,12\n", "Москва", "Казань", "'cp1251' (a guess)"),
         ("utf-16-le", "\ufeff城市\n上海\n", "上海", "😀", "'utf-16'"),
         ("utf-16-be", "\ufeff城市\n上海\n", "上海", "😀", "'utf-16'"),
@@ -53,8 +54,35 @@ async def test_the_encoding_of_a_long_file_is_found_wherever_the_sample_ends(use
         )
 
 
+@pytest.mark.parametrize(("codec", "line"), [("cp1252", "José,café"), ("gbk", "北京,上海"), ("utf-8", "é,ü")])
+async def test_the_encoding_is_found_after_a_long_start_in_ascii(use, sandbox, codec, line):
+    start = "a,1\n" * SAMPLE
+    await sandbox.write_file_bytes("late.csv", f"{start}{line}\n".encode(codec))
+    assert (await use("read_file", path="late.csv", start_line=SAMPLE + 1)).startswith(f"{line}\n")
+    hint = await use("python", code="len(open('late.csv').read())")
+    assert (f"try encoding={codec!r}" in hint) == (codec != "utf-8")
+    await use("edit_file", path="late.csv", old=line, new=line[::-1])
+    assert await sandbox.read_file_bytes("late.csv") == f"{start}{line[::-1]}\n".encode(codec)
+
+
+async def test_a_command_that_prints_another_encoding_points_to_read_file(use):
+    assert "not UTF-8. read_file" in await use("shell", command=r"printf 'Jos\351'")
+
+
+async def test_arguments_of_other_editors_are_not_ignored_in_silence(use, sandbox):
+    await use("write_file", path="a.txt", content="1\n2")
+    note = "[Ignored: offset, limit. This tool takes only path, start_line.]"
+    assert await use("read_file", path="a.txt", offset=2, limit=1) == f"1\n2\n{note}"
+    assert "[Ignored: cwd." in await use("shell", command="ls", cwd="/tmp")
+    assert await use("edit_file", path="a.txt", old_string="2", new_string="3") == "Edited a.txt."
+    for option in ({"append": True}, {"mode": "a"}):
+        with pytest.raises(ToolError, match="cannot append"):
+            await use("write_file", path="a.txt", content="4", **option)
+    assert await sandbox.read_file_bytes("a.txt") == b"1\n3"
+
+
 async def test_bytes_that_do_not_fit_the_encoding_are_pointed_out(use, sandbox):
-    await sandbox.write_file_bytes("late.csv", b"1\n" * SAMPLE + b"caf\xe9")
+    await sandbox.write_file_bytes("late.csv", "é\n".encode() * SAMPLE + b"caf\xe9")
     assert "not valid utf-8" in await use("read_file", path="late.csv", start_line=SAMPLE)
 
 

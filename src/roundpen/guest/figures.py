@@ -68,7 +68,7 @@ class Figures:
         elif (text := repr(value)).startswith("<") and " object" in text:  # a repr that says nothing
             if svg := _rendered(value, "svg"):
                 return self._unseen(self._save(svg.encode(), "svg"))
-            forms = (_rendered(value, form) for form in ("markdown", "latex", "html"))
+            forms = (_rendered(value, form) for form in ("markdown", "latex", "json", "html"))
             return str(next(filter(None, forms), text))
         else:
             return text
@@ -194,23 +194,26 @@ class FallbackFonts:
 
     def _add_fonts(self, properties: Any, text: str) -> None:
         manager = sys.modules["matplotlib.font_manager"].fontManager
+        wanted = {character for character in text if not character.isascii()}
 
-        def lacking() -> set[str]:
-            fonts = map(_characters_in, manager._find_fonts_by_props(properties))
-            return {character for character in text if not character.isascii()}.difference(
-                *fonts, self._missing
-            )
+        def lacking(fonts_used: int | None = None) -> set[str]:
+            fonts = manager._find_fonts_by_props(properties)[:fonts_used]
+            return wanted.difference(*map(_characters_in, fonts), self._missing)
 
-        while needed := lacking():
+        def best_for(characters: set[str]) -> Any:
             # The font of last resort has a box for every character.
             fonts = [font for font in manager.ttflist if not font.name.startswith("Last Resort")]
-            best = max(
-                sorted(fonts, key=lambda f: f.name), key=lambda f: len(needed & _characters_in(f.fname))
-            )
+            return min(fonts, key=lambda font: (len(characters - _characters_in(font.fname)), font.name))
+
+        while needed := lacking():
+            best = best_for(needed)
             if best.name in properties.get_family() or not needed & _characters_in(best.fname):
                 self._missing.update(dict.fromkeys(character for character in text if character in needed))
             else:
                 properties.set_family([*properties.get_family(), best.name])
+        # A label with a formula is drawn with its first font alone.
+        if sys.modules["matplotlib.cbook"].is_math_text(text) and lacking(fonts_used=1):
+            properties.set_family(list(dict.fromkeys([best_for({*text}).name, *properties.get_family()])))
 
 
 @functools.lru_cache(maxsize=None)

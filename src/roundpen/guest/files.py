@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from contextlib import suppress
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import TYPE_CHECKING, Any, Iterator
 
 from . import archive, tree, wire
@@ -119,6 +119,20 @@ async def excerpt(guest: Guest, call: Call, request: dict[str, Any]) -> None:
             skip -= lines
             await call.give_way()
         await call.send((text + file.read(size - len(text))).encode(target)[:size])
+
+
+async def first_non_ascii(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """Up to `size` bytes from a file's first line that is not ASCII, if that is `within` so many of its start."""
+    with guest.user:
+        fd = archive.open_regular(os.path.join(guest.workspace, request["path"]), os.O_RDONLY)
+    size = request["size"]
+    with open(fd, "rb") as file:
+        while file.tell() < request["within"] and (block := file.read(size) + file.readline(size)):
+            if not block.isascii():
+                lines = dropwhile(bytes.isascii, block.splitlines(keepends=True))
+                await call.send((b"".join(lines) + file.read(size))[:size])
+                return
+            await call.give_way()
 
 
 async def locate(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:

@@ -1,13 +1,15 @@
 """The tools that a sandbox gives a model. Their descriptions are short, since every call pays for them."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
 
 from pydantic import Field
 
-from roundpen.core.record import Record
 from roundpen.core.text import as_displayed
 from roundpen.core.tools import Tool, ToolContext, ToolResult
 from roundpen.sandbox.file_tools import (
+    Arguments,
     EditFile,
     ReadFile,
     ViewImage,
@@ -29,14 +31,17 @@ SILENT_CELL = "It ran, with no output. To see a value, print it."
 #: With one stream, as in a terminal, each error message stands beside the output that it belongs to.
 ONE_STREAM = "exec 2>&1; "
 REDRAWN = r"Where \r started a line again, only its last state is shown."
+NOT_UTF8 = "Each \ufffd may stand for bytes that are not UTF-8. read_file shows a file in its own encoding."
+
+A = TypeVar("A", bound=Arguments)
 
 
-class Shell(Record):
+class Shell(Arguments):
     command: str
     timeout: float | None = Field(default=None, gt=0)
 
 
-class Python(Record):
+class Python(Arguments):
     code: str
     timeout: float | None = Field(default=None, gt=0)
 
@@ -81,13 +86,29 @@ async def python(arguments: Python, context: ToolContext) -> ToolResult:
     )
 
 
+def _tool(
+    description: str, parameters: type[A], run: Callable[[A, ToolContext], Awaitable[ToolResult]]
+) -> Tool:
+    """A tool that names the arguments it ignored. A model would otherwise trust its `offset` or its `cwd`."""
+
+    async def execute(arguments: A, context: ToolContext) -> ToolResult:
+        result = await run(arguments, context)
+        if not arguments.model_extra:
+            return result
+        ignored, known = ", ".join(arguments.model_extra), ", ".join(parameters.model_fields)
+        note = f"[Ignored: {ignored[:200]}. This tool takes only {known}.]"
+        return replace(result, content=[result.text, note, *result.images])
+
+    return Tool(run.__name__, description, parameters, execute)
+
+
 CODE_TOOLS = (
-    Tool("shell", "Run a shell command. The directory and exports persist.", Shell, shell),
-    Tool("python", "Run Python. Variables persist. Plots and the last expression are shown.", Python, python),
-    Tool("read_file", "Read a text file.", ReadFile, read_file),
-    Tool("write_file", "Create or replace a text file.", WriteFile, write_file),
-    Tool("edit_file", "Replace the one place where `old` stands in a file with `new`.", EditFile, edit_file),
-    Tool("view_image", "Look at an image file.", ViewImage, view_image),
+    _tool("Run a shell command. The directory and exports persist.", Shell, shell),
+    _tool("Run Python. Variables persist. Plots and the last expression are shown.", Python, python),
+    _tool("Read a text file.", ReadFile, read_file),
+    _tool("Create or replace a text file.", WriteFile, write_file),
+    _tool("Replace the one place where `old` stands in a file with `new`.", EditFile, edit_file),
+    _tool("Look at an image file.", ViewImage, view_image),
 )
 
 
@@ -131,6 +152,7 @@ def _refusals(sandbox: Sandbox, since: int) -> list[str]:
 def _show(sandbox: Sandbox, result: CommandResult | CellResult, outputs: list[str], notes: list[str]) -> str:
     """The output as a terminal would show it, and then the notes on it."""
     is_redrawn = any(output.count("\r") > output.count("\r\n") for output in outputs)
-    notes = [REDRAWN if is_redrawn else "", *_breaches(result, sandbox), *notes]
+    is_garbled = any("\ufffd" in output for output in outputs)
+    notes = [REDRAWN * is_redrawn, NOT_UTF8 * is_garbled, *_breaches(result, sandbox), *notes]
     shown = [output.rstrip("\n") for output in map(as_displayed, outputs) if output.strip()]
     return "\n".join([*shown, *(f"[{note}]" for note in notes if note)]) or "(no output)"

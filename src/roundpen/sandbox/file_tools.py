@@ -4,7 +4,7 @@ import errno
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from pydantic import AliasChoices, Field, TypeAdapter
+from pydantic import AliasChoices, ConfigDict, Field, TypeAdapter
 
 from roundpen.core.errors import ToolError
 from roundpen.core.messages import Image, image_type
@@ -19,21 +19,29 @@ from roundpen.sandbox.text_files import read_from_line, read_start, replace_once
 MAX_EDIT = 10 * 1024**2
 
 
-class ViewImage(Record):
+class Arguments(Record):
+    """The base of the sandbox tools' arguments. Models add those of other editors, and are told of them."""
+
+    model_config = ConfigDict(
+        extra="allow", json_schema_extra=lambda schema: schema.pop("additionalProperties")
+    )
+
+
+class ViewImage(Arguments):
     path: str
 
 
-class ReadFile(Record):
+class ReadFile(Arguments):
     path: str
     start_line: int = Field(default=1, ge=1)
 
 
-class WriteFile(Record):
+class WriteFile(Arguments):
     path: str
     content: str
 
 
-class EditFile(Record):
+class EditFile(Arguments):
     path: str
     old: str = Field(min_length=1, validation_alias=AliasChoices("old", "old_string", "old_str", "old_text"))
     new: str = Field(validation_alias=AliasChoices("new", "new_string", "new_str", "new_text"))
@@ -72,23 +80,28 @@ async def read_file(arguments: ReadFile, context: ToolContext) -> ToolResult:
     return UncutResult([_page(data, line), *notes])
 
 
-async def write_file(arguments: WriteFile, context: ToolContext) -> str:
+async def write_file(arguments: WriteFile, context: ToolContext) -> ToolResult:
     sandbox, data = sandbox_of(context), arguments.content.encode()
+    extra = arguments.model_extra or {}
+    if extra.get("append") or extra.get("mode") in ("a", "append"):
+        raise ToolError(
+            "write_file cannot append, so nothing was written. Use edit_file, or >> in the shell."
+        )
     async with _located(sandbox, arguments.path) as file:
         await sandbox.write_file_bytes(file.path, data)
     wrote = f"Wrote {file.shown} ({format_size(len(data))})."
-    if file.in_workspace:
-        return wrote
-    return f"{wrote} It is outside the workspace, {sandbox.workspace}, so it will not be handed over."
+    if not file.in_workspace:
+        wrote += f" It is outside the workspace, {sandbox.workspace}, so it will not be handed over."
+    return ToolResult(wrote)
 
 
 async def edit_file(arguments: EditFile, context: ToolContext) -> ToolResult:
     sandbox = sandbox_of(context)
     async with _located(sandbox, arguments.path) as file:
         data = await sandbox.read_file_bytes(file.path, max_bytes=MAX_EDIT)
-        await sandbox.write_file_bytes(
-            file.path, replace_once(data, arguments.old, arguments.new, file.shown)
-        )
+        _, encoding = await read_start(sandbox.seat, file.path)
+        edited = replace_once(data, encoding, arguments.old, arguments.new, file.shown)
+        await sandbox.write_file_bytes(file.path, edited)
     return ToolResult([f"Edited {file.shown}.", *file.notes])
 
 

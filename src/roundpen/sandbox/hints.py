@@ -35,6 +35,8 @@ async def hint_for(error: str, code: str, seat: Seat) -> str:
         return f"No code that has run defines `{name}`. Define it first."
     if match := re.match(r"FileNotFoundError: .*'(.+)'$", last):
         return await similar_files(match[1], seat)
+    if last == "ModuleNotFoundError: No module named 'IPython'":
+        return "Leave that import out. `display` needs none, and shows tables, figures and PIL images."
     if last.startswith("ModuleNotFoundError") and seat.provider.network == "none":
         return "There is no network to install it from. Use another package."
     if last.startswith("UnicodeDecodeError"):

@@ -8,17 +8,22 @@ from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.seat import Seat
 
 SAMPLE = 256 * 1024
+#: How far into a file a sample that is not ASCII is looked for.
+SEARCHED = 32 * 1024**2
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
 async def read_start(seat: Seat, path: str) -> tuple[str, Encoding]:
-    """The text of a file's first `SAMPLE` bytes, and the encoding that they are in."""
-    data = await SandboxFiles(seat).excerpt(path, size=SAMPLE)
-    if len(data) == SAMPLE:
+    """The text of a file's first `SAMPLE` bytes, and the file's encoding."""
+    sample = start = await SandboxFiles(seat).excerpt(path, size=SAMPLE)
+    if len(start) == SAMPLE and start.isascii():  # which reads the same in every encoding
+        async with seat.call("files.first_non_ascii", path=path, size=SAMPLE, within=SEARCHED) as call:
+            sample = await call.receive_all(SAMPLE)
+    if len(sample) == SAMPLE:
         # Half a character would rule out the right encoding. In every candidate, one ends at such a place.
-        data = data[: next((end for end in range(SAMPLE, 0, -4) if data[end - 1] < ord("0")), SAMPLE)]
-    encoding = encoding_of(data)
-    return data.decode(encoding.name, errors="replace"), encoding
+        sample = sample[: next((end for end in range(SAMPLE, 0, -4) if sample[end - 1] < ord("0")), SAMPLE)]
+    encoding = encoding_of(sample)
+    return start.decode(encoding.name, errors="replace"), encoding
 
 
 async def read_from_line(seat: Seat, path: str, encoding: Encoding, line: int, size: int) -> bytes:
@@ -29,9 +34,8 @@ async def read_from_line(seat: Seat, path: str, encoding: Encoding, line: int, s
         return await call.receive_all(size)
 
 
-def replace_once(data: bytes, old: str, new: str, path: str) -> bytes:
+def replace_once(data: bytes, encoding: Encoding, old: str, new: str, path: str) -> bytes:
     """Replace the one occurrence of `old`, in the file's encoding, and leave every other byte as it is."""
-    encoding = encoding_of(data)
     text = data.decode(encoding.codec, "surrogateescape")
     if "\r" in old + new:  # the model has spelled out the line ends that it means
         start = _find_once(text, old, path)

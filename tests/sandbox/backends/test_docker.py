@@ -53,6 +53,18 @@ async def test_a_container_is_locked_down_by_default():
 
 
 @needs_docker
+@pytest.mark.parametrize("memory_mb", [512, None])
+async def test_shared_memory_is_not_held_to_the_engines_64_mb(memory_mb):
+    code = """\
+from multiprocessing.shared_memory import SharedMemory
+memory = SharedMemory(create=True, size=100_000_000)
+memory.buf[:] = b"x" * memory.size
+memory.buf[-1]"""
+    async with DockerCodeExecToolProvider(base_image(), memory_mb=memory_mb).open() as sandbox:
+        assert (await sandbox.run_python(code)).value == str(ord("x"))
+
+
+@needs_docker
 async def test_each_restriction_can_be_loosened():
     provider = DockerCodeExecToolProvider(
         base_image(),
