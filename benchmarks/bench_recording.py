@@ -1,5 +1,6 @@
 """What recording adds to a turn that changed nothing, with a large input, early and late in a long run."""
 
+import itertools
 import math
 import os
 import tempfile
@@ -24,9 +25,12 @@ class Idle:
     """It answers at once, so no checkpoint can hide behind it."""
 
     model_slug, context_window = "idle", 10**9
+    turns = itertools.count()  # the same call on every turn would end the run as stuck
 
     async def generate(self, request):
-        return Reply(message=AssistantMessage(tool_calls=(call("python", code="pass"),)))
+        return Reply(
+            message=AssistantMessage(tool_calls=(call("python", code=f"pass  # {next(self.turns)}"),))
+        )
 
 
 async def figures():

@@ -3,7 +3,7 @@
 import difflib
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -12,6 +12,7 @@ import anyio
 from pydantic import ValidationError
 
 from roundpen.agent.finish import DEFAULT_FINISH, ending_for
+from roundpen.agent.outputs import review
 from roundpen.agent.repeats import notice_repeats
 from roundpen.agent.result import Ending
 from roundpen.agent.state import State, logger
@@ -35,6 +36,8 @@ class Job:
     tool: Tool | None
     is_finish: bool
     is_cut_off: bool
+    #: For a finish, a call of the same turn that failed. The model wrote its answer without knowing that.
+    failed_before: ToolCall | None = None
     started: float | None = None
     result: ToolResult | None = None
     message: ToolMessage | None = None
@@ -50,7 +53,11 @@ async def run_calls(state: State, reply: Reply, settled: Iterable[ToolFinished] 
     _take_as_settled(state, jobs, settled)
     try:
         await state.tree.recorder.before_calls(state, calls)
+        started = time.monotonic()
         for batch in _batches([job for job in jobs if job.message is None]):
+            if batch[0].is_finish:
+                failed = (job.call for job in jobs if job.message and job.message.is_error)
+                batch[0].failed_before = next(failed, None)
             await _run_together(state, batch)
             if state.sandbox and state.sandbox.seat.channel.loss:
                 raise SandboxLostError(state.sandbox.seat.channel.loss)
@@ -58,7 +65,7 @@ async def run_calls(state: State, reply: Reply, settled: Iterable[ToolFinished] 
                 return batch[0].ending
     finally:
         results = _add_results(state, jobs)
-    notice_repeats(state, calls, results)
+    notice_repeats(state, calls, results, time.monotonic() - started)
     return None
 
 
@@ -95,7 +102,7 @@ async def _run(state: State, job: Job) -> None:
         tool, parameters = _understand(state, job)
         if not job.is_finish:
             await _get_permission(state, job.call)
-        ending = await ending_for(parameters, state.sandbox) if job.is_finish else None
+        ending = await _ending_of(state, job, parameters) if job.is_finish else None
         result = await tool.execute(
             parameters, state.context(job.call), in_thread=state.agent.run_sync_in_thread
         )
@@ -110,6 +117,18 @@ async def _run(state: State, job: Job) -> None:
     result = await cut_to_size(result, state.sandbox)
     _settle(state, job, result, "error" if result.is_error else "ok")
     await state.tree.recorder.after_call(state, job.call, result)
+
+
+async def _ending_of(state: State, job: Job, parameters: Any) -> Ending:
+    if job.failed_before:
+        raise NotRun(
+            "refused",
+            f"Not finished: your call to {job.failed_before.name[:64]} in this turn failed, and you wrote the "
+            "answer before you saw that. Read its result, and then finish again.",
+        )
+    ending = await review(state, await ending_for(parameters, state.sandbox))
+    # The agent's own finish tool runs next, and may change the files.
+    return replace(ending, outputs=None) if state.agent.finish_tool else ending
 
 
 def _understand(state: State, job: Job) -> tuple[Tool, Any]:

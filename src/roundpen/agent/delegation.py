@@ -27,6 +27,7 @@ SandboxMode = Literal["own", "shared", "fork"]
 
 FILES_NAMED = 100
 MAX_ANSWER = 16_000
+MAX_LAST_WORDS = 2000
 WHAT_IT_SEES = {
     "own": "It sees only the files in input_files.",
     "shared": "It works on your files.",
@@ -115,10 +116,26 @@ def exchange_for(
     return HostExchange(None, None, None)
 
 
+def _last_findings(result: RunResult) -> list[str]:
+    """What a child that gave no answer said last. At a limit, it had no turn to speak of its last results."""
+    messages = [message for stretch in result.history for message in stretch]
+    titles = {"assistant": "Its last words"}
+    if result.status in ("max_turns", "budget_exceeded"):
+        titles["tool"] = "Its last tool results"
+    lines = []
+    for role, title in titles.items():
+        texts = [each.content for each in messages if each.role == role and each.content.strip()]
+        if last := list(dict.fromkeys(reversed(texts)))[:3]:
+            lines += [f"{title}:", *(clip(text, MAX_LAST_WORDS) for text in reversed(last))]
+    return ["It gave no answer. What follows is incomplete, and may be wrong.", *lines] if lines else []
+
+
 def _report(label: str, result: RunResult) -> str:
     lines = [f"{label} ended with status: {result.status}", result.error or ""]
     if result.answer is not None:
         lines.append(f"Answer: {clip(result.answer, MAX_ANSWER)}")
+    else:
+        lines += _last_findings(result)
     if result.files:
         lines += ["Its files, now in your workspace:", *(f"- {path}" for path in result.files[:FILES_NAMED])]
     if len(result.files) > FILES_NAMED:

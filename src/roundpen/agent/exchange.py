@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import anyio
 
 from roundpen.core.errors import InputNotFoundError, RoundpenWarning, SetupError
+from roundpen.sandbox.loose_files import flush_open_files
 from roundpen.sandbox.places import HostFiles, Listing, Place, SandboxFiles
 from roundpen.sandbox.plans import Plan, plan_inputs
 from roundpen.sandbox.provider import CodeExecToolProvider
@@ -97,6 +98,8 @@ class HostExchange:
 async def find_inputs(place: Place, patterns: Sequence[str]) -> Listing:
     if "" in patterns:
         raise SetupError("An input's path is empty. For the whole folder, pass '.'.")
+    if isinstance(place, SandboxFiles):  # a sub-agent gets all that its parent has written
+        await flush_open_files(place.seat)
     try:
         return await place.scan(patterns) if patterns else []
     except FileNotFoundError as error:

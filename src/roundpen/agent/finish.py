@@ -62,7 +62,9 @@ async def _problem_with(path: str, sandbox: Sandbox) -> str | None:
     if not PurePosixPath(absolute).is_relative_to(sandbox.workspace):
         return f"{path!r} is outside {sandbox.workspace}, so copy it there."
     try:
-        await SandboxFiles(sandbox.seat).scan([path])
+        root, entries = (await SandboxFiles(sandbox.seat).scan([path]))[0]
     except FileNotFoundError:
         return f"{path!r} does not exist. {await similar_files(path, sandbox.seat)}".strip()
+    if root == absolute and entries[0].kind == "omitted":
+        return f"{path!r} cannot be handed over ({entries[0].detail}). Save it as an ordinary file."
     return None

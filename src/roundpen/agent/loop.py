@@ -7,10 +7,11 @@ from roundpen.agent.calls import run_calls
 from roundpen.agent.compaction import compact, compact_after, is_past_cutoff
 from roundpen.agent.finish import FinishParams
 from roundpen.agent.model import ask_for_turn
+from roundpen.agent.outputs import review
 from roundpen.agent.result import Ending
 from roundpen.agent.state import State
 from roundpen.core.client import Reply
-from roundpen.core.errors import ContextOverflowError
+from roundpen.core.errors import ContextOverflowError, ToolError
 from roundpen.core.events import ToolFinished, TurnFinished, TurnStarted
 
 OVERFLOW_RETRIES = 4
@@ -37,11 +38,18 @@ async def _act_on(reply: Reply, state: State, settled: Iterable[ToolFinished] = 
     elif objection := reminders.objection_to(reply, state):
         state.tell_model(objection)
     else:
-        answer = reply.message.content.strip()
-        ending = Ending("finished", answer, FinishParams(answer=answer))
+        ending = await _take_as_answer(reply.message.content.strip(), state)
 
     state.emit(TurnFinished, turn=state.run.turn)
     return ending or limit_reached(state)
+
+
+async def _take_as_answer(answer: str, state: State) -> Ending | None:
+    try:
+        return await review(state, Ending("finished", answer, FinishParams(answer=answer)))
+    except ToolError as objection:
+        state.tell_model(str(objection))
+        return None
 
 
 def limit_reached(state: State) -> Ending | None:

@@ -10,11 +10,12 @@ from roundpen.core.usage import Usage
 
 if TYPE_CHECKING:
     from roundpen.core.events import Status
+    from roundpen.sandbox.plans import Plan
 
 
 @dataclass(frozen=True)
 class Ending:
-    """Why the loop stopped. `paths` are the outputs that the model named."""
+    """Why the loop stopped. `paths` are the outputs that the model named, and `outputs` their plan, if it is made."""
 
     status: "Status"
     answer: str | None = None
@@ -22,6 +23,7 @@ class Ending:
     paths: tuple[str, ...] = ()
     error: str | None = None
     exception: Exception | None = None
+    outputs: "Plan | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +33,9 @@ class RunResult:
     - `status`: "finished", "max_turns", "budget_exceeded", "cancelled" or "error"; more may be added.
     - `error`: what went wrong or which budget ran out, and `exception` the exception behind it, if any.
     - `finish_params`: the finish tool's validated arguments, or None if the run did not finish.
-    - `files`: the outputs. `omitted` says why a path is not among them, and `renamed` gives the new name of
-      each that would have replaced an input.
+    - `files`: the outputs. `omitted` says why a path is not among them. `renamed` gives the new name of each
+      whose own name belongs to an input, a folder or `.git`. `moved_aside` says where each different file went
+      that was in an output's place. If an output did not arrive whole, the status is "error".
     - `run_dir`: the session's run bundle, if it keeps one.
     - `usage`: of this run, sub-agents and summaries included. `usage_by_agent` splits it by path in the tree.
     - `history`: the conversation so far, one list for each stretch between summaries.

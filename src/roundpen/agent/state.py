@@ -69,6 +69,9 @@ class Run:
     #: The last turn's failed calls, and how many turns in a row have been just the same.
     failure: object = None
     repeats: int = 0
+    #: A hash of each turn's calls and results, and how many turns in a row have had one that was seen before.
+    turns_seen: set[int] = field(default_factory=set)
+    idle_turns: int = 0
     #: After a resume: the turn that was cut short, and the names that its sub-agents had, by their calls' ids.
     unfinished: "Turn | None" = None
     labels: dict[str, str] = field(default_factory=dict)

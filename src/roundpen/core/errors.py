@@ -9,7 +9,7 @@ RoundpenError
 │   └── TransferLimitError      too many files or bytes for one transfer
 ├── ModelError                  the call failed, and retries did not or could not help
 │   ├── ContextOverflowError    the request does not fit the model's window
-│   └── ModelStuckError         the model keeps making the same failing call
+│   └── ModelStuckError         the model keeps making the same call
 ├── ExtractionError             a reply does not hold what was looked for (in clients/extractors.py)
 └── ToolError                   raised by a tool, to tell the model what went wrong
 """
@@ -59,7 +59,7 @@ class ContextOverflowError(ModelError):
 
 
 class ModelStuckError(ModelError):
-    """The model made the same failing call too many times in a row."""
+    """The model made the same call, with the same result, too many times in a row."""
 
 
 class ToolError(RoundpenError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 from .limits import Limits
 from .loop import Loop
@@ -45,6 +46,7 @@ class Guest:
 
     def __init__(self, loop: Loop, bundle: dict[str, Any]) -> None:
         self.loop, self.bundle = loop, bundle
+        self.started = time.time()
         self.processes = Processes(loop)
         self.limits = Limits(self)
         self.shells: dict[int, Shell] = {}

@@ -44,18 +44,28 @@ class OutputFolder:
 
     def choose_names(self, items: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
         """Give each entry its path on the host. One that would leave the folder is omitted."""
-        self._taken = {entry.path for _, entry in items}
-        with_journal = {database_of(path) for path in self._taken}
+        located = {entry.path: found for _, entry in items if (found := self._locate(entry))}
+        folders = {each.path for _, each in items if each.kind == "folder"}
+        parents = {name if path in folders else os.path.dirname(name) for path, (name, _) in located.items()}
+        used = {str(folder) for parent in parents for folder in PurePosixPath(parent, "_").parents}
+        self._taken = used | {name for name, must_rename in located.values() if not must_rename}
+        with_journal = {database_of(path) for path in located}
         chosen: dict[str, str] = {}
         for _, entry in sorted(items, key=lambda item: database_of(item[1].path) is not None):
-            if (database := database_of(entry.path)) in chosen:
-                name: str | None = chosen[database] + entry.path.removeprefix(database)
-            else:
-                name = self._name_for(entry, has_journal=entry.path in with_journal)
-            if name is None:
+            if entry.path not in located:
                 self.omitted[entry.path] = "a link in the output folder leads out of it"
-            else:
-                chosen[entry.path] = name
+                continue
+            name, must_rename = located[entry.path]
+            if (database := database_of(entry.path)) in chosen:
+                name = chosen[database] + entry.path.removeprefix(database)
+            elif entry.kind == "file" and (
+                must_rename
+                or name in used
+                or self._needs_another_name(name, entry, entry.path in with_journal)
+            ):
+                name = self.renamed[entry.path] = self._free_name(name)
+            chosen[entry.path] = name
+            used.add(name)
         self._taken.update(chosen.values())
         return [
             (source, entry._replace(path=os.path.join(self._folder, chosen[entry.path])))
@@ -94,7 +104,8 @@ class OutputFolder:
             self._placed[_folded(name)] = name
         return path
 
-    def _name_for(self, entry: Entry, *, has_journal: bool) -> str | None:
+    def _locate(self, entry: Entry) -> tuple[str, bool] | None:
+        """Where the entry's path leads in the folder, and whether that had to be changed. None if it leads out."""
         parent, base = os.path.split(entry.path)
         real = self._realpath(f"{self._folder}/{parent}")
         if not is_within(real, self._real_folder):
@@ -108,9 +119,7 @@ class OutputFolder:
             inside = real[len(self._real_folder) :].casefold().split("/")
             if not is_within(real, self._real_folder) or ".git" in inside:
                 return None
-        if entry.kind == "file" and (name != wanted or self._needs_another_name(name, entry, has_journal)):
-            name = self.renamed[entry.path] = self._free_name(name)
-        return name
+        return name, name != wanted
 
     def _needs_another_name(self, name: str, entry: Entry, has_journal: bool) -> bool:
         """An input that seems unchanged keeps its name for now, and `place` compares the contents."""

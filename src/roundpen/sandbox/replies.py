@@ -57,6 +57,12 @@ class KernelReply(Record):
     lost_earlier: KernelLoss | None = None
 
 
+class OpenFiles(Record):
+    in_kernel: list[str]
+    in_background: list[str]
+    needs_flush: bool
+
+
 def _shape(kind: type[T]) -> TypeAdapter[T]:
     return TypeAdapter(kind, config=None if isinstance(kind, type) else ConfigDict(defer_build=True))
 
@@ -66,4 +72,6 @@ COMMAND_REPLY = _shape(CommandReply)
 KERNEL_FACTS = _shape(KernelFacts)
 KERNEL_REPLY = _shape(KernelReply)
 LISTING_PART = _shape(tuple[str, list[Entry]])
+OPEN_FILES = _shape(OpenFiles)
+PATHS = _shape(list[str])
 FAILURES = _shape(list[tuple[int, int]])

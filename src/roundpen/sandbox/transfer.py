@@ -1,10 +1,14 @@
 """The one routine that moves files: between the host and a sandbox, or between two sandboxes."""
 
 import os
+import warnings
+from contextlib import suppress
 
 import anyio
 
-from roundpen.core.errors import TransferLimitError
+from roundpen.core.errors import RoundpenWarning, TransferLimitError
+from roundpen.guest.tree import database_of
+from roundpen.sandbox.output_folder import DATABASES
 from roundpen.sandbox.places import HostFiles, Place, SandboxFiles, Send
 from roundpen.sandbox.plans import Plan, plan_for_host
 from roundpen.sandbox.results import CopiedFile, Transfer
@@ -51,7 +55,23 @@ async def upload(plan: Plan, source: Place, destination: SandboxFiles) -> Transf
     """Copy inputs into a sandbox: all of them, or it is an error."""
     if isinstance(source, HostFiles):
         destination.seat.originals.update(path for path, _ in plan.items)
-    return await copy(plan, source, destination, strict=True)
+    transfer = await copy(plan, source, destination, strict=True)
+    if isinstance(source, HostFiles):
+        _warn_of_changed_databases(plan)
+    return transfer
+
+
+def _warn_of_changed_databases(plan: Plan) -> None:
+    """A database that is written to while it is copied may arrive with pages from two moments."""
+    with_journal = {database_of(path) for path, _ in plan.items}
+    for path, entry in plan.items:
+        if entry.kind == "file" and (path in with_journal or path.endswith(DATABASES)):
+            with suppress(OSError):
+                if os.stat(path).st_mtime_ns != entry.mtime_ns:
+                    warning = (
+                        f"{path} changed while it was copied, so the copy may be damaged. Pass a backup."
+                    )
+                    warnings.warn(warning, RoundpenWarning, stacklevel=3)
 
 
 async def deliver(
