@@ -129,6 +129,7 @@ class Agent:
             "trace_redaction": trace_redaction,
         }
         recorder: Recorder
+        exchange: HostExchange
         if resume is not None:
             from roundpen.agent.records.resuming import ResumingRecorder
 
@@ -137,9 +138,8 @@ class Agent:
         elif runs_dir is not None:
             from roundpen.agent.records.recording import BundleRecorder
 
-            exchange = HostExchange(self.sandbox, input_files, output_dir, is_recorded=True)
             recorder = BundleRecorder(runs_dir, checkpoints=checkpoints, **modes)
-            recorder.request = exchange.request
+            exchange = recorder.exchange(self, input_files, output_dir)
         else:
             exchange, recorder = HostExchange(self.sandbox, input_files, output_dir), Recorder(**modes)
         return Session(

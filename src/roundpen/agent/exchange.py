@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import anyio
 
 from roundpen.core.errors import InputNotFoundError, RoundpenWarning, SetupError
+from roundpen.runs.bundle import check_is_no_record
 from roundpen.sandbox.loose_files import flush_open_files
 from roundpen.sandbox.places import HostFiles, Listing, Place, SandboxFiles
 from roundpen.sandbox.plans import Plan, plan_inputs
@@ -53,6 +54,8 @@ class HostExchange:
         self._provider = provider
         self._patterns = [] if input_files is None else as_texts(input_files)
         self._output_dir = None if output_dir is None else os.path.abspath(os.path.expanduser(output_dir))
+        if self._output_dir:
+            check_is_no_record(self._output_dir)
         if self._patterns and provider is None:
             raise SetupError(
                 "There are input files but no sandbox to put them in. Add one to the agent's tools."

@@ -2,8 +2,9 @@
 
 import inspect
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 import anyio
 
@@ -19,6 +20,7 @@ from roundpen.core.tasks import in_background
 from roundpen.core.tools import Tool, ToolProvider, check_unique
 from roundpen.runs.settings import backend_of, settings_of
 from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.sandbox import Sandbox
 
 LISTENER_WAIT = 10.0
 
@@ -74,10 +76,31 @@ async def _introduce(state: State, opened: Opened, notes: list[str], call: ToolC
         handoff=getattr(called_as, "mode", None),
         backend=provider and backend_of(provider),
         settings=settings_of(provider) if provider else {},
+        instructions=state.agent.system_prompt or "",
     )
     for text in notices_of(opened.inputs, "inputs"):
         state.emit(Notice, text=text)
     state.add(prompt)
+
+
+class SandboxOnDemand:
+    """Stands for the sandbox of a session that has not needed one yet. Awaiting any method opens it."""
+
+    def __init__(self, state: State, open_sandbox: Callable[[], Awaitable[None]]) -> None:
+        self._state, self._open = state, open_sandbox
+
+    def __getattr__(self, name: str) -> Any:
+        async def open_and_call(*arguments: Any, **options: Any) -> Any:
+            await self._open()
+            return await getattr(self._state.sandbox, name)(*arguments, **options)
+
+        if inspect.iscoroutinefunction(getattr(Sandbox, name, None)):
+            return open_and_call
+        if self._state.sandbox:
+            return getattr(self._state.sandbox, name)
+        raise AttributeError(
+            f"The sandbox of a finished run has no {name} until it is opened. Await one of its methods first."
+        )
 
 
 @asynccontextmanager

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import anyio
 from pydantic import TypeAdapter
@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from roundpen.agent.exchange import Exchange
 from roundpen.agent.ledger import Ledger
 from roundpen.agent.loop import take_turn
-from roundpen.agent.opening import as_sync_listener, open_agent
+from roundpen.agent.opening import SandboxOnDemand, as_sync_listener, open_agent
 from roundpen.agent.outputs import after_delivery, collect
 from roundpen.agent.records.recorder import Recorder
 from roundpen.agent.result import Ending, RunResult
@@ -29,6 +29,7 @@ from roundpen.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
     from roundpen.agent.agent import Agent
+    from roundpen.agent.records.finished import FinishedRun
 
 Task = str | Sequence[Message | Mapping[str, Any]]
 
@@ -59,6 +60,9 @@ class Session:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_open = self._is_running = self._is_cancelled = False
         self._step_scope: anyio.CancelScope | None = None
+        # A session that resumes a finished run opens its agent only when there is more to do.
+        self._finished: FinishedRun | None = None
+        self._is_deferred, self._opening = False, anyio.Lock()
 
     @property
     def messages(self) -> list[Message]:
@@ -72,6 +76,8 @@ class Session:
 
     @property
     def sandbox(self) -> Sandbox | None:
+        if self._is_deferred and self._state.agent.sandbox:
+            return cast(Sandbox, SandboxOnDemand(self._state, self._open_deferred))
         return self._state.sandbox
 
     async def __aenter__(self) -> Self:
@@ -100,7 +106,8 @@ class Session:
     async def run(self, task: Task | None = None) -> RunResult:
         """Work on a task, given as text or as messages, until the run ends. A later run goes on from there.
 
-        A resumed session goes on with its last task if it is given none, or that one again.
+        A resumed session goes on with its last task if it is given none, or that one again. If that task
+        had finished, its recorded result is returned and nothing runs.
         """
         result = await self.step(task)
         while result is None:
@@ -113,6 +120,11 @@ class Session:
         messages = [] if task is None else _as_messages(task)
         self._step_scope, ending = anyio.CancelScope(), None
         try:
+            if self._finished and await self._finished.answers(self._state, messages):
+                return await self._repeat(self._finished)
+            self._finished = None
+            if self._is_deferred:
+                await self._open_deferred()
             if messages and self._is_running and self._is_cancelled:  # between two steps of the last task
                 await self._end(self._interruption())
             if messages or not self._is_running:
@@ -143,18 +155,49 @@ class Session:
                 self._exchange = await stack.enter_async_context(
                     tree.recorder.open(self._state, self._exchange)
                 )
-            call = self._caller.call if self._caller else None
-            await open_agent(self._state, self._exchange, stack, call)
+                self._finished = tree.recorder.finished
+                self._is_deferred = self._finished is not None
+            if not self._is_deferred:
+                await stack.enter_async_context(self._agent_opened())
             yield
 
-    def _check_can_step(self, task: Task | None) -> None:
+    @asynccontextmanager
+    async def _agent_opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            await open_agent(self._state, self._exchange, stack, self._caller.call if self._caller else None)
+            yield
+
+    async def _open_deferred(self) -> None:
+        """Open the agent of a finished run. If that fails, the session is of no further use."""
+        async with self._opening:
+            self._check_is_open()
+            if self._is_deferred:
+                try:
+                    await self._stack.enter_async_context(in_own_task(self._agent_opened()))
+                except BaseException:
+                    self._is_open = False
+                    raise
+                self._is_deferred, self._state.resumption = False, None
+
+    async def _repeat(self, finished: "FinishedRun") -> RunResult:
+        state = self._state
+        state.run = Run(Ledger(parent=self._ledger))
+        with state.tree.recorder.paused(state):
+            result = self._conclude(*await finished.repeat(state))
+        self._finished = None
+        return result
+
+    def _check_is_open(self) -> None:
         if not self._is_open:
             raise RuntimeError(
                 "The session is not open. Use it inside `async with agent.session() as session:`."
             )
+
+    def _check_can_step(self, task: Task | None) -> None:
+        self._check_is_open()
         if self._step_scope:
             raise RuntimeError("A session runs one task at a time. Open another for work in parallel.")
-        if task is None and not (self._is_running or self._state.resumption):
+        if task is None and not (self._is_running or self._state.resumption or self._finished):
             raise RuntimeError("No run is under way. Give the first step a task.")
 
     def _begin(self, messages: Sequence[Message]) -> None:
@@ -225,8 +268,16 @@ class Session:
             history=state.conversation.history,
             metadata={**state.run.metadata, "token_usage": ledger.usage},
         )
-        facts = {"status": ending.status, "answer": ending.answer, "error": ending.error}
-        state.emit(RunFinished, files=tuple(outputs.paths), named=ending.paths, usage=ledger.usage, **facts)
+        state.emit(
+            RunFinished,
+            status=ending.status,
+            answer=ending.answer,
+            error=ending.error,
+            files=tuple(outputs.paths),
+            named=ending.paths,
+            omitted=outputs.omitted,
+            usage=ledger.usage,
+        )
         return self.result
 
 

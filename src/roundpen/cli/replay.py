@@ -117,6 +117,15 @@ def _where(call: "Redone") -> str:
 def _describe(result: "Replay") -> str:
     lines = [f"{verdict:<10} {path}" for path, verdict in result.outputs.items()]
     lines += [f"Saved {path}" for path in result.files] + result.problems
+    lines += [
+        f"A different {path} was in the output folder. It is now at {new}"
+        for path, new in result.moved_aside.items()
+    ]
+    lines += [
+        f"{path} holds text that the model typed from the old data. That text was not computed again."
+        for path, verdict in result.outputs.items()
+        if verdict == "typed"
+    ]
     if result.not_run:
         lines.append(f"Not called again, as they act outside the sandbox: {', '.join(result.not_run)}")
     if call := result.first_difference:
@@ -124,7 +133,8 @@ def _describe(result: "Replay") -> str:
         diff = list(difflib.unified_diff(then, now, "recorded", "now", n=1, lineterm=""))
         lines += [f"First difference: {_where(call)}", *(f"  {line[:200]}" for line in diff[:DIFF_LINES])]
     else:
-        but = "" if {*result.outputs.values()} <= {"identical"} else ", but the outputs are not the same"
+        are_same = {*result.outputs.values()} <= {"identical", "typed"}
+        but = "" if are_same else ", but the outputs are not the same"
         lines.append(f"All {len(result.calls)} calls gave the recorded results{but}.")
     if (failure := result.first_failure) and failure is not call:
         lines += [f"First failure: {_where(failure)}", clip(failure.result.text, 1000)]
@@ -147,4 +157,5 @@ def _summary(result: "Replay") -> dict[str, Any]:
         "first_failure": facts(result.first_failure),
         "not_run": result.not_run,
         "problems": result.problems,
+        "moved_aside": result.moved_aside,
     }

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
 from roundpen.report.saving import PAGE, write_anew
-from roundpen.runs.bundle import AUDIT, JOURNAL, MANIFEST, TRACE, RunBundle
+from roundpen.runs.bundle import RunBundle, check_is_no_record
 
 
 def report(
@@ -49,7 +49,8 @@ def destination(output: Path, name: str, run: Path) -> Path:
 
     path = output.expanduser()
     path = path / name if path.is_dir() else path
-    if path.resolve() in [run.resolve() / each for each in (MANIFEST, JOURNAL, AUDIT, TRACE, PLAN)]:
+    check_is_no_record(path)
+    if path.resolve() == run.resolve() / PLAN:
         raise SetupError(f"{path} is part of the record. Give --output another name.")
     return path
 

@@ -31,6 +31,7 @@ class AgentStarted(Event):
     """An agent's sandbox and tools are ready. The last of `tools` is the one that finishes.
 
     A sub-agent was started by its parent's call `call_id`, and `handoff` is "own", "shared" or "fork".
+    `instructions` is the agent's `system_prompt`, or None in a record that does not say.
     """
 
     type: Literal["agent_started"] = "agent_started"
@@ -42,15 +43,21 @@ class AgentStarted(Event):
     handoff: str | None = None
     backend: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
+    instructions: Text | None = None
 
 
 class AgentResumed(Event):
-    """In place of `AgentStarted`, for an agent that goes on from its record in a new sandbox."""
+    """In place of `AgentStarted`, for an agent that goes on from its record in a new sandbox.
+
+    Once a resume has changed the agent's `instructions`, `system_message` replaces the conversation's first.
+    """
 
     type: Literal["agent_resumed"] = "agent_resumed"
     model: str
     sandbox: dict[str, str] | None
     call_id: str | None = None
+    instructions: Text | None = None
+    system_message: Text | None = None
 
 
 class RunStarted(Event):
@@ -86,11 +93,15 @@ class TextStreamed(Event):
 
 
 class ModelReplied(Event):
-    """Unless it is a summary, the reply's message joins the conversation."""
+    """Unless it is a summary, the reply's message joins the conversation.
+
+    In a journal, `altered_calls` has the ids of the calls from whose arguments an API key was removed.
+    """
 
     type: Literal["model_replied"] = "model_replied"
     purpose: Purpose
     reply: Reply
+    altered_calls: tuple[str, ...] | None = None
 
 
 class ToolStarted(Event):
@@ -164,4 +175,5 @@ class RunFinished(Event):
     error: Text | None
     files: tuple[Text, ...]
     named: tuple[Text, ...] = ()
+    omitted: dict[Text, Text] = Field(default_factory=dict)
     usage: Usage

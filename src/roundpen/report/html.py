@@ -9,6 +9,7 @@ from roundpen.report.pages import render_page
 from roundpen.report.previews import Previews
 from roundpen.report.tree import AgentNode, grow
 from roundpen.runs.bundle import RunBundle
+from roundpen.runs.manifest import OutputFile
 
 FILES_LISTED = 200
 
@@ -36,10 +37,26 @@ def render_report(bundle: RunBundle) -> str:
         stretches=list(_stretches(root)) if root else [],
         outputs=outputs,
         previews=previews.of(names),
-        find_picture=(lambda address: None) if is_redacted else previews.picture,
+        earlier_outputs=[
+            (output, None if is_redacted else _place_of(output, bundle))
+            for output in manifest.earlier_outputs[:FILES_LISTED]
+        ],
+        pictures_after=lambda task: (
+            (lambda address: None) if is_redacted else Previews(bundle, pictures, task).picture
+        ),
         embed=pictures.embed,
         files_listed=FILES_LISTED,
         code_of=CODE,
+    )
+
+
+def _place_of(output: OutputFile, bundle: RunBundle) -> str:
+    """Where the bundle keeps an output. The page names no key, so it uses the manifest's name for the file."""
+    found = bundle.artifact(output)
+    return (
+        str(found.path.relative_to(bundle.path)).removesuffix(found.name) + output.path
+        if found
+        else "missing"
     )
 
 

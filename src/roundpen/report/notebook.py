@@ -16,6 +16,7 @@ from roundpen.report.tree import AgentNode, Call, Run
 from roundpen.runs.manifest import Manifest
 
 INPUTS_NAMED = 20
+ALTERED = "an API key was taken out of its record"
 TIMED_OUT = re.compile(r"^\[Timed out: the timeout was ([\d.]+) s", re.MULTILINE)
 KERNEL_DIED = re.compile(r"^The Python kernel .*, and is restarted\.", re.MULTILINE)
 OUT_OF_MEMORY = re.compile(r"^\[Out of memory: ", re.MULTILINE)
@@ -63,7 +64,11 @@ def build_notebook(manifest: Manifest, root: AgentNode) -> Json:
 
 
 def _introduction(manifest: Manifest) -> str:
-    names = list(dict.fromkeys(file.path.partition("/")[0] for file in manifest.inputs))
+    names = list(
+        dict.fromkeys(
+            file.path.partition("/")[0] for file in (*manifest.inputs, *manifest.empty_input_folders)
+        )
+    )
     inputs = ", ".join(map(_inline, names[:INPUTS_NAMED])) + " and more" * (len(names) > INPUTS_NAMED)
     where = f"a folder with copies of {inputs}" if inputs else "an empty folder"
     return (
@@ -113,6 +118,8 @@ def _call_cells(call: Call, depth: int) -> Iterator[Cell]:
         yield _code_cell(call, command, "bash")
     elif call.outcome != "ok" or name in ("read_file", "view_image"):
         return
+    elif name in ("write_file", "edit_file") and call.is_altered:
+        yield f"*The call of {name} for {_inline(path or '')} is not run here: {ALTERED}.*"
     elif name == "write_file" and path and (content := call.text("content")) is not None:
         yield Code(f"agent_tools.write_file({path!r}, {_literal(content)})")
     elif name == "edit_file" and path:
@@ -139,6 +146,8 @@ def _why_not_to_run(call: Call, code: str, language: str) -> str | None:
         return f"the call was {call.outcome}, so it never ran"
     if call.outcome not in ("ok", "error"):
         return "the run stopped before this call ended"
+    if call.is_altered:
+        return ALTERED
     if not code.strip():
         return "it is empty"
     if call.outcome == "error" and (KERNEL_DIED.search(call.output) or OUT_OF_MEMORY.search(call.output)):

@@ -3,6 +3,7 @@
 import posixpath
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from urllib.parse import unquote
 
 import charset_normalizer
@@ -10,7 +11,7 @@ from markupsafe import Markup
 
 from roundpen.report.markup import Pictures, highlight, markdown
 from roundpen.report.tables import Table, read_delimited, read_workbook
-from roundpen.runs.bundle import ARTIFACTS, RunBundle
+from roundpen.runs.bundle import RunBundle
 
 MAX_PREVIEWS = 40
 MAX_WORKBOOK = 10 * 1024**2
@@ -39,8 +40,14 @@ class Preview:
 
 
 class Previews:
-    def __init__(self, bundle: RunBundle, pictures: Pictures) -> None:
+    """Shows the outputs as they were after the task numbered `task`, or by default as they are now."""
+
+    def __init__(self, bundle: RunBundle, pictures: Pictures, task: int | None = None) -> None:
         self._bundle, self._pictures = bundle, pictures
+        outputs = bundle.manifest.outputs
+        if task is not None:
+            outputs = tuple(file for each in range(1, task + 1) for file in bundle.manifest.outputs_of(each))
+        self._outputs = {file.path: file for file in outputs}
 
     def of(self, names: list[str]) -> dict[str, Preview]:
         """The previews of the first outputs that have one."""
@@ -74,10 +81,14 @@ class Previews:
         return Preview(picture=self._picture(name))
 
     def _picture(self, name: str) -> str | None:
-        media_type, path = PICTURES.get(_suffix(name)), self._bundle.file(f"{ARTIFACTS}/{name}")
+        media_type, path = PICTURES.get(_suffix(name)), self._file(name)
         if media_type and path and 0 < path.stat().st_size <= self._pictures.largest:
             return self._pictures.embed(path.read_bytes(), media_type)
         return None
+
+    def _file(self, name: str) -> Path | None:
+        found = self._bundle.artifact(self._outputs[name]) if name in self._outputs else None
+        return found.path if found else None
 
     def _text(self, name: str, limit: int) -> tuple[str, bool]:
         data, is_cut = self._head(name, limit)
@@ -89,7 +100,7 @@ class Previews:
 
     def _head(self, name: str, limit: int) -> tuple[bytes, bool]:
         """The start of an output, and whether there is more."""
-        if (path := self._bundle.file(f"{ARTIFACTS}/{name}")) is None:
+        if (path := self._file(name)) is None:
             return b"", False
         with path.open("rb") as file:
             return file.read(limit), bool(file.read(1))

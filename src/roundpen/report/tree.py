@@ -10,6 +10,7 @@ from roundpen.core import events
 from roundpen.core.errors import SetupError
 from roundpen.core.messages import Image, ToolCall, UserMessage
 from roundpen.core.usage import Usage
+from roundpen.runs.redaction import altered_calls
 
 MAX_DEPTH = 16
 LAST_TIME = 1e11
@@ -27,11 +28,15 @@ Aside = (
 
 @dataclass
 class Call:
-    """A call has no `end` if the journal stops before its result. `child` is the sub-agent that it started."""
+    """A call has no `end` if the journal stops before its result. `child` is the sub-agent that it started.
+
+    `is_altered` says that an API key was taken out of its recorded arguments.
+    """
 
     request: ToolCall
     end: events.ToolFinished | None = None
     child: "AgentNode | None" = None
+    is_altered: bool = False
 
     @property
     def outcome(self) -> str:
@@ -168,7 +173,10 @@ def _add_to_agent(agent: AgentNode, event: events.Event) -> None:
             run.turns.append(Turn(event.turn, event.time))
         case events.ModelReplied(purpose="turn") if turn:
             turn.spend_until(event.time)
-            turn.replied, turn.calls = event, [Call(call) for call in event.reply.message.tool_calls]
+            turn.replied, altered = event, altered_calls(event)
+            turn.calls = [
+                Call(call, is_altered=call.id in altered) for call in event.reply.message.tool_calls
+            ]
         case events.ToolFinished() if turn and (call := _waiting_call(agent, event.result.call_id)):
             turn.spend_until(event.time)
             call.end = event

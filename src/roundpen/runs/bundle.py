@@ -1,6 +1,7 @@
 """Reading a run bundle. It may be someone else's, so nothing in it leads to a file outside it."""
 
 import fcntl
+import glob
 import hashlib
 import json
 import os
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import ValidationError
 
@@ -17,17 +18,25 @@ from roundpen.core import events
 from roundpen.core.errors import SetupError
 from roundpen.core.events import Event, ModelReplied
 from roundpen.core.usage import Usage
-from roundpen.runs.manifest import FORMAT_VERSION, Manifest
+from roundpen.runs.manifest import FORMAT_VERSION, Manifest, OutputFile, is_relative
+from roundpen.runs.redaction import KEY_MARK
 from roundpen.sandbox.ignore import IGNORE_FILE
 
 MANIFEST, JOURNAL, AUDIT, TRACE = "manifest.json", "events.jsonl", "audit.jsonl", "trace.jsonl"
-ARTIFACTS, CHECKPOINTS = "artifacts", "checkpoints"
+ARTIFACTS, EARLIER, CHECKPOINTS = "artifacts", "earlier", "checkpoints"
 
 KINDS: dict[str, type[Event]] = {
     kind.model_fields["type"].default: kind
     for kind in vars(events).values()
     if isinstance(kind, type) and issubclass(kind, Event) and kind is not Event
 }
+
+
+class Artifact(NamedTuple):
+    """A recorded output: its name in the workspace, and its file in the bundle."""
+
+    name: str
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -75,11 +84,24 @@ class RunBundle:
 
     @property
     def artifacts(self) -> dict[str, Path]:
-        """The outputs, by their relative paths."""
+        """The latest version of each output, by its relative path."""
         folder = self.path / ARTIFACTS
         found = (path for path in sorted(folder.rglob("*")) if not path.name.startswith(".roundpen-"))
         names = (str(path.relative_to(folder)) for path in found)
         return {name: path for name in names if (path := self.file(f"{ARTIFACTS}/{name}"))}
+
+    def artifact(self, output: OutputFile) -> Artifact | None:
+        """Find one of the manifest's outputs or earlier outputs. None if its file is gone."""
+        for folder in (earlier_folder(output.path, output.sha256), ARTIFACTS):
+            if path := self.file(f"{folder}/{output.path}"):
+                return Artifact(output.path, path)
+            if KEY_MARK in output.path and is_relative(output.path) and is_relative(folder):
+                # The file's name holds an API key, which the manifest does not.
+                pattern = "*".join(map(glob.escape, output.path.split(KEY_MARK)))
+                for name in glob.iglob(pattern, root_dir=self.path / folder, include_hidden=True):
+                    if (path := self.file(f"{folder}/{name}")) and sha256_of(path) == output.sha256:
+                        return Artifact(name, path)
+        return None
 
     def file(self, name: str) -> Path | None:
         """A regular file of the bundle. None if there is none, or if a link or a ".." is on the way to it."""
@@ -110,6 +132,25 @@ class RunBundle:
         except BlockingIOError:
             return True
         return False
+
+
+def earlier_folder(name: str, sha256: str) -> str:
+    """The folder of a bundle in which a replaced output is kept, under its name.
+
+    All files in one such folder are equally deep, so none has the name of another's parent.
+    """
+    return f"{EARLIER}/{sha256[:16]}-{name.count('/')}"
+
+
+def check_is_no_record(destination: str | os.PathLike[str]) -> None:
+    """Refuse a place to write to, if writing there could change the record of any run."""
+    place = Path(os.path.realpath(destination))
+    parts = (MANIFEST, JOURNAL, AUDIT, TRACE, IGNORE_FILE, ARTIFACTS, EARLIER, CHECKPOINTS)
+    for folder in (place, *(each.parent for each in (place, *place.parents) if each.name in parts)):
+        if all(os.path.isfile(folder / name) for name in (MANIFEST, JOURNAL, AUDIT)):
+            raise SetupError(
+                f"{destination} is part of the record of a run. Name another place for the output."
+            )
 
 
 def origin_of(folder: Path, request: dict[str, Any] | None) -> str:

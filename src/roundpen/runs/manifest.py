@@ -33,12 +33,16 @@ RelativePath = Annotated[str, AfterValidator(_checked)]
 
 
 class InputFile(Record):
-    """`path` is its name in the workspace. `source` and `sha256` are known if it came from the host."""
+    """`path` is its name in the workspace. `source` and `sha256` are known if it came from the host.
+
+    `after_turns` is how many turns the root agent had taken when a resume added the file.
+    """
 
     path: str
     size: int
     sha256: str | None = None
     source: str | None = None
+    after_turns: int = 0
 
 
 class Writer(Record):
@@ -49,19 +53,24 @@ class Writer(Record):
 
 
 class OutputFile(Record):
-    """`path` is its name in `artifacts/`, and `run` counts the session's tasks from 1."""
+    """`path` is its name in `artifacts/`, and `run` counts the session's tasks from 1.
+
+    A draft was saved when its task stopped short, and was replaced when the task was resumed.
+    """
 
     path: str
     size: int
     sha256: str
     run: int = 1
     written_by: Writer | None = None
+    is_draft: bool = False
 
 
 class Manifest(Record):
     """`status` is that of the session's last run, or "running", or "interrupted" if its process died.
 
     `request` is what the session was asked, and `origin` tells a bundle that was written in place from a copy.
+    `outputs` are the files in `artifacts/`, and `earlier_outputs` those that later ones have replaced.
     """
 
     format_version: int = FORMAT_VERSION
@@ -81,6 +90,13 @@ class Manifest(Record):
     trace_id: str
     redaction: str = "none"
     inputs: tuple[InputFile, ...] = ()
+    empty_input_folders: tuple[InputFile, ...] = ()
     outputs: tuple[OutputFile, ...] = ()
+    earlier_outputs: tuple[OutputFile, ...] = ()
     request: dict[str, Any] | None = None
     origin: str | None = None
+
+    def outputs_of(self, task: int) -> list[OutputFile]:
+        """The outputs that a task ended with, whether or not a later task has replaced them."""
+        files = (*self.earlier_outputs, *self.outputs)
+        return [file for file in files if file.run == task and not file.is_draft]

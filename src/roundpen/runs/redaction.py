@@ -2,15 +2,20 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from roundpen.core.errors import SetupError
+from roundpen.core.events import ModelReplied
+from roundpen.core.messages import ToolCall
 from roundpen.runs.manifest import Redaction
 
 MODES: tuple[Redaction, ...] = get_args(Redaction)
 SHORTEST_KEY = 8
+#: What a record has in the place of an API key.
+KEY_MARK = "[key]"
 
 # A text is redacted unless its field is listed, so a field that is added later starts out safe.
 #: Roundpen's own words, and the program's.
@@ -21,7 +26,7 @@ STRUCTURE = frozenset(
 )
 NAMES = frozenset({"name", "path", "paths", "named", "inputs", "files", "host"})
 #: Objects whose keys are content too.
-FREE_FORM = frozenset({"arguments", "parameters", "settings"})
+FREE_FORM = frozenset({"arguments", "parameters", "settings", "omitted"})
 DROPPED: dict[str, Any] = {"provider_data": {}, "images": [], "request": None, "origin": None}
 
 
@@ -70,19 +75,51 @@ class Redactor:
 
     def encode(self, data: Any, *, indent: int | None = None) -> bytes:
         """JSON and a newline, with no key in it."""
-        text = json.dumps(data, ensure_ascii=False, indent=indent, separators=None if indent else (",", ":"))
-        encoded = text.encode(errors="backslashreplace")  # which is how JSON spells a lone surrogate
-        for key in sorted(self.keys, key=len, reverse=True):
-            encoded = encoded.replace(key, b"[key]")
+        encoded = _encode(data, indent)
+        if any(key in encoded for key in self.keys):
+            encoded = _encode(self.without_keys(data), indent)
         return encoded + b"\n"
 
     def without_keys(self, data: Any) -> Any:
-        return json.loads(self.encode(data))
+        """JSON data with the keys taken out of its texts. A key made of digits leaves its numbers alone."""
+        if isinstance(data, dict):
+            return {self.without_keys(name): self.without_keys(value) for name, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self.without_keys(each) for each in data]
+        if isinstance(data, str):
+            for key in sorted(self.keys, key=len, reverse=True):
+                data = data.replace(key.decode(), KEY_MARK)
+        return data
 
     def _stand_in(self, value: Any) -> str:
         if self.mode == "strict":
             return f"sha256:{_hash(value)}"
         return f"[redacted: {len(_as_text(value))} characters]"
+
+
+def altered_calls(event: ModelReplied) -> set[str]:
+    """The ids of a recorded reply's calls that had an API key taken out, and so must not be run again."""
+    if event.altered_calls is not None:
+        return set(event.altered_calls)
+    return {call.id for call in event.reply.message.tool_calls if _looks_altered(call)}
+
+
+def _looks_altered(call: ToolCall) -> bool:
+    """The first release did not mark such calls, and `[key]` is also ordinary code, as in `table[key]`.
+
+    So it counts only between quotes, or where it is no subscript and the call has no other word `key`.
+    """
+    text = "\n".join(value for value in call.arguments.values() if isinstance(value, str))
+    if re.search(r"""["']\[key\]["']""", text):
+        return True
+    return bool(re.search(r"(?<![\w\])])\[key\]", text)) and not re.search(
+        r"\bkey\b", text.replace(KEY_MARK, "")
+    )
+
+
+def _encode(data: Any, indent: int | None) -> bytes:
+    text = json.dumps(data, ensure_ascii=False, indent=indent, separators=None if indent else (",", ":"))
+    return text.encode(errors="backslashreplace")  # which is how JSON spells a lone surrogate
 
 
 def _as_text(value: Any) -> str:

@@ -9,6 +9,7 @@ from roundpen.core.client import Reply
 from roundpen.core.events import AgentStarted, ContextCompacted, Event, MessageAdded, RunFinished, RunStarted
 from roundpen.core.messages import Message, ToolCall
 from roundpen.core.usage import Usage
+from roundpen.runs.redaction import altered_calls
 
 
 @dataclass
@@ -16,10 +17,13 @@ class Turn:
     """A reply and what came of it. `results` and `children` go by the ids of its calls.
 
     `after` are the messages that followed the results, and `end` is set if a run ended with this turn.
+    `task` counts the agent's tasks from 1. `altered` are the calls that the journal does not hold whole.
     """
 
     number: int
     reply: Reply
+    task: int
+    altered: set[str]
     started: dict[str, events.ToolStarted] = field(default_factory=dict)
     results: dict[str, events.ToolFinished] = field(default_factory=dict)
     children: dict[str, "Transcript"] = field(default_factory=dict)
@@ -55,6 +59,10 @@ class Transcript:
     run_turns: list[Turn] = field(default_factory=list)
     run_spent: Spent = field(default_factory=Spent)
     end: RunFinished | None = None
+    #: Its `system_prompt`, if the record says, and its system message, if a resume has changed that.
+    instructions: str | None = None
+    new_system_message: str | None = None
+    _tasks: int = 0
     _turn_number: int = 0
     _clock: float | None = None
 
@@ -88,6 +96,7 @@ class Transcript:
             case RunStarted():
                 self.run, self.run_turns, self.run_spent, self.end = event, [], Spent(), None
                 self.timeline.append(event)
+                self._tasks += 1
             case events.TurnStarted():
                 self._turn_number = event.turn
                 if turn and turn.number == event.turn:  # taken up again
@@ -96,7 +105,7 @@ class Transcript:
                     }
                     turn.after, turn.is_finished = [], False
             case events.ModelReplied(purpose="turn"):
-                turn = Turn(self._turn_number, event.reply)
+                turn = Turn(self._turn_number, event.reply, self._tasks, altered_calls(event))
                 for turns in (self.timeline, self.turns, self.run_turns):
                     turns.append(turn)
             case MessageAdded() if turn and is_open:
@@ -132,11 +141,13 @@ def read_transcript(journal: Iterable[Event]) -> Transcript | None:
     agents: dict[str, Transcript] = {}
     for event in journal:
         if isinstance(event, AgentStarted):
-            agents[event.agent] = Transcript(event)
+            agents[event.agent] = Transcript(event, instructions=event.instructions)
             if (parent := agents.get(event.agent.rpartition("/")[0])) and parent.turns:
                 parent.turns[-1].children[event.call_id or ""] = agents[event.agent]
-        elif isinstance(event, events.AgentResumed) and "/" not in event.agent:
-            for each in agents.values():
+        elif isinstance(event, events.AgentResumed):
+            if agent := agents.get(event.agent):
+                agent.instructions, agent.new_system_message = event.instructions, event.system_message
+            for each in () if "/" in event.agent else agents.values():
                 each._clock = None  # the time that no process was running is not spent
         elif agent := agents.get(path := event.agent):
             while path in agents:

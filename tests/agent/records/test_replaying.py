@@ -6,6 +6,7 @@ import pytest
 from roundpen import LocalCodeExecToolProvider, SetupError, tool
 from roundpen.agent.records.redoing import INCIDENTAL
 from roundpen.agent.records.replaying import replay
+from roundpen.cli.replay import _describe, _summary
 from roundpen.runs.bundle import RunBundle
 from roundpen.testing import call
 from tests.support.runs import TASK, agent_of, python, shell
@@ -126,3 +127,42 @@ with zipfile.ZipFile("same-crc.zip", "w") as archive:
     outputs = (await again(recorded, input_files="word.txt")).outputs
     assert outputs.pop("same.xlsx") == "identical"
     assert outputs == dict.fromkeys(["no-zip.xlsx", "other.xlsx", "same-crc.zip"], "different")
+
+
+async def test_empty_input_folders_and_later_inputs_are_there_when_they_were():
+    Path("project/results").mkdir(parents=True)
+    Path("june.csv").write_text("99")
+    script = shell("ls > project/results/seen"), "Done.", shell("cat june.csv > copy"), "Done."
+    recorded = agent_of(*script).run_sync(TASK, input_files="project", runs_dir="runs")
+    agent_of(*script).run_sync("Now June.", resume=recorded.run_dir, input_files="june.csv")
+    result = await again(recorded)
+    assert result.outputs == {"copy": "identical", "project/results/seen": "identical"}
+    assert result.is_identical
+
+
+async def test_on_new_data_a_file_that_the_model_typed_has_a_verdict_of_its_own():
+    Path("may.csv").write_text("4\n6\n")
+    Path("june.csv").write_text("90\n9\n")
+    recorded = agent_of(
+        python("total = sum(map(int, open('may.csv'))); print(total, file=open('total', 'w'), flush=True)"),
+        shell("wc -l < may.csv > rows"),
+        call("write_file", path="tool.md", content="The total is 10."),
+        shell("cat > shell.md <<END\n# Sales\nThey came to 10.\nEND"),
+        python("open('python.md', 'w').write('# Sales\\n\\nIt\\'s 10, or \"ten\".\\n')"),
+        shell("cp total edited.md"),
+        call("edit_file", path="edited.md", old="\n", new=" (ten)\n"),
+        "Done.",
+    ).run_sync(TASK, input_files="may.csv", runs_dir="runs")
+    assert (await again(recorded, input_files="may.csv")).is_identical
+    result = await again(recorded, input_files="june.csv")
+    typed = dict.fromkeys(["tool.md", "shell.md", "python.md", "edited.md"], "typed")
+    assert result.outputs == {"total": "different", "rows": "identical", **typed}
+    assert _summary(result)["outputs"]["tool.md"] == "typed"
+    assert "tool.md holds text that the model typed from the old data" in _describe(result)
+
+
+async def test_a_call_that_lost_a_key_is_not_replayed(monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "placeholder")
+    result = await again(agent_of(shell("echo placeholder > r"), "Done.").run_sync(TASK, runs_dir="runs"))
+    assert (result.outputs, result.is_identical) == ({"r": "missing"}, False)
+    assert "was not run again" in result.problems[0]

@@ -341,3 +341,59 @@ def test_the_wrong_agent_is_refused():
         agent_of(name="other").session(resume=run_dir)
     with pytest.raises(SetupError, match="needs one"):
         Agent(agent_of().client, "lead", tools=[]).session(resume=run_dir)
+
+
+def told(result):
+    return " ".join(each.content for each in result.history[-1] if each.role == "user")
+
+
+@pytest.mark.parametrize("checkpoints", [True, False])
+def test_a_new_input_is_uploaded_recorded_and_named_and_is_no_output(checkpoints, tmp_path):
+    (tmp_path / "june.txt").write_text("99\n")
+    script = shell("ls > first"), "Done.", shell("cat june.txt > second"), "Done.", shell("cat *"), "Done."
+    options = {"checkpoints": checkpoints}
+    run_dir = agent_of(*script).run_sync(TASK, input_files="numbers.txt", runs_dir="runs", **options).run_dir
+    with pytest.raises(SetupError, match=r"'june\.txt' needs a task"):
+        agent_of(*script).run_sync(resume=run_dir, input_files="june.txt")
+    second = agent_of(*script).run_sync("Now June.", resume=run_dir, input_files="june.txt", **options)
+    assert [(path.name, path.read_text()) for path in second.files] == [("second", "99\n")]
+    assert "june.txt" in told(second)
+    inputs = RunBundle.open(run_dir).manifest.inputs
+    assert [(file.path, file.after_turns) for file in inputs] == [("numbers.txt", 0), ("june.txt", 2)]
+    third = agent_of(*script).run_sync("Show all.", resume=run_dir)
+    assert results_of(third)[-1].split() == ["first", "numbers.txt", "99", "1", "2", "3", "99"]
+
+
+def test_a_run_that_stopped_short_takes_a_new_input_too(tmp_path):
+    result = go_on(broken_off(shell("true")), 1, shell("cat numbers.txt"), input_files="numbers.txt")
+    assert (results_of(result)[-1], result.files) == ("1\n2\n3", [])
+    assert "numbers.txt" in briefing(result)
+
+
+def test_the_same_task_on_a_new_input_is_a_further_task():
+    script = "First.", shell("cat numbers.txt"), "Second."
+    run_dir = agent_of(*script).run_sync(TASK, runs_dir="runs").run_dir
+    result = agent_of(*script).run_sync(TASK, resume=run_dir, input_files="numbers.txt")
+    assert (result.answer, results_of(result)) == ("Second.", ["1\n2\n3"])
+
+
+@pytest.mark.parametrize("old", ["Use miles.", None])
+def test_new_instructions_replace_the_old_and_last(old):
+    def system_message(agent):
+        return agent.client.requests[0].messages[0].content
+
+    run_dir = broken_off(shell("true"), settings={"system_prompt": old})
+    second = agent_of(DOWN, DOWN, system_prompt="Use kilometres.")
+    second.run_sync(resume=run_dir)
+    assert "Use kilometres." in system_message(second)
+    assert "miles" not in system_message(second)
+    third = agent_of(DOWN, "Done.", system_prompt="Use kilometres.")
+    third.run_sync(resume=run_dir)
+    assert system_message(third) == system_message(second)
+    assert sum("new system prompt" in each.text for each in events_of(run_dir, "notice")) == 1
+
+
+def test_an_empty_input_folder_is_there_again(tmp_path):
+    (tmp_path / "project/results").mkdir(parents=True)
+    result = go_on(broken_off(shell("true"), input_files="project"), 1, shell("ls project"))
+    assert results_of(result)[-1] == "results"

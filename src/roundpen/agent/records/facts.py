@@ -9,10 +9,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from roundpen.agent.delegation import SubAgent
-from roundpen.agent.exchange import Opened
 from roundpen.core.tools import Tool
-from roundpen.runs.bundle import sha256_of
-from roundpen.runs.manifest import InputFile
 from roundpen.runs.settings import settings_of
 from roundpen.sandbox.provider import CodeExecToolProvider
 
@@ -39,16 +36,6 @@ SETTINGS = (
     "context_summarization_cutoff",
     "text_only_tool_responses",
 )
-
-
-def list_inputs(opened: Opened) -> tuple[InputFile, ...]:
-    on_host = opened.sandbox.seat.originals if opened.sandbox else set()
-    return tuple(
-        InputFile(path=file.path, size=file.size, sha256=sha256_of(file.source), source=file.source)
-        if file.source in on_host
-        else InputFile(path=file.path, size=file.size)
-        for file in opened.inputs.files
-    )
 
 
 def config_hash(agent: "Agent") -> str:

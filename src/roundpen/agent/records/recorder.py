@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from roundpen.runs.tracing import Tracer
 if TYPE_CHECKING:
     from roundpen.agent.agent import Agent
     from roundpen.agent.exchange import Exchange, Opened
+    from roundpen.agent.records.finished import FinishedRun
     from roundpen.agent.state import State
 
 #: Seconds that the end of a session waits for a collector to take the last spans.
@@ -37,6 +38,8 @@ class Recorder:
         self.run_dir: Path | None = None
         #: What the session was asked, from which a resume can ask it again.
         self.request: dict[str, Any] = {}
+        #: Set by `open` in a session that resumes a run which has finished.
+        self.finished: FinishedRun | None = None
         self.redactor = Redactor(redaction)
         self._for_spans = Redactor(
             stricter(redaction, trace_redaction), self.redactor.keys, self.redactor.tools
@@ -70,6 +73,11 @@ class Recorder:
 
     async def run_ended(self, state: "State", result: RunResult) -> None:
         """The run's last event is out."""
+
+    @contextmanager
+    def paused(self, root: "State") -> Iterator[None]:
+        """Keep the block's events out of the record. The session's own listener still gets them."""
+        yield
 
     def agent_closed(self, state: "State") -> None:
         """Its sandbox is about to go."""

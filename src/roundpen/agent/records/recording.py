@@ -1,19 +1,29 @@
 """Keeping a session's record in a run bundle."""
 
 import os
+import shutil
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from roundpen.agent.exchange import Exchange, Opened
+from roundpen.agent.finish import DEFAULT_FINISH
+from roundpen.agent.prompts import list_omissions
 from roundpen.agent.records.checkpointing import Checkpointer
-from roundpen.agent.records.facts import config_hash, list_inputs, versions
+from roundpen.agent.records.facts import config_hash, versions
+from roundpen.agent.records.inputs import RecordedInputs, list_inputs
 from roundpen.agent.records.provenance import Provenance
 from roundpen.agent.records.recorder import Recorder, keys_of
 from roundpen.agent.result import RunResult
@@ -22,22 +32,27 @@ from roundpen.core import events
 from roundpen.core.errors import RoundpenError, describe
 from roundpen.core.events import Event
 from roundpen.core.messages import ToolCall
+from roundpen.core.tasks import uninterrupted
 from roundpen.core.tools import ToolResult
 from roundpen.core.usage import Usage
 from roundpen.runs import otlp
+from roundpen.runs.artifacts import INCOMING, add_outputs
 from roundpen.runs.audit import AuditLog
-from roundpen.runs.bundle import ARTIFACTS, JOURNAL, TRACE, sha256_of
+from roundpen.runs.bundle import ARTIFACTS, JOURNAL, TRACE, RunBundle, sha256_of
 from roundpen.runs.checkpoints import CheckpointStore
 from roundpen.runs.keeper import Keeper
-from roundpen.runs.manifest import Manifest, OutputFile, Redaction
+from roundpen.runs.manifest import InputFile, Manifest, OutputFile, Redaction
 from roundpen.runs.settings import backend_of
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.writer import BundleWriter, cannot_write
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.plans import Plan
-from roundpen.sandbox.results import Transfer
+from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import StrPath
 from roundpen.sandbox.transfer import deliver
+
+if TYPE_CHECKING:
+    from roundpen.agent.agent import Agent
 
 
 class BundleRecorder(Recorder):
@@ -61,8 +76,20 @@ class BundleRecorder(Recorder):
         self._provenance = Provenance()
         self._checkpointers: dict[str, Checkpointer] = {}
         self._runs = 0
+        self._inputs: RecordedInputs | None = None
+        #: Whether the root's last turn called anything but the finish tool.
+        self._last_turn_worked = False
         self._manifest: Manifest
+        self._saved: Manifest | None = None
         self._tracer: Tracer
+
+    def exchange(
+        self, agent: "Agent", input_files: StrPath | Iterable[StrPath] | None, output_dir: StrPath | None
+    ) -> RecordedInputs:
+        """The exchange for the root agent, whose inputs this recorder lists."""
+        self._inputs = RecordedInputs(agent.sandbox, input_files, output_dir)
+        self.request = self._inputs.request
+        return self._inputs
 
     @asynccontextmanager
     async def open(self, root: State, exchange: Exchange) -> AsyncIterator[Exchange]:
@@ -72,11 +99,12 @@ class BundleRecorder(Recorder):
             await self._start(root)
             self._audit = AuditLog(self._writer, self._tracer)
             self._tracer.sinks.append(lambda span: self._writer.append(TRACE, span.as_otlp()))
-            root.tree.listeners[:0] = [self._journal, self._audit, self._tracer]
+            self._root, self._listeners = root, (self._journal, self._audit, self._tracer)
+            root.tree.listeners[:0] = self._listeners
             try:
                 if otlp.is_asked_for():
                     await self._export(self._tracer, root, stack)
-                yield _Archiving(exchange, self)
+                yield _Archiving(exchange, self, root)
             except Exception as error:
                 self._close("error", describe(error))
                 raise
@@ -85,9 +113,12 @@ class BundleRecorder(Recorder):
                 await self._save_manifest(root)
 
     async def agent_opened(self, state: State, opened: Opened) -> None:
-        await super().agent_opened(state, opened)
         if state.parent is None:
-            await self._root_opened(state, opened)
+            await self._record_sandbox(state, opened)
+        await self._prepare(state)
+
+    async def _prepare(self, state: State) -> None:
+        self.redactor.tools.update(state.tools)
         sandbox = state.sandbox
         # A shared sandbox is its parent's to keep, and the files of a whole system cannot be listed.
         if self._takes_checkpoints and sandbox and not sandbox.seat.number and sandbox.workspace != "/":
@@ -97,6 +128,15 @@ class BundleRecorder(Recorder):
                 state, Keeper(sandbox, start, store, self.redactor)
             )
 
+    @contextmanager
+    def paused(self, root: State) -> Iterator[None]:
+        listeners = root.tree.listeners
+        root.tree.listeners = [each for each in listeners if each not in self._listeners]
+        try:
+            yield
+        finally:
+            root.tree.listeners = listeners
+
     def agent_closed(self, state: State) -> None:
         self._checkpointers.pop(state.path, None)
 
@@ -105,8 +145,10 @@ class BundleRecorder(Recorder):
         if state.parent is None and self._manifest.status != "running":
             self._update(status="running", error=None, finished_at=None)
             await self._save_manifest(state)
-        if state.parent is None and state.run.turn == 0:
-            self._provenance.seen = state.run.baseline
+        if state.parent is None:
+            self._last_turn_worked = False
+            if state.run.turn == 0:
+                self._provenance.seen = state.run.baseline
         self._check_writable()
         checkpointer = self._checkpointers.get(state.path)
         async with checkpointer.during_turn() if checkpointer else nullcontext():
@@ -122,34 +164,46 @@ class BundleRecorder(Recorder):
         if checkpointer := self._checkpointers.get(state.path):
             checkpointer.is_urgent |= isinstance(result.metadata, RunResult)
         if state.parent is None:
+            self._last_turn_worked |= call.name != (state.agent.finish_tool or DEFAULT_FINISH).name
             await self._provenance.after_call(state, call, result)
 
     async def run_ended(self, state: State, result: RunResult) -> None:
         if state.parent is None:
             await self._save_manifest(state)
-        if result.status != "finished" and (checkpointer := self._checkpointers.get(state.path)):
+        # Without a checkpoint, a further task would start by running the code of the last turn again.
+        may_be_needed = result.status != "finished" or (state.parent is None and self._last_turn_worked)
+        if may_be_needed and (checkpointer := self._checkpointers.get(state.path)):
             await checkpointer.at_stop()
 
     async def archive(self, outputs: Plan, source: SandboxFiles) -> Transfer:
-        """Put a run's outputs in `artifacts/`, in place of any that it saved when it was interrupted."""
-        folder = self.folder / ARTIFACTS
-        kept = await deliver(outputs, source, str(folder), None)
+        """Put a run's outputs in `artifacts/`. The files that they replace are kept in `earlier/`."""
+        incoming = self.folder / INCOMING
 
-        def list_outputs() -> tuple[OutputFile, ...]:
-            files = {file.path: file for file in self._manifest.outputs}
-            stale = {path for path, file in files.items() if file.run == self._runs}
-            for file in kept.files:
-                path = os.path.relpath(file.path, folder)
-                writer = self._provenance.writers.get(os.path.relpath(file.source, source.seat.workspace))
-                facts: dict[str, Any] = {"size": os.path.getsize(file.path), "sha256": sha256_of(file.path)}
-                files[path] = OutputFile(path=path, run=self._runs, written_by=writer, **facts)
-                stale.discard(path)
-            for present in [each for each in folder.rglob("*") if str(each.relative_to(folder)) in stale]:
-                present.unlink()
-            return tuple(file for path, file in files.items() if path not in stale)
+        def describe_file(file: CopiedFile) -> OutputFile:
+            return OutputFile(
+                path=os.path.relpath(file.path, incoming),
+                size=os.path.getsize(file.path),
+                sha256=sha256_of(file.path),
+                run=self._runs,
+                written_by=self._provenance.writers.get(os.path.relpath(file.source, source.seat.workspace)),
+            )
 
-        self._update(outputs=await anyio.to_thread.run_sync(list_outputs))
-        return kept
+        def add(files: Sequence[CopiedFile]) -> None:
+            bundle, new = RunBundle(self.folder, self._manifest), list(map(describe_file, files))
+            self._update(**add_outputs(bundle, new, self._runs, self.redactor.without_keys))
+            shutil.rmtree(incoming, ignore_errors=True)
+
+        if incoming.exists():  # a process died here
+            await anyio.to_thread.run_sync(shutil.rmtree, incoming)
+        arrived = await deliver(outputs, source, str(incoming), None)
+        await uninterrupted(anyio.to_thread.run_sync(add, arrived.files))
+        # The manifest has to list the outputs before the journal says that the run has ended.
+        await self._save_manifest(self._root)
+        files = [
+            replace(file, path=str(self.folder / ARTIFACTS / Path(file.path).relative_to(incoming)))
+            for file in arrived.files
+        ]
+        return replace(arrived, files=files)
 
     async def _start(self, root: State) -> None:
         self._tracer = Tracer(self.run_id, self._for_spans)
@@ -171,16 +225,26 @@ class BundleRecorder(Recorder):
 
         self._manifest = await anyio.to_thread.run_sync(create)
 
-    async def _root_opened(self, root: State, opened: Opened) -> None:
+    async def _record_sandbox(self, root: State, opened: Opened) -> None:
+        def inputs() -> dict[str, tuple[InputFile, ...]]:
+            return self._inputs.for_manifest(opened) if self._inputs else {"inputs": list_inputs(opened)}
+
         if opened.sandbox:
             seat = opened.sandbox.seat
-            inputs = await anyio.to_thread.run_sync(list_inputs, opened, abandon_on_cancel=True)
-            self._update(sandbox={"backend": backend_of(seat.provider), **seat.details}, inputs=inputs)
+            fields = await anyio.to_thread.run_sync(inputs, abandon_on_cancel=True)
+            self._update(sandbox={"backend": backend_of(seat.provider), **seat.details}, **fields)
             await self._save_manifest(root)
 
     def _journal(self, event: Event) -> None:
         if not isinstance(event, events.TextStreamed):  # the reply follows, whole
-            self._writer.append(JOURNAL, self.redactor.redact(event.model_dump(mode="json")))
+            record = event.model_dump(mode="json")
+            if isinstance(event, events.ModelReplied):
+                record["altered_calls"] = [
+                    call["id"]
+                    for call in record["reply"]["message"]["tool_calls"]
+                    if self.redactor.without_keys(call["arguments"]) != call["arguments"]
+                ]
+            self._writer.append(JOURNAL, self.redactor.redact(record))
             self._take_in(event)
 
     def _take_in(self, event: Event) -> None:
@@ -208,8 +272,10 @@ class BundleRecorder(Recorder):
         self._update(usage=sum(self._usage.values(), Usage()), usage_by_agent=dict(self._usage))
         failure = self._writer.flush()
         try:
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(self._writer.write_manifest, self._manifest)
+            if (manifest := self._manifest) != self._saved:
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(self._writer.write_manifest, manifest)
+                self._saved = manifest
         except OSError as error:
             failure = error
         if failure:
@@ -227,6 +293,7 @@ class _Archiving:
 
     exchange: Exchange
     recorder: BundleRecorder
+    root: State
 
     def open(self) -> AbstractAsyncContextManager[Opened]:
         return self.exchange.open()
@@ -234,4 +301,10 @@ class _Archiving:
     async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
         given = await self.exchange.hand_over(outputs, source)
         kept = await self.recorder.archive(outputs, source)
-        return given if given.files or given.omitted else kept
+        if not (given.files or given.omitted):
+            return kept
+        if lost := {path: reason for path, reason in kept.omitted.items() if path not in given.omitted}:
+            self.root.warn_user(
+                f"These outputs were delivered, but are not in the record: {list_omissions(lost)}."
+            )
+        return given

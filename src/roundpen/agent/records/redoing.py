@@ -60,6 +60,10 @@ class Redoer(ABC):
     @abstractmethod
     def redone(self, call: Redone) -> None: ...
 
+    @abstractmethod
+    def not_repeatable(self, reason: str) -> None:
+        """A call was not run, because the record does not hold it whole."""
+
     def passed_over(self, agent: Transcript, call: ToolCall) -> None:  # noqa: B027
         """A call of another tool was not run."""
 
@@ -76,7 +80,12 @@ class Redoer(ABC):
                     await self._redo_call(agent, turn, calls[0], sandbox)
 
     async def _redo_call(self, agent: Transcript, turn: Turn, call: ToolCall, sandbox: Sandbox) -> None:
-        if call.name in TOOLS:
+        if call.name in TOOLS and call.id in turn.altered:
+            self.not_repeatable(
+                f"The {call.name} call of {agent.path} in turn {turn.number} was not run again, because its record "
+                "has [key] in the place of a text that was also an API key."
+            )
+        elif call.name in TOOLS:
             started, result = time.monotonic(), await _execute(call, agent.path, sandbox)
             result = await cut_to_size(result, sandbox)
             recorded = turn.results[call.id].result

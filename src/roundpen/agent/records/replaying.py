@@ -8,13 +8,12 @@ from pathlib import Path
 
 import anyio
 
-from roundpen.agent.exchange import Exchange
 from roundpen.agent.records.inputs import NewInputs, SameInputs
 from roundpen.agent.records.redoing import Redoer, Redone, hand_over
 from roundpen.core.errors import InputNotFoundError, SetupError
 from roundpen.core.messages import ToolCall
 from roundpen.runs.bundle import RunBundle
-from roundpen.runs.comparison import Verdict, compare_outputs
+from roundpen.runs.comparison import Verdict, compare_outputs, typed_outputs
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.provider import CodeExecToolProvider
@@ -23,13 +22,17 @@ from roundpen.sandbox.sandbox import Sandbox, StrPath
 
 @dataclass
 class Replay:
-    """`outputs` compares each output with the recorded one. `not_run` names the tools that a replay cannot call."""
+    """`outputs` compares each output with the recorded one. `not_run` names the tools that a replay cannot call.
+
+    `moved_aside` says where each different file went that stood in an output's place.
+    """
 
     calls: list[Redone] = field(default_factory=list)
     outputs: dict[str, Verdict] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
     not_run: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    moved_aside: dict[str, str] = field(default_factory=dict)
 
     @property
     def first_difference(self) -> Redone | None:
@@ -69,7 +72,7 @@ async def replay(
     with ExitStack() as stack:
         folder = output_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="roundpen-replay-"))
         kind = NewInputs if input_files else SameInputs
-        exchange = kind(provider_for(root), bundle.manifest.inputs, input_files, folder)
+        exchange = kind(provider_for(root), bundle, input_files, folder)
         async with exchange.open() as opened:
             assert opened.sandbox
             # The recorded inputs are as safe from the outputs as the new ones.
@@ -79,7 +82,11 @@ async def replay(
             outputs = await replayer.play(root, exchange, opened.sandbox)
         result = replayer.result
         result.outputs = await anyio.to_thread.run_sync(compare_outputs, bundle, outputs)
+        if kind is NewInputs and await anyio.to_thread.run_sync(exchange.differ_from_record):
+            typed = await anyio.to_thread.run_sync(typed_outputs, bundle, root, outputs, result.outputs)
+            result.outputs.update(dict.fromkeys(typed, "typed"))
     result.files = [Path(path) for path in outputs.values()] if output_dir else []
+    result.moved_aside = result.moved_aside if output_dir else {}
     return result
 
 
@@ -89,11 +96,11 @@ class _Replayer(Redoer):
     on_call: Callable[[Redone], object] | None
     result: Replay = field(default_factory=Replay)
 
-    async def play(self, root: Transcript, exchange: Exchange, sandbox: Sandbox) -> dict[str, str]:
+    async def play(self, root: Transcript, exchange: SameInputs, sandbox: Sandbox) -> dict[str, str]:
         """Returns where each output is on the host, by its name in the workspace."""
         outputs: dict[str, str] = {}
         baseline = await SandboxFiles(sandbox.seat).snapshot()
-        for turn in root.turns:
+        for number, turn in enumerate(root.turns, 1):
             try:
                 await self.redo(root, [turn], sandbox)
             except InputNotFoundError as error:
@@ -103,7 +110,11 @@ class _Replayer(Redoer):
                 outputs |= {
                     file.source.removeprefix(f"{sandbox.workspace}/"): file.path for file in saved.files
                 }
+                self.result.moved_aside = saved.moved_aside | self.result.moved_aside
                 baseline = await SandboxFiles(sandbox.seat).snapshot()
+            if exchange.by_turn.get(number):
+                await exchange.upload_later(number, sandbox)
+                baseline |= exchange.unchanged_in(await SandboxFiles(sandbox.seat).snapshot())
         return outputs
 
     def provider_for(self, child: Transcript) -> CodeExecToolProvider:
@@ -113,6 +124,9 @@ class _Replayer(Redoer):
         self.result.calls.append(call)
         if self.on_call:
             self.on_call(call)
+
+    def not_repeatable(self, reason: str) -> None:
+        self.result.problems.append(reason)
 
     def passed_over(self, agent: Transcript, call: ToolCall) -> None:
         if call.name not in self.result.not_run:

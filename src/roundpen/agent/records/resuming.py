@@ -1,37 +1,28 @@
-"""Going on with a recorded session in a new sandbox.
-
-The journal gives back the conversation. A checkpoint gives back the sandbox as it was after some turn, and the
-calls that finished since then are run again, so files and variables are always of the same moment.
-"""
+"""Going on with a recorded session: the journal gives back the conversation, and a new sandbox is rebuilt."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import anyio
 
-from roundpen.agent.delegation import SubAgent
-from roundpen.agent.exchange import HostExchange, Opened
+from roundpen.agent.exchange import Opened
 from roundpen.agent.prompts import list_omissions
+from roundpen.agent.records.finished import FinishedRun
 from roundpen.agent.records.inputs import SameInputs
+from roundpen.agent.records.rebuilding import Rebuilder
 from roundpen.agent.records.recording import BundleRecorder
-from roundpen.agent.records.redoing import Redoer, Redone
-from roundpen.agent.records.resumption import Resumption, unfinished_turn
+from roundpen.agent.records.resumption import Resumption, renew_instructions, unfinished_turn
 from roundpen.agent.state import State
 from roundpen.core.errors import SetupError
-from roundpen.core.events import AgentResumed, CallRedone, Notice, Outcome
-from roundpen.core.messages import ToolCall
+from roundpen.core.events import AgentResumed, Notice
 from roundpen.core.text import clip
 from roundpen.runs.bundle import RunBundle
-from roundpen.runs.checkpoints import CheckpointStore
-from roundpen.runs.keeper import Keeper
 from roundpen.runs.manifest import Redaction
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.sandbox.places import SandboxFiles
-from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.sandbox import Sandbox, StrPath
 
 if TYPE_CHECKING:
@@ -40,6 +31,8 @@ if TYPE_CHECKING:
 
 class ResumingRecorder(BundleRecorder):
     """Appends to the bundle that it resumes."""
+
+    _inputs: SameInputs
 
     def __init__(
         self, path: StrPath, *, redaction: Redaction, trace_redaction: Redaction, checkpoints: bool
@@ -57,11 +50,12 @@ class ResumingRecorder(BundleRecorder):
         self.run_id = self.bundle.manifest.run_id
         #: The agents that were at work, by path, until each is opened again.
         self._waiting: dict[str, Transcript] = {}
+        #: What each resumed agent's model is told before its next turn.
         self._briefings: dict[str, str] = {}
 
     def exchange(
         self, agent: "Agent", input_files: StrPath | Iterable[StrPath] | None, output_dir: StrPath | None
-    ) -> HostExchange:
+    ) -> SameInputs:
         manifest = self.bundle.manifest
         if manifest.agent != agent.name:
             raise SetupError(
@@ -69,21 +63,23 @@ class ResumingRecorder(BundleRecorder):
             )
         if manifest.sandbox and not agent.sandbox:
             raise SetupError("This run had a sandbox, so the agent that resumes it needs one.")
-        if manifest.inputs:
-            return SameInputs(agent.sandbox, manifest.inputs, input_files, output_dir)
-        # There were none, or the run died before it had them.
-        if input_files is None:
+        # There were no inputs, or the run died before it had them.
+        if input_files is None and not (manifest.inputs or manifest.empty_input_folders):
             input_files = (manifest.request or {}).get("inputs")
             if input_files and not self.bundle.is_own:
                 raise SetupError(
                     "This run stopped before it had read its inputs. Name them, with -i or input_files."
                 )
-        return HostExchange(agent.sandbox, input_files, output_dir, is_recorded=True)
+        self._inputs = SameInputs(agent.sandbox, self.bundle, input_files, output_dir)
+        return self._inputs
 
     async def agent_opened(self, state: State, opened: Opened) -> None:
-        await super().agent_opened(state, opened)
+        await self._prepare(state)
         if past := self._waiting.pop(state.path, None):
-            await self._resume(state, past)
+            await self._resume(state, past, opened)
+        if state.parent is None:  # new inputs are put on record only once the sandbox has taken them
+            self._update(resumed_at=(*self._manifest.resumed_at, datetime.now(UTC)))
+            await self._record_sandbox(state, opened)
 
     @asynccontextmanager
     async def turn(self, state: State) -> AsyncIterator[None]:
@@ -93,125 +89,99 @@ class ResumingRecorder(BundleRecorder):
             yield
 
     async def _start(self, root: State) -> None:
-        def reopen() -> Transcript | None:
-            self._writer.reopen()
-            # Another process may have changed it before this one held the lock.
-            stored = self._manifest = RunBundle.as_stored(self.folder).manifest
-            journal = list(self.bundle.events())
-            for event in journal:
-                self._take_in(event)
-            self._manifest = stored
-            if stored.status == "running":
-                self._update(status="interrupted")
-            return read_transcript(journal)
-
-        self._expect(await anyio.to_thread.run_sync(reopen))
+        past = await anyio.to_thread.run_sync(self._reopen)
         self._tracer = Tracer(self.run_id, self._for_spans, self._manifest.trace_id)
+        self._inputs.manifest = self._manifest
+        if not (past and past.run):
+            return
+        self._waiting[past.path], self._inputs.turns_so_far = past, len(past.turns)
+        root.run.ledger.carry(past.spent.usage, past.spent.tool_calls, past.spent.seconds)
+        end, outputs = past.end, self._manifest.outputs_of(self._runs)
+        # A run whose outputs did not all reach the bundle has to make them again.
+        if end and end.status == "finished" and past.turns and len(outputs) >= len(end.files):
+            self.finished = FinishedRun(self.bundle, past, self._runs, end, self._inputs)
+            Resumption(past, None).restore(root)
+            if self._manifest.status != "finished":  # it was killed just as it finished
+                self._update(status="finished", finished_at=datetime.fromtimestamp(end.time, UTC))
 
-    async def _root_opened(self, root: State, opened: Opened) -> None:
-        self._update(resumed_at=(*self._manifest.resumed_at, datetime.now(UTC)))
-        await super()._root_opened(root, opened)
+    def _reopen(self) -> Transcript | None:
+        self._writer.reopen()
+        # Another process may have changed the bundle before this one held the lock.
+        self.bundle = RunBundle.as_stored(self.folder)
+        stored = self._manifest = self.bundle.manifest
+        journal = list(self.bundle.events())
+        for event in journal:
+            self._take_in(event)
+        self._manifest = self._saved = stored
+        if stored.status == "running":
+            self._update(status="interrupted")
+        return read_transcript(journal)
 
-    def _expect(self, past: Transcript | None) -> None:
-        if past and past.run:
-            self._waiting[past.path] = past
-
-    async def _resume(self, state: State, past: Transcript) -> None:
+    async def _resume(self, state: State, past: Transcript, opened: Opened) -> None:
         sandbox, turn = state.sandbox, unfinished_turn(past)
-        details = dict(sandbox.seat.details) if sandbox else None
+        notice = renew_instructions(past, state)
         state.emit(
-            AgentResumed, model=state.agent.client.model_slug, sandbox=details, call_id=past.start.call_id
+            AgentResumed,
+            model=state.agent.client.model_slug,
+            sandbox=dict(sandbox.seat.details) if sandbox else None,
+            call_id=past.start.call_id,
+            instructions=past.instructions,
+            system_message=past.new_system_message,
         )
+        if notice:
+            state.emit(Notice, text=notice)
         if turn:
             for start in turn.started.values():
                 self._audit.write_unfinished(start)
-            for call_id in turn.children.keys() - {call.id for call in turn.calls_that_ran}:
-                self._expect(turn.children[call_id])
-        baseline = await SandboxFiles(sandbox.seat).snapshot() if sandbox else None
-        if sandbox:
-            try:
-                self._briefings[state.path] = await self._rebuild(state, sandbox, past)
-            except OSError as error:
-                raise SetupError(f"Cannot put the run's files back in the new sandbox: {error}") from error
-        state.resumption = Resumption(past, baseline)
-        state.resumption.restore(state)
-
-    async def _rebuild(self, state: State, sandbox: Sandbox, past: Transcript) -> str:
-        """Bring a new sandbox to where the old one was. Returns what the model has to know of it."""
-        checkpointer = self._checkpointers.get(state.path)
-        catch_up = _CatchUp(self, state)
-        keeper = checkpointer.keeper if checkpointer else None
-        done = await catch_up.restore(past, sandbox, keeper)
-        if checkpointer:
-            checkpointer.turns, checkpointer.is_mid_turn = len(past.turns), unfinished_turn(past) is not None
-            await checkpointer.keeper.expect(
-                [call for turn in past.turns[done:] for call in turn.calls_that_ran]
-            )
-        await catch_up.redo(past, past.turns[done:], sandbox)
-        if state.parent is None:
-            self._provenance.seen = await SandboxFiles(sandbox.seat).snapshot()
-        for loss in catch_up.losses:
-            state.emit(Notice, text=loss)
-        return " ".join(
-            [
-                f"The run was interrupted, and goes on in a new sandbox. Your files in {sandbox.workspace} and your "
-                "Python variables are back. Background processes, installed packages and files elsewhere may be gone.",
-                *catch_up.losses,
-            ]
-        )
-
-
-@dataclass
-class _CatchUp(Redoer):
-    """`losses` are sentences on what is not as it was."""
-
-    recorder: ResumingRecorder
-    state: State
-    losses: list[str] = field(default_factory=list)
-
-    async def restore(self, agent: Transcript, sandbox: Sandbox, keeper: Keeper | None = None) -> int:
-        if keeper is None:
-            store = CheckpointStore(self.recorder.folder, agent.path)
-            start = await SandboxFiles(sandbox.seat).snapshot(exact=True)
-            keeper = Keeper(sandbox, start, store, self.recorder.redactor)
+            ended = {call.id for call in turn.calls_that_ran}
+            self._waiting |= {
+                child.path: child for id, child in turn.children.items() if child.run and id not in ended
+            }
+        if state.parent:
+            state.run.ledger.carry(past.spent.usage, past.spent.tool_calls, past.spent.seconds)
         try:
-            checkpoint = await anyio.to_thread.run_sync(keeper.store.load)
-        except ValueError as error:
-            self.state.emit(Notice, text=f"{error}, so the recorded calls of {agent.path} are run again.")
-            return 0
-        if checkpoint is None or checkpoint.turns > len(agent.turns):
-            return 0
-        differences = await keeper.restore(checkpoint)
-        if checkpoint.left_out:
-            self.losses.append(f"These files did not survive: {list_omissions(checkpoint.left_out)}.")
-        if agent.path == self.state.path:
-            self.losses += differences
-        return checkpoint.turns
-
-    async def head_start(self, child: Transcript, sandbox: Sandbox) -> int:
-        return await self.restore(child, sandbox)
-
-    def provider_for(self, child: Transcript) -> CodeExecToolProvider | None:
-        agent = self.state.agent
-        for label in child.path.removeprefix(f"{self.state.path}/").split("/"):
-            tools = {each.name: each for each in agent.tools or () if isinstance(each, SubAgent)}
-            if (tool := tools.get(label.rpartition("-")[0])) is None:
-                return None
-            agent = tool.agent
-        return agent.sandbox
-
-    def redone(self, call: Redone) -> None:
-        outcome: Outcome = "error" if call.result.is_error else "ok"
-        self.state.tree.emit(
-            CallRedone(agent=call.agent, call=call.call, outcome=outcome, duration=call.duration)
-        )
-        if not call.is_same and len(self.losses) < 10:
-            self.losses.append(
-                f"The {call.call.name} call of {call.agent} in turn {call.turn} was run again, and this time gave: "
-                f"{clip(call.result.text, 500)!r}."
+            resumption = (
+                await self._rebuild(state, past, sandbox, opened) if sandbox else Resumption(past, None)
             )
+        except OSError as error:
+            raise SetupError(f"Cannot put the run's files back in the new sandbox: {error}") from error
+        state.resumption = resumption
+        resumption.restore(state)
 
-    def passed_over(self, agent: Transcript, call: ToolCall) -> None:
-        loss = f"{call.name} was not called again, so anything that it last put in the sandbox may be gone."
-        if loss not in self.losses:
-            self.losses.append(loss)
+    async def _rebuild(self, state: State, past: Transcript, sandbox: Sandbox, opened: Opened) -> Resumption:
+        """Rebuild the sandbox, and tell the user and the model how it differs from the old one."""
+        files, inputs = SandboxFiles(sandbox.seat), None if state.parent else self._inputs
+        baseline, rebuilder = await files.snapshot(), Rebuilder(self.bundle, state, inputs)
+        await rebuilder.rebuild(past, sandbox, self._checkpointers.get(state.path))
+        differences = rebuilder.differences
+        notices = list(differences)
+        if rebuilder.calls_redone:
+            notices.append(
+                "The calls since the last checkpoint were repeated, so values that they took from chance or from "
+                "the clock may have changed."
+            )
+        if inputs:
+            self._provenance.seen = await files.snapshot()
+            baseline |= inputs.unchanged_in(self._provenance.seen)
+            sandbox.seat.originals.update(file.source for file in self._manifest.inputs if file.source)
+            notices += self._about_new_inputs(opened)
+        for text in notices:
+            state.emit(Notice, text=text)
+        opening = (
+            f"The run was interrupted, and goes on in a new sandbox. Your files in {sandbox.workspace} and your "
+            f"Python variables are back{', apart from what follows' if differences else ''}. Background processes, "
+            "installed packages and files elsewhere may be gone."
+        )
+        self._briefings[state.path] = " ".join([opening, *notices])
+        return Resumption(past, baseline, has_differences=bool(differences))
+
+    def _about_new_inputs(self, opened: Opened) -> list[str]:
+        """Inputs from an earlier resume are named too, if the model has had no turn since."""
+        turns = self._inputs.turns_so_far
+        entries = [entry for _, entry in self._inputs.by_turn[turns]] if turns else self._inputs.added
+        if not (names := ", ".join(repr(entry.path) for entry in entries if entry.kind == "file")):
+            return []
+        sentences = [f"These new input files are in the workspace: {clip(names, 2000)}."]
+        if opened.inputs.omitted:
+            sentences.append(f"Left out of the inputs: {list_omissions(opened.inputs.omitted)}.")
+        return sentences
