@@ -83,8 +83,8 @@ async def test_a_window_that_nothing_fits_ends_the_run_after_a_bounded_number_of
 
 async def test_a_server_that_silently_drops_the_start_is_noticed_and_not_believed():
     script = [
-        Say(calls=[call("emit", size=size)], usage=usage(counted, 5))
-        for size, counted in ((48_000, 200), (16_000, 2000))
+        Say(calls=[call("emit", size=16_000) for _ in range(calls)], usage=usage(counted, 5))
+        for calls, counted in ((3, 200), (1, 2000))
     ]
     with pytest.warns(RoundpenWarning, match="num_ctx"):
         played = await play([*script, "Summary.", "ok"], tools=[emit], client={"context_window": 20_000})

@@ -23,7 +23,7 @@ FIND_BOOK = Tool(
 @tool
 def chart(width: int) -> ToolResult:
     """Draw a chart."""
-    return ToolResult("Drawn.", images=(Image(data=picture(width)),))
+    return ToolResult(["Drawn.", Image(data=picture(width))])
 
 
 @tool

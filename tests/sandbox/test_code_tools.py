@@ -144,11 +144,11 @@ async def test_a_line_that_is_too_long_for_a_page_is_said_to_be_cut(use, sandbox
 
 
 async def test_a_kernel_that_dies_as_its_variables_are_copied_is_reported_with_the_next_cell(use, sandbox):
-    await use(
-        "python", code="import os\nclass Fatal:\n    def __reduce__(self): os._exit(7)\nfatal = Fatal()"
-    )
-    assert not (await save_variables(sandbox.seat, "/tmp/copy", max_bytes=1024)).files
-    assert re.search(r"exit code 7.*are lost \(.*fatal", (await use("python", code="2")).text)
+    kill = "def __reduce__(self): os.kill(os.getppid(), 9); os._exit(0)"
+    await use("python", code=f"import os\nclass Fatal:\n    {kill}\nfatal = Fatal()")
+    with pytest.raises(OSError, match="the kernel had died"):
+        await save_variables(sandbox.seat, "/tmp/copy", max_bytes=1024)
+    assert re.search(r"are lost \(.*fatal", (await use("python", code="2")).text)
     assert (await use("python", code="3")).text == "3"
 
 

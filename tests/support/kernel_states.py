@@ -64,7 +64,7 @@ PYTHON = {
             "read.append(source.readline())",
             "log.write('1'); wide.write('é\\n'); raw.write(b'x')",
             "log.write('2'); log.flush(); wide.flush(); raw.flush()",
-            "read.append(os.path.getsize(home + '/log.txt'))",
+            "log.flush(); read.append(os.path.getsize(home + '/log.txt'))",
         ),
         "read, source.read(3), closed.closed, log.mode, [f.close() for f in (log, wide, raw)], "
         "[open(f'{home}/{name}', 'rb').read() for name in ('log.txt', 'wide.txt', 'raw')]",
@@ -137,6 +137,20 @@ LIBRARIES = {
             "rcParams['font.size'] += 2; ax.set_title('Title'); ax.yaxis.set_major_formatter(lambda y, _: f'{y}!')",
         ),
         "fig.savefig(picture := io.BytesIO(), format='raw'), zlib.crc32(picture.getvalue()), plt.get_fignums()",
+    ),
+    "colours": Topic(
+        "from matplotlib import colors; codes = lambda: colors.get_named_colors_mapping()",
+        ("codes()['b'] = (0.1, 0.2, codes()['b'][2] / 2)",),  # as seaborn's set_theme() does
+        "colors.to_hex('b')",
+    ),
+    "polars": Topic(
+        "import io, polars as pl\n"
+        "table = pl.read_csv(io.StringIO('n,s\\n' + '1,a\\n2,b\\n' * 200_000)); numbers = table['n']",
+        (
+            "table = pl.concat([table, table.head(2)])",
+            "table = table.with_columns(pl.col('s').cast(pl.Categorical))",
+        ),
+        "table.shape, table.schema, table.tail(3).rows(), numbers.name, numbers.sum()",
     ),
 }
 

@@ -174,7 +174,11 @@ class OpenRouter(Strict):
 
     def whole(self, say, body):
         detail = {"type": "reasoning.text", "text": "Hmm.", "signature": rules.signature_of(body), "index": 0}
-        billed = say.usage | {"cost": 0.00002, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.0004}}
+        billed = say.usage | {
+            "cost": 0.00002,
+            "is_byok": True,
+            "cost_details": {"upstream_inference_cost": 0.0004},
+        }
         return super().whole(replace(say, extra={"reasoning_details": [detail]}, usage=billed), body)
 
     def events(self, say, body):

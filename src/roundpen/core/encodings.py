@@ -5,7 +5,19 @@ import math
 from dataclasses import dataclass
 
 #: The encodings that are considered. The earlier wins where two fit equally well, as many do for a short file.
-CANDIDATES = ("utf_8", "utf_16", "utf_32", "cp1252", "gbk", "cp932", "big5", "cp949", "cp1251", "cp1253", "cp1256")
+CANDIDATES = (
+    "utf_8",
+    "utf_16",
+    "utf_32",
+    "cp1252",
+    "gbk",
+    "cp932",
+    "big5",
+    "cp949",
+    "cp1251",
+    "cp1253",
+    "cp1256",
+)
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_file(value, self._writer.workspace)
         if kind in REDUCERS:
             return REDUCERS[kind](value)
+        if kind.__module__.startswith("polars."):
+            return _reduce_polars(value)
         if _is_plain_dict_subclass(kind):
             state = (dict(dict.items(value)), vars(value), getattr(value, "default_factory", None))
             return copyreg.__newobj__, (kind,), state, None, None, rebuild_dict  # type: ignore[attr-defined]
@@ -222,6 +224,16 @@ def _reduce_cached_function(function: Any) -> Any:
 
 def rebuild_cached_function(function: Any, size: int | None, is_typed: bool) -> object:
     return functools.lru_cache(size, is_typed)(function)
+
+
+def _reduce_polars(value: Any) -> Any:
+    """polars joins a column's chunks in its thread pool, which a forked process lacks. So each goes by itself."""
+    polars = sys.modules["polars"]
+    if type(value) is polars.DataFrame and value.width:
+        return polars.DataFrame, (value.get_columns(),)
+    if type(value) is polars.Series and value.n_chunks() > 1:
+        return polars.concat, (value.get_chunks(),)
+    return NotImplemented
 
 
 def _refuse(value: object) -> Any:

@@ -155,6 +155,13 @@ LIBRARIES: dict[str, Setting] = {
         lambda matplotlib: {key: value for key, value in dict.items(matplotlib.rcParams) if key != "backend"},
         lambda matplotlib, values: dict.update(matplotlib.rcParams, values),
     ),
+    "matplotlib's colour codes": (  # seaborn's themes change them
+        "matplotlib.colors",
+        lambda colors: {code: colors.get_named_colors_mapping()[code] for code in colors.BASE_COLORS},
+        lambda colors, codes: [
+            colors.get_named_colors_mapping().__setitem__(*item) for item in codes.items()
+        ],
+    ),
     "the state of random": _property("random", "getstate", "setstate"),
     "the state of numpy.random": _property("numpy.random", "get_state", "set_state"),
     "the state of torch's random numbers": _property("torch", "get_rng_state", "set_rng_state"),

@@ -6,19 +6,16 @@ that has not changed need not travel again. The name of a setting is in angle br
 
 from __future__ import annotations
 
-import gc
 import hashlib
-import json
 import os
 import pickle
-import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any, BinaryIO, Callable
 
-from .processes import FIRST_TO_KILL, set_oom_score
+from .forking import Blocked, run_in_fork
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -59,7 +56,14 @@ def save(repl: Any, request: dict[str, Any]) -> dict[str, Any]:
     if not values:
         return {**saved, "skipped": skipped}
     import_module(".pickling", __package__)  # once, and not in each child
-    return {**saved, **_in_a_child(lambda: _write(repl, values, skipped, request))}
+    while True:
+        try:
+            return {**saved, **run_in_fork(lambda begin: _write(repl, values, skipped, request, begin))}
+        except Blocked as blocked:
+            del values[blocked.step]
+            skipped[blocked.step] = "it cannot be copied without its library's threads"
+        except ChildProcessError as error:
+            return {**saved, "failure": str(error)}
 
 
 def load(repl: Any, request: dict[str, Any]) -> dict[str, str]:
@@ -105,14 +109,20 @@ def import_modules(repl: Any, request: dict[str, Any]) -> None:
 
 
 def _write(
-    repl: Any, values: dict[str, object], skipped: dict[str, str], request: dict[str, Any]
+    repl: Any,
+    values: dict[str, object],
+    skipped: dict[str, str],
+    request: dict[str, Any],
+    begin: Callable[[str | None], None],
 ) -> dict[str, Any]:
+    """Pickling runs the values' own code and takes memory. In a fork, neither can change or kill the kernel."""
     from .pickling import Writer, is_installed
 
     folder, room = request["folder"], request["max_bytes"]
     os.makedirs(folder, exist_ok=True)
     writer, files, partial = Writer(repl.namespace, repl.workspace), {}, os.path.join(folder, "partial")
     for name, value in values.items():
+        begin(name)
         with open(partial, "wb") as raw:
             file = HashingFile(raw, room)
             try:
@@ -125,6 +135,7 @@ def _write(
         files[name] = file.hash.hexdigest()
         os.replace(partial, os.path.join(folder, files[name]))
         room -= file.size
+    begin(None)
     for stale in set(os.listdir(folder)) - set(files.values()):
         os.remove(os.path.join(folder, stale))
     # `import a.b` binds only `a`, and a pickle of `a` would not bring `a.b` back.
@@ -142,39 +153,6 @@ def _write(
         "own_modules": sorted({name.partition(".")[0] for name in own}),
         "copied_views": [name for name in writer.views.copied if name in files],
     }
-
-
-def _in_a_child(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Pickling runs the values' own code and takes memory. In a fork, neither can change or kill the kernel."""
-    reading, writing = os.pipe()
-    with open(reading, "rb") as answer, open(writing, "w") as to_parent:
-        try:
-            child = os.fork()
-        except OSError as error:
-            return {"failure": f"no process could be started for it: {error.strerror}"}
-        if not child:
-            try:
-                gc.disable()  # collecting a forgotten file would flush it, and the kernel will flush it too
-                set_oom_score(FIRST_TO_KILL)
-                json.dump(work(), to_parent)
-            except BaseException as error:
-                json.dump({"failure": _reason(error)}, to_parent)
-            finally:
-                try:
-                    to_parent.flush()
-                finally:
-                    os._exit(0)
-        to_parent.close()
-        try:
-            result: dict[str, Any] = json.load(answer)
-        except ValueError:
-            result = {"failure": "the process that wrote them ran out of memory or crashed"}
-        finally:
-            with suppress(ChildProcessError):  # the kernel may have been told to reap it
-                if not os.waitpid(child, os.WNOHANG)[0]:
-                    os.kill(child, signal.SIGKILL)
-                    os.waitpid(child, 0)
-    return result
 
 
 def _reason(error: BaseException) -> str:

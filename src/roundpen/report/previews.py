@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from roundpen.report.markup import Pictures, highlight, markdown
 from roundpen.report.tables import Table, read_delimited, read_workbook
-from roundpen.runs.bundle import RunBundle
+from roundpen.runs.bundle import ARTIFACTS, RunBundle
 
 MAX_PREVIEWS = 40
 MAX_WORKBOOK = 10 * 1024**2
@@ -44,10 +44,8 @@ class Previews:
 
     def __init__(self, bundle: RunBundle, pictures: Pictures, task: int | None = None) -> None:
         self._bundle, self._pictures = bundle, pictures
-        outputs = bundle.manifest.outputs
-        if task is not None:
-            outputs = tuple(file for each in range(1, task + 1) for file in bundle.manifest.outputs_of(each))
-        self._outputs = {file.path: file for file in outputs}
+        tasks = range(1, (task or 0) + 1)
+        self._of_task = {file.path: file for each in tasks for file in bundle.manifest.outputs_of(each)}
 
     def of(self, names: list[str]) -> dict[str, Preview]:
         """The previews of the first outputs that have one."""
@@ -87,7 +85,9 @@ class Previews:
         return None
 
     def _file(self, name: str) -> Path | None:
-        found = self._bundle.artifact(self._outputs[name]) if name in self._outputs else None
+        if name not in self._of_task:
+            return self._bundle.file(f"{ARTIFACTS}/{name}")
+        found = self._bundle.artifact(self._of_task[name])
         return found.path if found else None
 
     def _text(self, name: str, limit: int) -> tuple[str, bool]:

@@ -135,7 +135,7 @@ async def _located(sandbox: Sandbox, path: str) -> AsyncIterator[Location]:
             advice = f"A relative path starts at the workspace. Did you mean {' or '.join(file.namesakes)}?"
         else:
             advice = await similar_files(path, sandbox.seat)
-        raise ToolError(f"There is no file {file.path}. {advice}".strip()) from None
+        raise ToolError(f"No such file: {file.path}. {advice}".strip()) from None
     except OSError as error:
         if error.errno == errno.EROFS or (error.errno == errno.EACCES and not file.in_workspace):
             raise ToolError(f"{file.path}: {error.strerror}. {where_to_write(sandbox.seat)}") from None

@@ -116,6 +116,19 @@ def test_the_model_and_the_user_are_told_what_a_copy_lacks(copied):
 
 
 @pytest.mark.parametrize("copied", [resumed, forked])
+def test_a_variable_that_waits_for_a_thread_costs_only_itself(copied):
+    cell = (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "__pool__ = ThreadPoolExecutor(1); __pool__.submit(int).result()\n"
+        "class A:\n    def __reduce__(self): return __pool__.submit(lambda: (A, ())).result()\n"
+        "before, stuck, after = 1, A(), 2"
+    )
+    run = copied([cell], ["before + after"])
+    assert run.results[-1] == "3"
+    assert run.notices[0].startswith("These variables did not survive: stuck (")
+
+
+@pytest.mark.parametrize("copied", [resumed, forked])
 def test_a_copy_has_the_shells_folder_and_exports(copied):
     run = copied([shell("mkdir sub; cd sub; export WORD='a b'")], [shell("echo $PWD $WORD")])
     assert run.results[-1] == "/workspace/sub a b"
@@ -173,7 +186,7 @@ FAILURES = {
     "a full disk": "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))",
     "no memory": "class A:\n    def __reduce__(self): raise MemoryError\na = A()",
     "a crash": "import os\nclass A:\n    def __reduce__(self): os._exit(3)\na = A()",
-    "no end": "import time\nclass A:\n    def __reduce__(self): time.sleep(999)\na = A()",
+    "no end": "class A:\n    def __reduce__(self):\n        while True: pass\na = A()",
 }
 
 

@@ -24,6 +24,7 @@ from roundpen.runs.tracing import Tracer
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.sandbox import Sandbox, StrPath
+from roundpen.sandbox.variables import NEVER_COPIED
 
 if TYPE_CHECKING:
     from roundpen.agent.agent import Agent
@@ -170,7 +171,7 @@ class ResumingRecorder(BundleRecorder):
         opening = (
             f"The run was interrupted, and goes on in a new sandbox. Your files in {sandbox.workspace} and your "
             f"Python variables are back{', apart from what follows' if differences else ''}. Background processes, "
-            "installed packages and files elsewhere may be gone."
+            f"installed packages and files elsewhere may be gone. {NEVER_COPIED}"
         )
         self._briefings[state.path] = " ".join([opening, *notices])
         return Resumption(past, baseline, has_differences=bool(differences))
