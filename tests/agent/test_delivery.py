@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 from roundpen import Agent, LocalCodeExecToolProvider, RoundpenWarning, tool
-from roundpen.agent.references import references_in
 from roundpen.cli.execute import execute, live_view, print_result
 from roundpen.guest import archive
 from roundpen.sandbox.places import HostFiles
+from roundpen.sandbox.references import references_in
 from roundpen.testing import ScriptedClient, call
 from tests.support.agents import tree_of
 

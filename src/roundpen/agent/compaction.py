@@ -12,7 +12,7 @@ from roundpen.agent.model import ask_for_summary
 from roundpen.agent.state import State
 from roundpen.core.errors import ContextOverflowError
 from roundpen.core.events import ContextCompacted
-from roundpen.core.messages import AssistantMessage, Message, UserMessage
+from roundpen.core.messages import AssistantMessage, Image, Message, ToolMessage, UserMessage
 from roundpen.core.text import clip
 
 Turn = list[Message]
@@ -22,6 +22,7 @@ SUMMARY_SHARE = 0.3
 SMALLEST_RESULT = 200
 SMALLEST_WINDOW = 2000
 SUMMARY_ATTEMPTS = 4
+TO_FIT = " to fit the context window"
 
 REQUEST = """\
 Summarize the work below, so that it can go on from your summary alone. Keep what the user asked for, findings \
@@ -100,22 +101,42 @@ def choose(turns: Sequence[Turn], budget: int) -> tuple[list[Turn], list[Turn]]:
 
 
 def _shrink(turn: Turn, budget: int) -> Turn:
-    """Halve the longest results until the turn fits. Images go first."""
-    limit = budget * CHARACTERS_PER_TOKEN
+    """Make the turn fit. The model has not seen it yet, so it keeps the newest images that there is room for."""
     shrunk = turn
-    while _size(shrunk) > budget and limit >= SMALLEST_RESULT:
-        shrunk = [
-            message if isinstance(message, AssistantMessage) else _cut(message, limit) for message in turn
-        ]
-        limit //= 2
+    for dropped in range(sum(len(_images_of(message)) for message in turn) + 1):
+        shrunk = whole = _without_first_images(turn, dropped)
+        limit = budget * CHARACTERS_PER_TOKEN
+        while _size(shrunk) > budget and limit >= SMALLEST_RESULT:
+            shrunk = [_cut(message, limit) for message in whole]
+            limit //= 2
+        if _size(shrunk) <= budget:
+            break
     return shrunk
 
 
 def _cut(message: Message, limit: int) -> Message:
-    content = clip(message.content, limit, note=" to fit the context window")
-    return message.model_copy(
-        update={"content": content} | ({"images": ()} if hasattr(message, "images") else {})
-    )
+    if isinstance(message, AssistantMessage):
+        return message
+    return message.model_copy(update={"content": clip(message.content, limit, note=TO_FIT)})
+
+
+def _without_first_images(turn: Turn, count: int) -> Turn:
+    kept = []
+    for message in turn:
+        images = _images_of(message)
+        if dropped := min(count, len(images)):
+            count -= dropped
+            note = f"\n[{dropped} of {len(images)} images left out{TO_FIT}]"
+            kept.append(
+                message.model_copy(update={"content": message.content + note, "images": images[dropped:]})
+            )
+        else:
+            kept.append(message)
+    return kept
+
+
+def _images_of(message: Message) -> Sequence[Image]:
+    return message.images if isinstance(message, UserMessage | ToolMessage) else ()
 
 
 def _assemble(

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from roundpen.agent.agent import MAX_CHILDREN
 from roundpen.agent.delegation import Assignment, exchange_for
 from roundpen.agent.exchange import Exchange
-from roundpen.agent.outputs import plan_for_ending
 from roundpen.core.errors import SandboxLostError, SetupError
 from roundpen.core.events import RunFinished
 from roundpen.core.messages import ToolCall, ToolMessage
@@ -18,6 +17,7 @@ from roundpen.core.tools import ToolContext, ToolResult, failure_of
 from roundpen.runs.transcript import Transcript, Turn
 from roundpen.sandbox.code_tools import CODE_TOOLS
 from roundpen.sandbox.long_results import cut_to_size
+from roundpen.sandbox.output_plans import plan_for_ending
 from roundpen.sandbox.places import SandboxFiles, Snapshot
 from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.sandbox.results import Transfer
