@@ -162,6 +162,12 @@ class Mistral(Strict):
     def call_id(self, call):
         return f"{next(self._ids):09}"
 
+    def events(self, say, body):
+        """Mistral has no `stream_options`. Its usage always comes with the finish reason."""
+        for event in super().events(say, body):
+            is_last = isinstance(event, dict) and any(each.get("finish_reason") for each in event["choices"])
+            yield event | {"usage": say.usage} if is_last else event
+
     def error_body(self, error):
         return {"object": "error", **error}
 
