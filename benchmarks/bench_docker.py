@@ -48,7 +48,7 @@ def bare_container(client, image, command, **options):
 
 
 async def commands(sandbox, client):
-    container = client.containers.get(sandbox.seat.details["container_id"])
+    container = client.containers.get(sandbox.details["container_id"])
 
     async def ours():
         for _ in range(50):  # back to back, so that no work of ours hides in another's time

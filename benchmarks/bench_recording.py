@@ -11,7 +11,7 @@ from unittest import mock
 from benchmarks.measure import Figure, medians
 from roundpen import Agent, LocalCodeExecToolProvider, Reply
 from roundpen.core.messages import AssistantMessage
-from roundpen.runs import allowance
+from roundpen.recording import checkpointer
 from roundpen.runs.checkpoints import CheckpointStore
 from roundpen.testing import call
 
@@ -38,7 +38,7 @@ async def figures():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "input.bin").write_bytes(os.urandom(1024**2) * INPUT_MB)
         # Left to itself, so fast a run would skip checkpoints to stay within their share of its time.
-        stack.enter_context(mock.patch.object(allowance, "FREE_SECONDS", math.inf))
+        stack.enter_context(mock.patch.object(checkpointer, "FREE_SECONDS", math.inf))
         agent = Agent(Idle(), "agent", tools=[LocalCodeExecToolProvider()], max_turns=10 * TURNS)
 
         async def at_turn(turns, **options):

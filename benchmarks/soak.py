@@ -135,7 +135,7 @@ class Trial:
 
     def kill(self):
         """The container, or one of the processes that lead from ours down to the session's detached one."""
-        if container := self.session.sandbox.seat.details.get("container_id"):
+        if container := self.session.sandbox.details.get("container_id"):
             docker_cli("kill", container, check=False)  # it may have ended already
             return
         us = psutil.Process()

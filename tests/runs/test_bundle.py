@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from roundpen import LocalCodeExecToolProvider, SetupError
-from roundpen.agent.records.replaying import replay
+from roundpen import LocalCodeExecToolProvider, SetupError, load_run
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import read_transcript
 from tests.support.agents import tree_of
@@ -36,9 +35,7 @@ def test_the_stored_bundle_opens():
 
 async def test_the_stored_bundle_replays_and_resumes(copy, tmp_path):
     (numbers := tmp_path / "numbers.txt").write_text("1\n2\n3\n")
-    result = await replay(
-        RunBundle.open(copy), lambda agent: LocalCodeExecToolProvider(), input_files=numbers
-    )
+    result = await load_run(copy).replay(sandbox=LocalCodeExecToolProvider(), input_files=numbers)
     assert result.is_identical
     assert tree_of(copy) == tree_of(STORED)
     agent = agent_of(*[None] * 7, python("open('total.txt').read()"), "Done.")

@@ -7,8 +7,8 @@ import logging
 import pytest
 
 from roundpen import Agent, LocalCodeExecToolProvider, ModelError, SetupError, ToolCall
-from roundpen.agent.records.replaying import transcript_to_replay
 from roundpen.core.messages import AssistantMessage
+from roundpen.recording.replay import transcript_to_replay
 from roundpen.runs.bundle import RunBundle
 from roundpen.testing import call
 from tests.support import model_server

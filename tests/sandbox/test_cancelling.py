@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider
+from roundpen.backends.docker.container import Container
+from roundpen.backends.local import bubblewrap
 from roundpen.guest import archive
-from roundpen.sandbox.backends.docker.container import Container
-from roundpen.sandbox.backends.local import bubblewrap
 from roundpen.sandbox.connection import connect_process
 from tests.support.docker import base_image, engine
 from tests.support.waiting import until

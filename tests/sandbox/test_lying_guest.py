@@ -11,10 +11,10 @@ import pytest
 from anyio.abc import ByteStream
 
 from roundpen import CodeExecToolProvider, SandboxLostError, SandboxStartError, TransferLimitError
-from roundpen.core.tasks import in_background
+from roundpen.core.concurrency import in_background
 from roundpen.guest import archive, wire
-from roundpen.sandbox import boot, channel, places, transfer
-from roundpen.sandbox.places import SandboxFiles
+from roundpen.sandbox import boot, channel
+from roundpen.sandbox.files import systems, transfer
 
 FILE = archive.RECORD.pack(archive.DATA, 3) + b"lie" + archive.RECORD.pack(archive.DONE, 0)
 
@@ -140,7 +140,7 @@ async def test_nonsense_ends_the_sandbox(answer):
 async def test_signs_of_life_do_not_keep_a_call_waiting(answer):
     async with Liar(answers={"files.read": answer}).open() as sandbox:
         with pytest.raises(SandboxLostError, match="unanswered"):
-            async with sandbox.seat.call("files.read", patience=0.1) as call:
+            async with sandbox._client.call("files.read", patience=0.1) as call:
                 await call.receive_all(2**30)
 
 
@@ -162,7 +162,7 @@ async def test_credit_for_data_that_was_never_read_does_not_pile_it_up_on_the_ho
 
     async with (
         Liar(answers={"files.write": answer}).open() as sandbox,
-        sandbox.seat.call("files.write") as call,
+        sandbox._client.call("files.write") as call,
     ):
         with pytest.raises(SandboxLostError, match="window"):
             await call.send(bytes(20 * wire.WINDOW))
@@ -193,18 +193,18 @@ async def test_a_listing_that_climbs_out_writes_nothing(tmp_path, root, lie):
     ("entries", "limit"), [([], "MAX_FILES"), ([entry("a")], "MAX_FILES"), ([entry("a")], "MAX_LISTING")]
 )
 async def test_an_endless_listing_ends_the_sandbox(monkeypatch, entries, limit):
-    monkeypatch.setattr(places, limit, 200)
+    monkeypatch.setattr(systems, limit, 200)
     endless = repeating(wire.DATA, wire.message(["/w", entries]))
     async with Liar(answers={"files.scan": endless}).open() as sandbox:
         with pytest.raises(SandboxLostError, match="past its limits"):
-            await SandboxFiles(sandbox.seat).snapshot()
+            await sandbox.files.snapshot()
 
 
 @pytest.mark.parametrize("path", ["a", "a/x", "a/b/x"])
 async def test_where_links_are_kept_nothing_may_be_listed_through_one(path):
     async with offering("/w", entry("a", "link", detail=".."), entry(path)).open() as sandbox:
         with pytest.raises(SandboxLostError, match="link"):
-            await SandboxFiles(sandbox.seat).scan(["."], exact=True)
+            await sandbox.files.scan(["."], exact=True)
 
 
 async def test_an_odd_workspace_does_not_turn_a_name_into_a_way_up(tmp_path):

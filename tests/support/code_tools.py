@@ -1,6 +1,6 @@
-from roundpen.core.tools import ToolContext
-from roundpen.sandbox.code_tools import CODE_TOOLS
-from roundpen.sandbox.long_results import cut_to_size
+from roundpen.tools.base import ToolContext
+from roundpen.tools.code import CODE_TOOLS
+from roundpen.tools.long_results import cut_to_size
 
 
 async def result_of(sandbox, name, **arguments):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from roundpen.sandbox.backends.docker.engine import docker_problem
+from roundpen.backends.docker.engine import docker_problem
 
 BASE = "roundpen-base:local"
 

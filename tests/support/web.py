@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
-from roundpen.sandbox import network_proxy
+from roundpen.sandbox.network import proxy as network_proxy
 
 
 @contextmanager

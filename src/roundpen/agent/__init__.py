@@ -1,1 +1,1 @@
-"""Agents, their sessions, and the loop. Start reading at `loop.py`."""
+"""The objects that a program starts from: `Agent`, `StepAgent`, their configs, and saved runs."""

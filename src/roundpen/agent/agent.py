@@ -1,98 +1,77 @@
-"""An agent's settings. What runs them is imported with the first session, which keeps importing this quick."""
+"""`Agent`, the object that a program starts from. What runs it is imported with its first session."""
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import anyio
 
-from roundpen.agent.finish import DEFAULT_FINISH
-from roundpen.core.budget import Budget
-from roundpen.core.client import LLMClient
-from roundpen.core.errors import SetupError
-from roundpen.core.messages import ToolCall
-from roundpen.core.tools import Tool, ToolProvider, check_name, check_unique
-from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
-from roundpen.sandbox.code_tools import CODE_TOOLS
-from roundpen.sandbox.provider import CodeExecToolProvider
-from roundpen.sandbox.sandbox import StrPath
-
-if TYPE_CHECKING:
-    from roundpen.agent.config import ConfigSource
-    from roundpen.agent.delegation import SandboxMode
-    from roundpen.agent.result import RunResult
-    from roundpen.agent.session import Session, Task
-    from roundpen.core.events import Listener
-    from roundpen.runs.manifest import Redaction
-
-MAX_DEPTH, MAX_CHILDREN = 5, 16
+import roundpen
+from roundpen.core.events import Listener, Redaction
+from roundpen.core.messages import Prompt
+from roundpen.core.validation import StrPath
+from roundpen.session.result import RunResult
+from roundpen.session.settings import MAX_CHILDREN, MAX_DEPTH, AgentSettings, SessionOptions
+from roundpen.tools.base import Tool
 
 
 @dataclass(frozen=True, eq=False)
-class Agent:
-    """A model and its tools. It holds settings only, so any number of its sessions can run at once.
+class Agent(AgentSettings):
+    """A model and its tools. It holds only settings, so any number of its sessions can run at once.
 
-    - `tools`: tools, sub-agents, tool providers and at most one sandbox. None is an isolated local sandbox.
-    - `system_prompt`: your instructions, added to what the model is told of its conditions.
-    - `finish_tool`: a tool whose parameters are the typed result. It may refuse them by raising `ToolError`.
-    - `approve`: is given each call before it runs, sub-agents' too. True allows it; a string is the reason
-      for refusing.
-    - `context_summarization_cutoff`: the share of the context window past which older turns are summarised.
-    - `text_only_tool_responses`: send a tool's images in a user message, as most providers require.
-    - `redaction`: what its sessions leave out of their records, unless they are told otherwise. The
-      strictest mode among an agent and its sub-agents holds for all of them.
+    Args:
+        client: The model, as `create_client` returns it.
+        name: The agent's name in events and records: at most 64 letters, digits, "_" and "-".
+        tools: Tools, sub-agents, tool providers and at most one sandbox. The default is an isolated local
+            sandbox, and `[]` is no tools at all.
+        system_prompt: Your instructions. The model is also told its turn limit, its sandbox and its inputs.
+        max_turns: The most model calls in one run. The model is warned as they run low.
+        finish_tool: A tool whose parameters are the typed result, or a list of such tools, any of which ends
+            the run. Its function may raise `ToolError` to send the model back to work, and a field `paths`
+            names outputs. The default is `finish(answer, paths)`.
+        budget: Limits on tokens, cost, time and tool calls.
+        approve: A function that gets each call before it runs, including those of sub-agents. It returns True
+            to allow the call, or a string with the reason for refusing it.
+        context_summarization_cutoff: The share of the context window past which older turns are summarised.
+        run_sync_in_thread: Whether sync tools run in a thread.
+        text_only_tool_responses: Whether a tool's images go in a user message after its result, as most
+            providers require. The built-in clients send them that way in any case.
+        redaction: What its sessions leave out of their records, unless they are told otherwise. The strictest
+            mode among an agent and its sub-agents holds for all of them.
+
+    Raises:
+        SetupError: A setting is wrong.
+
+    Example:
+        ```python
+        from roundpen import Agent, create_client
+
+        agent = Agent(create_client("openai/gpt-6.1-sol"), "analyst")
+        result = agent.run_sync("Which region grew fastest?", input_files="sales.csv", output_dir="out")
+        print(result.answer)
+        ```
     """
 
-    client: LLMClient
-    name: str
-    _: KW_ONLY
-    tools: Sequence[Tool | ToolProvider] | None = None
-    system_prompt: str | None = None
-    max_turns: int = 30
-    finish_tool: Tool | None = None
-    budget: Budget | None = None
-    approve: Callable[[ToolCall], bool | str | Awaitable[bool | str]] | None = None
-    context_summarization_cutoff: float = 0.7
-    run_sync_in_thread: bool = True
-    text_only_tool_responses: bool = True
-    redaction: Literal["none", "metadata_only", "strict"] | None = None
+    @classmethod
+    def from_config(
+        cls, source: "StrPath | Mapping[str, Any] | roundpen.AgentConfig", /, **overrides: Any
+    ) -> Self:
+        """Make the agent that a config describes.
 
-    def __post_init__(self) -> None:
-        check_name("agent", self.name)
-        if not callable(getattr(self.client, "generate", None)):
-            raise SetupError(
-                f"{self.client!r} is not a model client. Pass one, such as ChatCompletionsClient(...)."
-            )
-        if not isinstance(self.max_turns, int) or self.max_turns < 1:
-            raise SetupError(f"max_turns must be a whole number, 1 or more. It is {self.max_turns!r}.")
-        if not 0 < self.context_summarization_cutoff <= 1:
-            raise SetupError("context_summarization_cutoff is a share of the window: above 0, and at most 1.")
-        if not isinstance(self.budget, Budget | None):
-            raise SetupError(f"budget must be a Budget, such as Budget(cost=5). It is {self.budget!r}.")
-        if not isinstance(self.tools, Iterable | None):
-            raise SetupError("tools must be a list, even of one: tools=[...].")
-        _check_callback("approve", self.approve)
-        tools = (LocalCodeExecToolProvider(),) if self.tools is None else tuple(self.tools)
-        object.__setattr__(self, "tools", tools)
-        _check_tools(tools, self.finish_tool or DEFAULT_FINISH)
+        Args:
+            source: A YAML, JSON or TOML file, a mapping or an `AgentConfig`.
+            **overrides: Keys of the config, which win over its own. Also what no file can hold: `client`,
+                `approve`, `ask`, `finish_tool`, and objects for `sandbox` and `tools`.
 
-    @staticmethod
-    def from_config(source: ConfigSource, /, **overrides: Any) -> Agent:
-        """The agent that a YAML, JSON or TOML file or a mapping describes.
+        Returns:
+            The agent, with its client, sandbox, tools and sub-agents.
 
-        `overrides` win over it. They are its keys, and what no file can hold: `client`, `approve`, `ask`,
-        `finish_tool`, and objects for `sandbox` and `tools`.
+        Raises:
+            SetupError: The config cannot be read, or is wrong. The message names the place.
         """
         from roundpen.agent.config import agent_from_config
 
-        return agent_from_config(source, overrides)
-
-    @property
-    def sandbox(self) -> CodeExecToolProvider | None:
-        """The one among its tools, if there is one."""
-        return next((each for each in self.tools or () if isinstance(each, CodeExecToolProvider)), None)
+        return agent_from_config(cls, source, overrides)
 
     def session(
         self,
@@ -107,48 +86,101 @@ class Agent:
         on_event: Listener | None = None,
         max_depth: int = MAX_DEPTH,
         max_children: int = MAX_CHILDREN,
-    ) -> Session:
-        """A conversation with a sandbox of its own, to use with `async with`.
+    ) -> "roundpen.Session":
+        """Make a session: one conversation with a sandbox of its own. Use it with `async with`.
 
-        `input_files` are paths, folders and globs. Sub-agents may be nested `max_depth` deep, and
-        `max_children` of them may be alive at each depth.
+        Args:
+            input_files: Files, folders and globs to copy into the sandbox.
+            output_dir: The folder that gets each run's outputs.
+            runs_dir: Save the run's record in a new folder under this one.
+            resume: The folder of an earlier run's record, to go on with that run and add to its record.
+            redaction: "metadata_only" or "strict" keeps prompts and results out of the record. The default is
+                the agent's mode, or else "none".
+            trace_redaction: The same for OpenTelemetry spans, which get the stricter of the two modes.
+            checkpoints: Whether a recorded run saves its files and variables after each turn.
+            on_event: A function, sync or async, that gets each event. `ConsoleView()` is one. If it raises, you
+                get one `RoundpenWarning` and the run goes on.
+            max_depth: How deep sub-agents may be nested.
+            max_children: How many sub-agents may be alive at each depth. Others wait.
 
-        With `runs_dir` it writes a run bundle there, less what `redaction` leaves out. Spans get the stricter
-        of that and `trace_redaction`. `resume` is a bundle to go on with, and to write to.
+        Returns:
+            The session, not yet open.
+
+        Raises:
+            SetupError: An option is wrong, or the run to resume cannot be resumed by this agent.
+
+        Example:
+            ```python
+            async with agent.session(input_files="sales.csv", output_dir="out") as session:
+                await session.run("Which region grew fastest?")
+                result = await session.run("Chart that by month.")
+            print(result.files)
+            ```
         """
-        from roundpen.agent.delegation import check_tree
-        from roundpen.agent.exchange import HostExchange
-        from roundpen.agent.records.recorder import Recorder, redaction_of
-        from roundpen.agent.session import Session
-        from roundpen.agent.state import Tree
+        from roundpen.agent.sessions import build_session
 
-        _check_callback("on_event", on_event)
-        check_tree(self, has_sandbox=self.sandbox is not None, depth_left=max_depth)
-        modes: dict[str, Any] = {
-            "redaction": redaction or redaction_of(self),
-            "trace_redaction": trace_redaction,
-        }
-        recorder: Recorder
-        exchange: HostExchange
-        if resume is not None:
-            from roundpen.agent.records.resuming import ResumingRecorder
-
-            recorder = ResumingRecorder(resume, checkpoints=checkpoints, **modes)
-            exchange = recorder.exchange(self, input_files, output_dir)
-        elif runs_dir is not None:
-            from roundpen.agent.records.recording import BundleRecorder
-
-            recorder = BundleRecorder(runs_dir, checkpoints=checkpoints, **modes)
-            exchange = recorder.exchange(self, input_files, output_dir)
-        else:
-            exchange, recorder = HostExchange(self.sandbox, input_files, output_dir), Recorder(**modes)
-        return Session(
-            self, exchange, Tree(max_depth, max_children, [on_event] if on_event else [], recorder)
+        options = SessionOptions(
+            input_files=input_files,
+            output_dir=output_dir,
+            runs_dir=runs_dir,
+            resume=resume,
+            redaction=redaction,
+            trace_redaction=trace_redaction,
+            checkpoints=checkpoints,
+            on_event=on_event,
+            max_depth=max_depth,
+            max_children=max_children,
         )
+        return build_session(self, options)
 
-    def run_sync(self, task: Task | None = None, **session_options: Any) -> RunResult:
-        """Open a session, run one task and close it. It has an event loop of its own, so it works anywhere."""
-        session = self.session(**session_options)
+    def run_sync(
+        self,
+        task: Prompt | None = None,
+        *,
+        input_files: StrPath | Iterable[StrPath] | None = None,
+        output_dir: StrPath | None = None,
+        runs_dir: StrPath | None = None,
+        resume: StrPath | None = None,
+        redaction: Redaction | None = None,
+        trace_redaction: Redaction = "metadata_only",
+        checkpoints: bool = True,
+        on_event: Listener | None = None,
+        max_depth: int = MAX_DEPTH,
+        max_children: int = MAX_CHILDREN,
+    ) -> RunResult:
+        """Open a session, run one task and close the session. It works in a script and in Jupyter.
+
+        Args:
+            task: What to do, as text or as messages. Leave it out to go on with a resumed run's last task.
+            input_files: As for `session`.
+            output_dir: As for `session`.
+            runs_dir: As for `session`.
+            resume: As for `session`.
+            redaction: As for `session`.
+            trace_redaction: As for `session`.
+            checkpoints: As for `session`.
+            on_event: As for `session`.
+            max_depth: As for `session`.
+            max_children: As for `session`.
+
+        Returns:
+            The result. A run that fails or reaches a limit is a result too, so check its `status`.
+
+        Raises:
+            SetupError: An option or an input is wrong, or the sandbox did not start.
+        """
+        session = self.session(
+            input_files=input_files,
+            output_dir=output_dir,
+            runs_dir=runs_dir,
+            resume=resume,
+            redaction=redaction,
+            trace_redaction=trace_redaction,
+            checkpoints=checkpoints,
+            on_event=on_event,
+            max_depth=max_depth,
+            max_children=max_children,
+        )
 
         async def run() -> RunResult:
             async with session:
@@ -162,33 +194,25 @@ class Agent:
         *,
         description: str | None = None,
         system_prompt: str | None = None,
-        sandbox: SandboxMode = "own",
+        sandbox: Literal["own", "shared", "fork"] = "own",
         name: str | None = None,
     ) -> Tool:
-        """This agent as a tool for another. `system_prompt` takes the place of its own.
+        """Make this agent a sub-agent: a tool that another agent can hand a task to.
 
-        With `sandbox="own"` it gets a fresh sandbox and the files that the caller names. With "shared" it works
-        on the caller's files. With "fork" it gets a copy of the caller's files and Python variables.
+        Args:
+            description: What the other agent's model is told that it is for.
+            system_prompt: Instructions in place of its own.
+            sandbox: With "own" it gets a fresh sandbox and the files that its caller names. With "shared" it works
+                on the caller's files. With "fork" it gets a copy of the caller's files and Python variables.
+            name: The tool's name. The default is the agent's.
+
+        Returns:
+            The tool. Each call's metadata is the sub-agent's `RunResult`.
+
+        Raises:
+            SetupError: An argument is wrong.
         """
-        from roundpen.agent.delegation import SubAgent
+        from roundpen.session.subagents.tool import SubAgent
 
         agent = self if system_prompt is None else replace(self, system_prompt=system_prompt)
         return SubAgent.of(agent, name or self.name, description, sandbox)
-
-
-def _check_callback(name: str, callback: object) -> None:
-    if not (callback is None or callable(callback)):
-        raise SetupError(f"{name} must be a function, or None. It is {callback!r}.")
-
-
-def _check_tools(tools: Sequence[object], finish: object) -> None:
-    for each in (*tools, finish):
-        if not isinstance(each, Tool | ToolProvider):
-            advice = "Pass agent.to_tool()." if isinstance(each, Agent) else "Decorate a function with @tool."
-            raise SetupError(f"{getattr(each, 'name', each)!r} is not a tool. {advice}")
-    sandboxes = sum(isinstance(each, CodeExecToolProvider) for each in tools)
-    if sandboxes > 1:
-        raise SetupError(
-            f"An agent has one sandbox, and this has {sandboxes}. Give the others to sub-agents."
-        )
-    check_unique([*(each for each in (*tools, finish) if isinstance(each, Tool)), *CODE_TOOLS * sandboxes])

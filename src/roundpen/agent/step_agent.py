@@ -1,26 +1,26 @@
 """An agent for work that is a state machine: no tools, and one model call for each step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast, overload
+from typing import Any, Generic, Literal, Self, TypeVar, cast, overload
 from warnings import warn
 
 import anyio
 
-from roundpen.agent.ledger import Ledger
+import roundpen
 from roundpen.clients.extractors import extract_json, extract_text
+from roundpen.clients.replies import judge
 from roundpen.core.budget import Budget
-from roundpen.core.client import LLMClient, Reply, Request, ResponseFormat, connection_of
+from roundpen.core.client import ClientAdapter, LLMClient, Reply, Request, ResponseFormat
 from roundpen.core.errors import ModelError, RoundpenWarning, SetupError, describe
 from roundpen.core.messages import Message, SystemMessage, UserMessage
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
-
-if TYPE_CHECKING:
-    from roundpen.agent.config import ConfigSource
+from roundpen.core.validation import StrPath
+from roundpen.session.usage_tracker import UsageTracker
 
 State = TypeVar("State")
 StepStatus = Literal["finished", "max_steps", "invalid_step", "budget_exceeded", "error"]
@@ -63,7 +63,7 @@ class StepAgent(ABC, Generic[State]):
 
     def __init__(
         self,
-        client: "LLMClient | ConfigSource",
+        client: "LLMClient | StrPath | Mapping[str, Any] | roundpen.AgentConfig",
         *,
         system_prompt: str | None = None,
         max_steps: int | None = None,
@@ -84,7 +84,9 @@ class StepAgent(ABC, Generic[State]):
                 raise SetupError(f"{name} must be a whole number, {least} or more. It is {value!r}.")
 
     @classmethod
-    def from_config(cls, source: "ConfigSource", /, **overrides: Any) -> Self:
+    def from_config(
+        cls, source: "StrPath | Mapping[str, Any] | roundpen.AgentConfig", /, **overrides: Any
+    ) -> Self:
         """`overrides` are keys of the config, `max_steps` and `max_retries`."""
         from roundpen.agent.config import load_config
 
@@ -122,16 +124,16 @@ class StepAgent(ABC, Generic[State]):
     async def execute(self, *args: Any, **kwargs: Any) -> StepTrace[State]:
         """Take steps until the state is solved or a limit is reached. The trace's `status` says which."""
         trace = StepTrace(states=[self.create_initial_state(*args, **kwargs)])
-        ledger = Ledger(self.budget)
-        async with connection_of(self.client):
-            with ledger.clock_running() as seconds, anyio.move_on_after(seconds) as clock:
+        tracker = UsageTracker(self.budget)
+        async with ClientAdapter(self.client).connected():
+            with tracker.clock_running() as seconds, anyio.move_on_after(seconds) as clock:
                 try:
-                    trace.status, trace.error = await self._solve(trace, ledger)
+                    trace.status, trace.error = await self._solve(trace, tracker)
                 except ModelError as error:
                     trace.status, trace.error = "error", describe(error)
         if clock.cancelled_caught:
-            trace.status, trace.error = "budget_exceeded", ledger.exceeded()
-        trace.usage = ledger.usage
+            trace.status, trace.error = "budget_exceeded", tracker.exceeded()
+        trace.usage = tracker.usage
         return trace
 
     def execute_sync(self, *args: Any, **kwargs: Any) -> StepTrace[State]:
@@ -139,16 +141,16 @@ class StepAgent(ABC, Generic[State]):
         with anyio.from_thread.start_blocking_portal() as portal:
             return portal.call(partial(self.execute, *args, **kwargs))
 
-    async def _solve(self, trace: StepTrace[State], ledger: Ledger) -> tuple[StepStatus, str | None]:
+    async def _solve(self, trace: StepTrace[State], tracker: UsageTracker) -> tuple[StepStatus, str | None]:
         corrections: list[tuple[Message, Message]] = []
         while not self.is_solved(state := trace[-1]):
             if len(trace.steps) >= self.max_steps:
                 return "max_steps", f"It is not solved after {self.max_steps} steps."
             if len(corrections) > self.max_retries:
                 return "invalid_step", f"No valid step in {len(corrections)} tries. {trace.rejected[-1]}"
-            if reason := ledger.exceeded():
+            if reason := tracker.exceeded():
                 return "budget_exceeded", reason
-            reply = await self._ask(state, corrections, ledger)
+            reply = await self._ask(state, corrections, tracker)
             try:
                 step = self._valid_step(state, reply)
             except ValueError as error:
@@ -162,19 +164,26 @@ class StepAgent(ABC, Generic[State]):
             corrections.clear()
         return "finished", None
 
-    async def _ask(self, state: State, corrections: list[tuple[Message, Message]], ledger: Ledger) -> Reply:
+    async def _ask(
+        self, state: State, corrections: list[tuple[Message, Message]], tracker: UsageTracker
+    ) -> Reply:
         system = self.get_system_prompt()
         messages: list[Message] = [SystemMessage(content=system)] if system else []
         messages.append(UserMessage(content=self.generate_step_prompt(state)))
         messages += [message for pair in corrections for message in pair]
-        reply = await self.client.generate(Request(messages, response_format=self.response_format))
-        ledger.record(type(self).__name__, reply.usage.model_copy(update={"calls": reply.usage.calls or 1}))
-        if blind_spot := ledger.blind_spot(reply.usage):
-            warn(f"For {self.client.model_slug}, the budget's {blind_spot}.", RoundpenWarning, stacklevel=1)
+        request = Request(messages, response_format=self.response_format)
+        reply = judge(await ClientAdapter(self.client).generate(request))
+        tracker.record(type(self).__name__, reply.usage)
+        if unmetered_limit := tracker.unmetered_limit(reply.usage):
+            warn(
+                f"For {self.client.model_slug}, the budget's {unmetered_limit}.",
+                RoundpenWarning,
+                stacklevel=1,
+            )
         return reply
 
     def _valid_step(self, state: State, reply: Reply) -> Any:
-        if reply.finish_reason in ("length", "content_filter"):
+        if not reply.is_complete:
             raise ValueError("The reply was cut off.")
         step = self.parse_response(reply)
         verdict = self.validate_step_result(deepcopy(state), step)

@@ -8,6 +8,9 @@ from typing import Any
 
 import anyio
 
+from roundpen.backends.docker.engine import open_engine
+from roundpen.backends.docker.images import ContainerImage, Images
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.players import Outcome, Player
 from roundpen.bench.task import Conditions, Grade, Stage, Task, TrialError
 from roundpen.bench.trial import Phase, Trial
@@ -16,10 +19,6 @@ from roundpen.core.text import clip
 from roundpen.core.usage import Usage
 from roundpen.runs.bundle import ARTIFACTS
 from roundpen.runs.redaction import Redactor
-from roundpen.sandbox.backends.docker.engine import open_engine
-from roundpen.sandbox.backends.docker.images import ContainerImage, Images
-from roundpen.sandbox.backends.docker.provider import DockerCodeExecToolProvider
-from roundpen.sandbox.provider import CodeExecToolProvider
 
 MAX_TEXT = 4000
 #: A Dockerfile that declares this argument is built on Roundpen's minimal image.
@@ -117,10 +116,9 @@ class Attempt:
         return image
 
     async def prepare(self, provider: CodeExecToolProvider) -> None:
-        if isinstance(provider, DockerCodeExecToolProvider):
-            self.phase = "build"
-            await provider.prepare()
-            self.phase = "setup"
+        self.phase = "build"
+        await provider.prepare()
+        self.phase = "setup"
 
     async def play(self, stage: Stage) -> Outcome:
         self.phase, started = "agent", time.monotonic()

@@ -19,8 +19,8 @@ from anyio.to_thread import run_sync
 
 from roundpen.bench.attempt import Attempt, Builds, Order, Result, failure_facts
 from roundpen.bench.parcels import Parcel, pack_bundle, pack_order, pickle_without_keys, unpack_bundle
+from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenError, SetupError, missing_extra
-from roundpen.core.tasks import in_background
 
 CONNECT_WAIT = 10.0
 CANCEL_POLL = 0.5

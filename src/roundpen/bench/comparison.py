@@ -6,7 +6,7 @@ from roundpen.bench.job import Job, load_job
 from roundpen.bench.stats import Interval, difference_interval, rewards_by_task
 from roundpen.core.errors import SetupError
 from roundpen.core.record import Record
-from roundpen.sandbox.sandbox import StrPath
+from roundpen.core.validation import StrPath
 
 
 class Comparison(Record):

@@ -24,11 +24,11 @@ from roundpen.bench.task import digest_of
 from roundpen.bench.trial import Trial
 from roundpen.core.errors import SetupError
 from roundpen.core.record import Record
-from roundpen.report.saving import PAGE, write_anew
+from roundpen.core.validation import StrPath
+from roundpen.report.saving import PAGE, destination, save_page
 from roundpen.runs.bundle import MANIFEST
 from roundpen.runs.writer import replace_file
-from roundpen.sandbox.ignore import IGNORE_FILE
-from roundpen.sandbox.sandbox import StrPath
+from roundpen.sandbox.files.ignore import IGNORE_FILE
 
 FORMAT_VERSION = 1
 PLAN, TRIAL, PARTIAL, LOCK = "job.json", "trial.json", ".partial", ".lock"
@@ -94,11 +94,25 @@ class Job:
         found = (f"{trial.task}: {warning}" for trial in self.trials for warning in trial.warnings)
         return list(dict.fromkeys([*self.plan.warnings, *found]))
 
-    def write_report(self) -> Path:
-        """Write `report.html` in its folder, and a page for each trial that has none."""
+    def write_report(self, output: StrPath | None = None) -> Path:
+        """Write the job as an HTML page, and a page for each trial that has none.
+
+        Args:
+            output: The file, or a folder for it. The default is `report.html` in the job's folder.
+
+        Returns:
+            The page's path.
+
+        Raises:
+            SetupError: The page cannot be written there.
+        """
         from roundpen.bench.report import render_job
 
-        return write_anew(self.path / PAGE, render_job(self).encode())
+        chosen = destination(Path(output), PAGE) if output else None
+        if chosen and chosen.resolve() == self.path.resolve() / PLAN:
+            raise SetupError(f"{chosen} is part of the record. Give --output another name.")
+        job_folder = os.path.relpath(self.path, chosen.parent if chosen else self.path)
+        return save_page(render_job(self, job_folder=job_folder), self.path, chosen)
 
     def summary(self, agent: str | None = None) -> Summary:
         """Of one agent's trials, or of all."""

@@ -10,7 +10,8 @@ from roundpen.bench.question_sets import DABENCH_QUESTIONS, read_dabench, read_q
 from roundpen.bench.rows import LINES_SUFFIXES, TABLE_SUFFIXES
 from roundpen.bench.task import Task
 from roundpen.core.errors import InputNotFoundError, SetupError
-from roundpen.sandbox.sandbox import StrPath, as_texts
+from roundpen.core.validation import StrPath
+from roundpen.sandbox.sandbox import as_texts
 
 SUITES = Path(__file__).with_name("suites")
 FOLDER_DEPTH = 3

@@ -12,32 +12,34 @@ from typing import Any, Self
 
 import anyio
 
-from roundpen.agent.agent import MAX_CHILDREN, MAX_DEPTH, Agent
+from roundpen.agent.agent import Agent
 from roundpen.agent.config import AgentConfig, build_agent, build_client, build_sandbox
 from roundpen.agent.config.build import strictest_redaction
 from roundpen.agent.config.secrets import expand
-from roundpen.agent.delegation import SubAgent
-from roundpen.agent.exchange import Opened
-from roundpen.agent.records.recording import BundleRecorder
-from roundpen.agent.session import Session
-from roundpen.agent.state import State, Tree
+from roundpen.agent.sessions import build_session
+from roundpen.backends.description import backend_of, settings_of
+from roundpen.backends.provider import CodeExecToolProvider, provider_of
 from roundpen.bench.attempt import Attempt
 from roundpen.bench.players import Outcome, Player
 from roundpen.bench.task import Stage, TrialError, digest_of
 from roundpen.clients.fallback import FallbackClient
 from roundpen.core.budget import Budget
-from roundpen.core.client import LLMClient, connection_of
+from roundpen.core.client import ClientAdapter, LLMClient
 from roundpen.core.errors import ContextOverflowError, ModelStuckError, SetupError
 from roundpen.core.events import AgentStarted, ModelReplied
 from roundpen.core.messages import ToolCall
-from roundpen.core.tools import Tool, ToolResult
+from roundpen.recording.base import redaction_of
+from roundpen.recording.recorder import BundleRecorder
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.redaction import Redactor
-from roundpen.runs.settings import backend_of, settings_of
-from roundpen.sandbox.places import SandboxFiles
-from roundpen.sandbox.plans import Plan
-from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.files.plans import TransferPlan
+from roundpen.sandbox.files.systems import SandboxFiles
 from roundpen.sandbox.results import Transfer
+from roundpen.session.io import PreparedSandbox
+from roundpen.session.settings import AgentSettings, SessionOptions
+from roundpen.session.state import AgentState
+from roundpen.session.subagents.tool import SubAgent
+from roundpen.tools.base import Tool, ToolResult
 
 #: Errors that are the agent's own doing, so that it is graded on what it left.
 OWN_FAULTS = (ModelStuckError, ContextOverflowError)
@@ -52,20 +54,21 @@ class ModelPlayer(Player):
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[None]:
         agent = await anyio.to_thread.run_sync(self.agent_in, await self.sandbox())
-        async with connection_of(agent.client):
+        async with ClientAdapter(agent.client).connected():
             yield
 
     async def play(self, stage: Stage, attempt: Attempt, timeout: float | None) -> Outcome:
         agent = await anyio.to_thread.run_sync(
-            self.agent_in, stage.sandbox.seat.provider if stage.sandbox else None
+            self.agent_in, provider_of(stage.sandbox) if stage.sandbox else None
         )
         budget = agent.budget or Budget()
         if timeout:
             agent = replace(agent, budget=replace(budget, seconds=min(timeout, budget.seconds or timeout)))
         kind = BundleRecorder if stage.keeps_outputs else _WithoutOutputs
-        recorder = kind(attempt.folder, exact=True, checkpoints=False, redaction=agent.redaction or "none")
+        options = SessionOptions(checkpoints=False, redaction=redaction_of(agent))
+        recorder = kind(attempt.folder, options, exact=True)
         attempt.redactor = recorder.redactor
-        session = Session(agent, _OnStage(stage), Tree(MAX_DEPTH, MAX_CHILDREN, [], recorder))
+        session = build_session(agent, options, (recorder, _OnStage(stage)))
         started = time.monotonic()
         try:
             async with session:
@@ -102,7 +105,7 @@ class ConfigPlayer(ModelPlayer):
 
     def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent:
         """Sub-agents with no sandbox of their own in the config get one like the task's."""
-        return build_agent(self.config, client=self._client, sandbox=sandbox)
+        return build_agent(Agent, self.config, client=self._client, sandbox=sandbox)
 
     async def sandbox(self) -> CodeExecToolProvider | None:
         return await anyio.to_thread.run_sync(lambda: self._sandbox)
@@ -153,20 +156,20 @@ class _OnStage:
     stage: Stage
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Opened]:
-        yield Opened(self.stage.sandbox, self.stage.inputs)
+    async def open(self) -> AsyncIterator[PreparedSandbox]:
+        yield PreparedSandbox(self.stage.sandbox, self.stage.inputs)
 
-    async def hand_over(self, outputs: Plan, source: SandboxFiles) -> Transfer:
+    async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
         return Transfer()
 
 
 class _WithoutOutputs(BundleRecorder):
     """For a task that names its own artifacts. What else changed may be a whole system."""
 
-    async def archive(self, outputs: Plan, source: SandboxFiles) -> Transfer:
+    async def archive(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
         return Transfer()
 
-    async def after_call(self, state: State, call: ToolCall, result: ToolResult) -> None:
+    async def after_call(self, state: AgentState, call: ToolCall, result: ToolResult) -> None:
         """With no outputs, there is no need to look for who wrote them."""
 
 
@@ -194,13 +197,13 @@ def _describe_client(client: LLMClient) -> dict[str, Any]:
     return {
         "name": client.model_slug,
         "base_url": getattr(getattr(client, "_endpoint", None), "public_url", None),
-        "native_tools": getattr(client, "supports_tools", True),
+        "native_tools": ClientAdapter(client).supports("tools"),
         **getattr(client, "_sampling", {}),
         **getattr(client, "_extra_body", {}),
     }
 
 
-def _has_fallbacks(agent: Agent) -> bool:
+def _has_fallbacks(agent: AgentSettings) -> bool:
     children = (tool.agent for tool in agent.tools or () if isinstance(tool, SubAgent))
     return isinstance(agent.client, FallbackClient) or any(map(_has_fallbacks, children))
 
@@ -220,7 +223,7 @@ def _fallback_warnings(folder: Path) -> list[str]:
     ]
 
 
-def _describe_agent(agent: Agent) -> dict[str, Any]:
+def _describe_agent(agent: AgentSettings) -> dict[str, Any]:
     def describe_tool(tool: object) -> object:
         if isinstance(tool, SubAgent):
             return {"name": tool.name, "mode": tool.mode, **_describe_agent(tool.agent)}
@@ -230,7 +233,11 @@ def _describe_agent(agent: Agent) -> dict[str, Any]:
             else type(tool).__name__
         )
 
-    tools = [each for each in (*(agent.tools or ()), agent.finish_tool) if each and each is not agent.sandbox]
+    tools = [
+        each
+        for each in (*(agent.tools or ()), *(agent.finish_tools if agent.finish_tool else ()))
+        if each is not agent.sandbox
+    ]
     return {
         "model": _describe_client(agent.client),
         "system_prompt": agent.system_prompt,

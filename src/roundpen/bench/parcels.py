@@ -12,12 +12,12 @@ import cloudpickle
 
 from roundpen.agent.config import AgentConfig
 from roundpen.agent.config.headers import written_headers
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.attempt import Order
 from roundpen.bench.task import TrialError, list_source
 from roundpen.clients.endpoint import Endpoint
 from roundpen.core.errors import SetupError, describe
 from roundpen.core.text import format_size
-from roundpen.sandbox.provider import CodeExecToolProvider
 
 MAX_BYTES = 2**30
 

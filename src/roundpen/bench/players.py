@@ -12,17 +12,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
+from roundpen.backends.profiles import default_sandbox
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.script_record import record_script
 from roundpen.bench.task import Stage, TrialError
 from roundpen.core.errors import SetupError
 from roundpen.runs.redaction import SHORTEST_KEY
-from roundpen.sandbox.places import SandboxFiles
-from roundpen.sandbox.plans import plan_changes
-from roundpen.sandbox.profiles import default_sandbox
-from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.files.plans import plan_changes
+from roundpen.sandbox.files.transfer import deliver
 from roundpen.sandbox.results import CommandResult, Transfer
 from roundpen.sandbox.sandbox import Sandbox
-from roundpen.sandbox.transfer import deliver
 
 if TYPE_CHECKING:
     from roundpen.bench.attempt import Attempt
@@ -77,11 +76,11 @@ class Player(ABC):
 
 class Scripted(Player):
     async def play(self, stage: Stage, attempt: "Attempt", timeout: float | None) -> Outcome:
-        files = SandboxFiles(stage.sandbox.seat) if stage.sandbox and stage.keeps_outputs else None
+        files = stage.sandbox.files if stage.sandbox and stage.keeps_outputs else None
         started, before = time.time(), await files.snapshot() if files else {}
         outcome, outputs = await self.act(stage, timeout or LONGEST_COMMAND), Transfer()
         if files and outcome.ran:
-            changes = plan_changes(before, await files.snapshot(), files.seat.workspace)
+            changes = plan_changes(before, await files.snapshot(), files.workspace)
             outputs = await deliver(changes, files, str(attempt.outputs), None)
         await anyio.to_thread.run_sync(record_script, attempt.folder, self, stage, outcome, outputs, started)
         return outcome

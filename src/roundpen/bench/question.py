@@ -18,9 +18,10 @@ from roundpen.bench.players import Outcome
 from roundpen.bench.scorers import matcher
 from roundpen.bench.task import FileDigests, Grade, Stage, Task, TrialError, digest_of
 from roundpen.core.errors import InputNotFoundError, SetupError, describe
-from roundpen.core.tools import call_either
+from roundpen.core.validation import StrPath
 from roundpen.sandbox.results import Transfer
-from roundpen.sandbox.sandbox import StrPath, as_texts
+from roundpen.sandbox.sandbox import as_texts
+from roundpen.tools.base import call_either
 
 SCORER_TIME = 600.0
 

@@ -14,7 +14,7 @@ from roundpen.bench.trial import Trial
 from roundpen.core.errors import SetupError
 from roundpen.report.html import render_report
 from roundpen.report.pages import format_cost, format_duration, render_page
-from roundpen.report.saving import PAGE, write_anew
+from roundpen.report.saving import PAGE, save_page
 from roundpen.runs.bundle import MANIFEST, RunBundle
 
 LEFT, RIGHT, TOP, BOTTOM = 60, 860, 20, 250
@@ -74,7 +74,7 @@ def _ensure_page(job: Path, trial: Trial) -> bool:
         return False
     try:
         if not (folder / PAGE).exists():
-            write_anew(folder / PAGE, render_report(RunBundle.open(folder)).encode())
+            save_page(render_report(RunBundle.open(folder)), folder, None)
     except (SetupError, OSError) as error:
         logger.warning("%s has no report. %s", trial.path, error)
         return False

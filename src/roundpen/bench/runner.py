@@ -13,6 +13,8 @@ from pathlib import Path
 import anyio
 from anyio.to_thread import run_sync
 
+from roundpen.backends.docker.engine import docker_problem
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.attempt import Attempt, Builds, Order, Result
 from roundpen.bench.harbor.task import HarborTask
 from roundpen.bench.job import Job, JobPlan, JobWriter, read_trial
@@ -24,9 +26,7 @@ from roundpen.bench.roster import AgentSource, players_from
 from roundpen.bench.task import Conditions, FileDigests, Task
 from roundpen.bench.trial import Trial
 from roundpen.core.errors import SetupError
-from roundpen.sandbox.backends.docker.engine import docker_problem
-from roundpen.sandbox.provider import CodeExecToolProvider
-from roundpen.sandbox.sandbox import StrPath
+from roundpen.core.validation import StrPath
 
 DEFAULT_CONCURRENCY = 4
 LISTED = 10

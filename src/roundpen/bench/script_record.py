@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import roundpen
+from roundpen.backends.description import backend_of
+from roundpen.backends.provider import provider_of
 from roundpen.bench.task import Stage, digest_of
 from roundpen.core import events
 from roundpen.core.client import Reply
@@ -18,7 +20,6 @@ from roundpen.core.usage import Usage
 from roundpen.runs.bundle import ARTIFACTS, JOURNAL, sha256_of
 from roundpen.runs.manifest import Manifest, OutputFile, new_run_id
 from roundpen.runs.redaction import Redactor
-from roundpen.runs.settings import backend_of
 from roundpen.runs.writer import BundleWriter
 from roundpen.sandbox.results import Transfer
 
@@ -32,7 +33,7 @@ STATUSES: dict[str, events.Status] = {"finished": "finished", "timeout": "budget
 def record_script(
     folder: Path, player: "Scripted", stage: Stage, outcome: "Outcome", outputs: Transfer, started: float
 ) -> None:
-    seat = stage.sandbox and stage.sandbox.seat
+    sandbox = stage.sandbox
     manifest = Manifest(
         run_id=new_run_id(),
         status=STATUSES[outcome.ending],
@@ -42,7 +43,7 @@ def record_script(
         model="none",
         config_hash=digest_of(player.describe()),
         versions={"roundpen": roundpen.__version__},
-        sandbox={"backend": backend_of(seat.provider), **seat.details} if seat else None,
+        sandbox={"backend": backend_of(provider_of(sandbox)), **sandbox.details} if sandbox else None,
         trace_id=secrets.token_hex(16),
         outputs=tuple(
             OutputFile(
@@ -80,6 +81,7 @@ def _events(manifest: Manifest, stage: Stage, outcome: "Outcome") -> Iterator[ev
         yield events.ToolStarted(agent=agent, time=start, call=call)
         yield events.ToolFinished(
             agent=agent,
+            call=call,
             result=ToolMessage(call_id=call.id, name=call.name, content=output, is_error=bool(error)),
             outcome="error" if error else "ok",
             duration=result.duration,

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import anyio
 
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import RoundpenError
-from roundpen.sandbox.places import HostFiles
-from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.files.systems import HostFiles
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
 

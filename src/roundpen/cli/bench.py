@@ -19,10 +19,10 @@ from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
 
 if TYPE_CHECKING:
+    from roundpen.backends.provider import CodeExecToolProvider
     from roundpen.bench.job import Job
     from roundpen.bench.players import Player
     from roundpen.bench.task import Task
-    from roundpen.sandbox.provider import CodeExecToolProvider
 
 Names = list[str] | None
 
@@ -164,8 +164,8 @@ def _sandbox(
     name: str | None, overrides: dict[str, Any], tasks: Sequence["Task"], players: Sequence["Player"]
 ) -> "CodeExecToolProvider | None":
     """The one for all questions, if the flags ask for one. No flag goes unheeded."""
+    from roundpen.backends.profiles import load_sandbox
     from roundpen.bench.harbor.task import OWN_SANDBOX, HarborTask
-    from roundpen.sandbox.profiles import load_sandbox
 
     if not any(overrides.values()):
         return load_sandbox(name) if name else None

@@ -7,6 +7,9 @@ import typer
 
 from roundpen.agent.agent import Agent
 from roundpen.agent.config.build import client_from
+from roundpen.backends.local.provider import LocalCodeExecToolProvider
+from roundpen.backends.profiles import load_sandbox
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
@@ -17,9 +20,6 @@ from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
 from roundpen.core.usage import Usage
 from roundpen.report.console import ConsoleView
-from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
-from roundpen.sandbox.profiles import load_sandbox
-from roundpen.sandbox.provider import CodeExecToolProvider
 from roundpen.testing.scripted import Line, ScriptedClient, call
 
 DATA = files("roundpen.cli") / "demo_data"

@@ -18,6 +18,9 @@ import roundpen
 from roundpen.agent.config import load_config
 from roundpen.agent.config.build import client_from
 from roundpen.agent.config.layers import models_in_order
+from roundpen.backends.local.bubblewrap import local_problem
+from roundpen.backends.local.cgroups import describe_limits
+from roundpen.backends.local.provider import LocalCodeExecToolProvider
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED
 from roundpen.cli.model_check import check_model
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
@@ -25,9 +28,6 @@ from roundpen.clients.registry import EXAMPLE_MODELS
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
 from roundpen.report.console import describe_usage
-from roundpen.sandbox.backends.local.bubblewrap import local_problem
-from roundpen.sandbox.backends.local.cgroups import describe_limits
-from roundpen.sandbox.backends.local.provider import LocalCodeExecToolProvider
 
 KEYS = tuple(EXAMPLE_MODELS)
 EXTRAS = {
@@ -110,8 +110,8 @@ async def _try_model(settings: dict[str, Any]) -> Check:
 
 
 def _sandboxes() -> Iterator[Check]:
-    from roundpen.sandbox.backends.docker.engine import docker_problem
-    from roundpen.sandbox.backends.e2b.provider import e2b_problem
+    from roundpen.backends.docker.engine import docker_problem
+    from roundpen.backends.e2b.provider import e2b_problem
 
     yield Check("local sandbox", False, problem) if (problem := local_problem()) else anyio.run(_try_local)
     problem = docker_problem()
@@ -125,7 +125,7 @@ def _sandboxes() -> Iterator[Check]:
 async def _try_local() -> Check:
     try:
         async with LocalCodeExecToolProvider().open() as sandbox:
-            python = await sandbox.seat.describe_python()
+            python = await sandbox.kernel.describe()
     except RoundpenError as error:
         return Check("local sandbox", False, str(error))
     packages = ", ".join(python.packages) or "no data packages"

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 import anyio
 from rich.console import Console
 
+from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenWarning
-from roundpen.core.tasks import in_background
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView
 
 if TYPE_CHECKING:
-    from roundpen.agent.result import RunResult
-    from roundpen.agent.session import Session
+    from roundpen.session.result import RunResult
+    from roundpen.session.session import Session
 
 
 FINISHED, DID_NOT_FINISH, WRONG_SETUP, INTERRUPTED = 0, 1, 2, 130
@@ -40,7 +40,6 @@ class _Progress(logging.Handler):
 def live_view(console: Console | None = None) -> Iterator[ConsoleView]:
     """A view on standard error, which also shows the library's warnings and progress."""
     logger = logging.getLogger("roundpen")
-    console = console or Console(stderr=True, highlight=False)
     with ConsoleView(console) as view, warnings.catch_warnings():
         warnings.simplefilter("always", RoundpenWarning)
         warnings.showwarning = lambda message, *_: view.note(str(message))

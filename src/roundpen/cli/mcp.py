@@ -8,17 +8,17 @@ import anyio
 import typer
 
 from roundpen.agent.config import build_sandbox, load_config
-from roundpen.agent.exchange import Exchange, HostExchange
-from roundpen.agent.prompts import notices_of
+from roundpen.backends.provider import provider_of
 from roundpen.cli import options
 from roundpen.cli.execute import FINISHED, INTERRUPTED, live_view, until_interrupted
 from roundpen.core.errors import SetupError, missing_extra
-from roundpen.core.tools import ToolContext
 from roundpen.report.console import ConsoleView
-from roundpen.sandbox.places import SandboxFiles
-from roundpen.sandbox.plans import plan_changes
+from roundpen.sandbox.files.plans import plan_changes
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.session.io import HostIO, SessionIO
+from roundpen.session.prompts import notices_of
+from roundpen.tools.base import ToolContext
 
 INPUTS_NAMED = 30
 
@@ -40,23 +40,23 @@ def mcp(
         view.close()  # no agent runs here, so there are only lines to show
         if (provider := build_sandbox(load_config(config_file or {}, sandbox=settings))) is None:
             raise SetupError(f"{config_file} has no sandbox to serve. Name one with --sandbox.")
-        work = partial(_serve, HostExchange(provider, inputs, output_dir), output_dir, view)
+        work = partial(_serve, HostIO(provider, inputs, output_dir), output_dir, view)
         interrupted = anyio.run(until_interrupted, work, view)
     raise typer.Exit(INTERRUPTED if interrupted else FINISHED)
 
 
-async def _serve(exchange: Exchange, output_dir: Path | None, view: ConsoleView) -> None:
+async def _serve(exchange: SessionIO, output_dir: Path | None, view: ConsoleView) -> None:
     from roundpen.tools.mcp_server import serve
 
     async with exchange.open() as opened:
         sandbox = opened.sandbox
         assert sandbox is not None
-        files = SandboxFiles(sandbox.seat)
+        files = sandbox.files
         context = ToolContext(sandbox=sandbox, agent_path="mcp", budget=None)
         baseline = await files.snapshot()
         _report("inputs", opened.inputs, view)
         try:
-            async with sandbox.seat.provider.open_tools(context) as tools:
+            async with provider_of(sandbox).open_tools(context) as tools:
                 await serve(tools, context, _instructions(sandbox, opened.inputs, output_dir))
         finally:
             with anyio.CancelScope(shield=True):  # a host sends SIGTERM soon after it disconnects
@@ -65,7 +65,7 @@ async def _serve(exchange: Exchange, output_dir: Path | None, view: ConsoleView)
 
 
 def _instructions(sandbox: Sandbox, inputs: Transfer, output_dir: Path | None) -> str:
-    network, paths = sandbox.seat.provider.network, inputs.paths
+    network, paths = provider_of(sandbox).network, inputs.paths
     reach = network if isinstance(network, str) else f"only {', '.join(network or ())}"
     fate = f"are saved to {output_dir.absolute()}" if output_dir else "are lost"
     lines = [

@@ -3,7 +3,7 @@
 import secrets
 
 from roundpen.clients.text_calls import recover_calls
-from roundpen.core.client import LLMClient, Reply, Request, ToolSpec, connection_of
+from roundpen.core.client import ClientAdapter, LLMClient, Reply, Request, ToolSpec
 from roundpen.core.errors import ModelError
 from roundpen.core.messages import Message, SystemMessage, ToolMessage, UserMessage
 from roundpen.core.text import clip
@@ -27,7 +27,7 @@ async def check_model(client: LLMClient) -> Usage:
         RoundpenError: The model cannot work as an agent with these settings. The message says what to change.
     """
     code = str(100_000 + secrets.randbelow(900_000))
-    async with connection_of(client):
+    async with ClientAdapter(client).connected():
         first = await _ask(client, *OPENING)
         calls = first.message.tool_calls
         if not calls or any(call.name != TOOL.name or "door" not in call.arguments for call in calls):
@@ -54,7 +54,7 @@ def _failure(client: LLMClient, fault: str, reply: Reply) -> ModelError:
     quote = f" It said: {clip(text, 200)!r}." if text else ""
     advice = (
         "Try --tool-calling text, or turn on tool calling in the server."
-        if getattr(client, "supports_tools", True)
+        if ClientAdapter(client).supports("tools")
         else "Try --tool-calling native, or a larger model."
     )
     return ModelError(f"The model {fault}.{quote} {advice}")

@@ -9,23 +9,18 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import typer
 
+import roundpen
+from roundpen.backends.profiles import load_sandbox
 from roundpen.cli import options
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
 from roundpen.core.text import clip, printable
 from roundpen.report.console import ConsoleView
-from roundpen.runs.bundle import RunBundle
-from roundpen.runs.transcript import Transcript
-from roundpen.runs.trust import refuse, sandbox_concerns
-from roundpen.sandbox.profiles import load_sandbox
-from roundpen.sandbox.provider import CodeExecToolProvider
 
 if TYPE_CHECKING:
-    from roundpen.agent.records.redoing import Redone
-    from roundpen.agent.records.replaying import Replay
+    from roundpen.recording.replay import Replay
+    from roundpen.recording.rerun import Redone
 
 DIFF_LINES = 20
-#: Only their names are on record.
-NOT_RECORDED = ("env", "build_args")
 
 
 def replay(
@@ -41,26 +36,21 @@ def replay(
 
     The exit status is 1 if anything differs; with -i, only if a call now fails or an output is missing.
     """
-    from roundpen.agent.records import replaying
-
-    bundle = RunBundle.open(run)
-    root = replaying.transcript_to_replay(bundle)
+    saved = roundpen.load_run(run)
     output_dir = output_dir or (Path("replay-output") if inputs else None)
     results: list[Replay] = []
     with live_view() as view:
-        if sandbox or image:
-            provider = load_sandbox(sandbox or {}, image=image)
-            providers = {agent.path: provider for agent in root.walk()}
-        else:
-            providers = _as_recorded(bundle, root, view, is_trusted=trust or bundle.is_own)
+        provider = load_sandbox(sandbox or {}, image=image) if sandbox or image else None
 
         async def work() -> None:
-            arguments: dict[str, Any] = {
-                "input_files": inputs,
-                "output_dir": output_dir,
-                "on_call": _progress(view),
-            }
-            results.append(await replaying.replay(bundle, lambda agent: providers[agent.path], **arguments))
+            result = await saved.replay(
+                input_files=inputs,
+                output_dir=output_dir,
+                sandbox=provider,
+                trust=trust,
+                on_call=_progress(view),
+            )
+            results.append(result)
 
         if anyio.run(until_interrupted, work, view):
             raise typer.Exit(INTERRUPTED)
@@ -68,40 +58,6 @@ def replay(
     print(json.dumps(_summary(result)) if as_json else printable(_describe(result)))
     has_failed = result.first_failure or result.problems or "missing" in result.outputs.values()
     raise typer.Exit(DID_NOT_FINISH if (has_failed if inputs else not result.is_identical) else FINISHED)
-
-
-def _as_recorded(
-    bundle: RunBundle, root: Transcript, view: ConsoleView, *, is_trusted: bool
-) -> dict[str, CodeExecToolProvider]:
-    tables = {
-        each.path: {**each.start.settings, "backend": each.start.backend}
-        for each in root.walk()
-        if each.start.sandbox is not None
-    }
-    if not is_trusted:
-        concerns = {key: value for table in tables.values() for key, value in sandbox_concerns(table)}
-        refuse(concerns, "To allow that, add --trust. Or choose a sandbox with --sandbox.")
-    configured = _configured(bundle) if is_trusted else None
-    providers = {}
-    for path, table in tables.items():
-        if configured and table == tables[root.path]:
-            providers[path] = configured
-            continue
-        if table.keys() & NOT_RECORDED:
-            view.note(
-                "The values of the sandbox's variables are not on record. To set them, pass a --sandbox profile."
-            )
-        providers[path] = load_sandbox(
-            {key: value for key, value in table.items() if key not in NOT_RECORDED}
-        )
-    return providers
-
-
-def _configured(bundle: RunBundle) -> CodeExecToolProvider | None:
-    from roundpen.agent.config import build_sandbox, load_config
-
-    config = (bundle.manifest.request or {}).get("config")
-    return build_sandbox(load_config(config)) if isinstance(config, dict) else None
 
 
 def _progress(view: ConsoleView) -> Callable[["Redone"], None]:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from roundpen.agent.agent import Agent
 from roundpen.agent.config import AgentConfig, build_agent, load_config
 from roundpen.agent.config.headers import with_header_values
 from roundpen.cli import options
@@ -70,7 +71,7 @@ def resume(
     with live_view() as view:
         questions = Questions(view)
         approve = questions.confirm if confirm or request.get("confirm") else None
-        agent = build_agent(with_header_values(config), ask=questions.ask, approve=approve)
+        agent = build_agent(Agent, with_header_values(config), ask=questions.ask, approve=approve)
         session = agent.session(
             resume=bundle.path,
             input_files=inputs,

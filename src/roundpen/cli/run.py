@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
+from roundpen.agent.agent import Agent
 from roundpen.agent.config import build_agent, load_config
 from roundpen.agent.config.headers import without_header_values
-from roundpen.agent.session import recorder_of
+from roundpen.agent.sessions import recorder_of
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
@@ -69,7 +70,7 @@ def run(
         if not inputs and (forgotten := next(filter(os.path.isfile, FILE_NAME.findall(task)), None)):
             view.note(f"The task names {forgotten}, but the agent sees only what you pass with -i.")
         questions = Questions(view)
-        agent = build_agent(config, ask=questions.ask, approve=questions.confirm if confirm else None)
+        agent = build_agent(Agent, config, ask=questions.ask, approve=questions.confirm if confirm else None)
         session = agent.session(
             input_files=inputs,
             output_dir=output_dir,

@@ -16,8 +16,8 @@ from roundpen.clients.prices import Listing, find_listing
 from roundpen.clients.providers import provider_named
 from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
+from roundpen.core.concurrency import in_own_thread
 from roundpen.core.errors import SetupError, missing_extra
-from roundpen.core.tasks import in_own_thread
 
 # These hand their settings to an SDK of OpenAI's design. Others ignore `base_url` or refuse `max_retries`.
 _OPENAI_ROUTES = ("openai", "ollama", "lmstudio", "openrouter")

@@ -27,8 +27,8 @@ from roundpen.clients.shaping import Rules
 from roundpen.clients.text_calls import read_text_calls
 from roundpen.clients.thinking import AnswerStream
 from roundpen.core.client import Reply, Request
+from roundpen.core.concurrency import in_own_thread
 from roundpen.core.errors import SetupError
-from roundpen.core.tasks import in_own_thread
 from roundpen.core.usage import Usage
 
 DEFAULT_CONTEXT_WINDOW = 128_000
@@ -236,9 +236,12 @@ class BaseClient(ABC, Generic[Link]):
 
     def _hidden(self) -> list[str]:
         """What an error may not quote: the keys, and any header's value, since the server was sent those."""
-        return [*(value for value in self._endpoint.headers.values() if len(value) > 6), *self._secrets()]
+        return [
+            *(value for value in self._endpoint.headers.values() if len(value) > 6),
+            *self._secrets_to_redact(),
+        ]
 
-    def _secrets(self) -> list[str]:
+    def _secrets_to_redact(self) -> list[str]:
         """The endpoint's keys, and any that an SDK may have read by itself, but no placeholder such as "none"."""
         keys = [
             *self._endpoint.secrets,

@@ -19,8 +19,8 @@ from roundpen.clients.chat_completions import ChatCompletionsClient
 from roundpen.clients.endpoint import Endpoint
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Prices
+from roundpen.core.concurrency import in_own_process, in_own_thread
 from roundpen.core.errors import SetupError, describe, missing_extra
-from roundpen.core.tasks import in_own_process, in_own_thread
 from roundpen.core.text import printable
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from roundpen.clients.replies import known_reason
-from roundpen.core.client import LLMClient, Reply, Request, connection_of
+from roundpen.core.client import ClientAdapter, LLMClient, Reply, Request
 from roundpen.core.errors import ContextOverflowError, ModelError, RoundpenWarning, SetupError
 from roundpen.core.messages import Message
 from roundpen.core.usage import Usage
@@ -49,21 +49,20 @@ class FallbackClient:
 
     @property
     def supports_tools(self) -> bool:
-        return _supports(self.clients[0], "tools")
+        return ClientAdapter(self.clients[0]).supports("tools")
 
     @property
     def supports_images(self) -> bool:
-        return any(_supports(client, "images") for client in self.clients)
+        return any(ClientAdapter(client).supports("images") for client in self.clients)
 
     @property
     def supports_streaming(self) -> bool:
-        return any(_supports(client, "streaming") for client in self.clients)
+        return any(ClientAdapter(client).supports("streaming") for client in self.clients)
 
     def describe(self) -> dict[str, Any]:
         """Return the first client's settings, with those of the others under `fallbacks`."""
         first, *others = (
-            client.describe() if hasattr(client, "describe") else {"model": client.model_slug}
-            for client in self.clients
+            ClientAdapter(client).describe() or {"model": client.model_slug} for client in self.clients
         )
         return first | {"fallbacks": [*first.get("fallbacks", ()), *others]}
 
@@ -72,7 +71,7 @@ class FallbackClient:
         """Open every client, so that one that is set up wrongly is found before it is needed."""
         async with AsyncExitStack() as stack:
             for client in self.clients:
-                await stack.enter_async_context(connection_of(client))
+                await stack.enter_async_context(ClientAdapter(client).connected())
             yield
 
     async def generate(self, request: Request) -> Reply:
@@ -96,14 +95,16 @@ class FallbackClient:
                 if stream:
                     stream.start_again(client.model_slug)
             try:
-                reply = await client.generate(_request_for(client, replace(request, on_text=stream)))
+                reply = await ClientAdapter(client).generate(
+                    _request_for(client, replace(request, on_text=stream))
+                )
             except ContextOverflowError:
                 raise
             except ModelError as error:
                 problems.append(_problem_of(client, error))
                 continue
-            usage += reply.usage.model_copy(update={"calls": reply.usage.calls or 1})
-            reply = reply.model_copy(update={"model": reply.model or client.model_slug, "usage": usage})
+            usage += reply.usage
+            reply = reply.model_copy(update={"usage": usage})
             reason = known_reason(reply.finish_reason)
             if reason not in ("content_filter", None):
                 return reply
@@ -115,8 +116,8 @@ class FallbackClient:
         warnings.warn(summary, RoundpenWarning, stacklevel=2)
         return reply
 
-    def _secrets(self) -> list[str]:
-        return [secret for client in self.clients for secret in getattr(client, "_secrets", list)()]
+    def _secrets_to_redact(self) -> list[str]:
+        return [secret for client in self.clients for secret in ClientAdapter(client).secrets()]
 
 
 class _Stream:
@@ -135,10 +136,6 @@ class _Stream:
         self._has_text = False
 
 
-def _supports(client: LLMClient, feature: str) -> bool:
-    return bool(getattr(client, f"supports_{feature}", True))
-
-
 def _problem_of(client: LLMClient, error: ModelError) -> str:
     text = f"{str(error).rstrip('.')}."
     return text if client.model_slug in text else f"{client.model_slug} failed: {text}"
@@ -153,6 +150,6 @@ def _request_for(client: LLMClient, request: Request) -> Request:
         content = f"{message.content}\n[An image is left out here: this model cannot see images.]"
         return message.model_copy(update={"content": content, "images": ()})
 
-    if _supports(client, "images"):
+    if ClientAdapter(client).supports("images"):
         return request
     return replace(request, messages=[without_images(message) for message in request.messages])

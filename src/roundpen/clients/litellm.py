@@ -5,6 +5,7 @@ the first event loop to use them, and spends most of a second in that loop on it
 """
 
 import os
+import sys
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -22,8 +23,8 @@ from roundpen.clients.replies import known_reason
 from roundpen.clients.shaping import mark_for_cache
 from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
+from roundpen.core.concurrency import in_own_thread
 from roundpen.core.errors import SetupError, missing_extra
-from roundpen.core.tasks import in_own_thread
 from roundpen.core.text import well_formed
 
 # Without these, importing LiteLLM downloads files and loads whatever .env it finds.
@@ -70,7 +71,9 @@ class LiteLLMClient(BaseClient[_Link]):
         sdk = _import_litellm()
         try:
             provider = sdk.get_llm_provider(self.model_slug)[1]
-        except sdk.BadRequestError:
+        except sdk.BadRequestError as error:  # which it also makes of any failure of its own
+            if "LLM Provider NOT provided" not in str(error):
+                raise SetupError(f"LiteLLM failed to set up {self.model_slug!r}: {error}") from None
             raise SetupError(
                 f"LiteLLM knows no provider for {self.model_slug!r}. Write PROVIDER/MODEL."
             ) from None
@@ -191,7 +194,13 @@ def _import_litellm() -> Any:
     # Pydantic warns about LiteLLM's own code in the middle of a stream.
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"litellm\.")
     warnings.filterwarnings("ignore", "Items? .* on TypedDict class .* using the `ReadOnly` qualifier")
-    sdk: Any = import_module("litellm")
+    try:
+        sdk: Any = import_module("litellm")
+    except BaseException:
+        # Its half-imported modules would make the next import look whole, and fail in some unrelated way.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "litellm"]:
+            del sys.modules[name]
+        raise
     helpers: Any = import_module("litellm.litellm_core_utils.core_helpers")
     helpers._FINISH_REASON_MAP = _NotingReasons(getattr(helpers, "_FINISH_REASON_MAP", {}))
     sdk.suppress_debug_info = sdk.disable_hf_tokenizer_download = True

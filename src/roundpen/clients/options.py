@@ -1,71 +1,81 @@
 """The options that every built-in client takes."""
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict
+
+from pydantic import Field
 
 from roundpen.clients.prices import Prices
 from roundpen.core.errors import SetupError
+from roundpen.core.validation import Count, Positive, check_arguments
+
+Number = Annotated[float, Field(allow_inf_nan=False)]
+Delays = Annotated[Sequence[Annotated[Number, Field(ge=0)]], "a list of seconds, such as [1, 2, 4]"]
 
 
 class ClientOptions(TypedDict, total=False):
-    """None means the default."""
+    """The options that every built-in client takes, by keyword. None means the default.
+
+    Attributes:
+        base_url: Another server than the provider's own.
+        api_key: The key.
+        api_key_env: The name of the variable that holds the key.
+        headers: More HTTP headers for each request. Their values are kept as secret as a key.
+        context_window: How many tokens the model can read. The default is the server's figure, or the price
+            table's, or 128,000.
+        tool_calling: "native", the default, or "text" for a model that writes its calls as code blocks.
+        stream: Always or never stream. By default a request streams if it has `on_text`.
+        supports_images: False puts a short note in place of each image. By default images are sent until the
+            server refuses one.
+        temperature: Sent as it is. This and the next five are not sent by default.
+        top_p: Sent as it is.
+        frequency_penalty: Sent as it is.
+        presence_penalty: Sent as it is.
+        max_tokens: The longest reply, in tokens.
+        reasoning_effort: How much a reasoning model thinks, such as "low" or "high".
+        extra_body: More fields for each request. For LiteLLM and aisuite, more arguments of the call.
+        timeout: Seconds that the server may stay silent. The default is 600.
+        retry_delays: Seconds before each retry. The default is `[0.5, 1, 2, 4, 8]`, and `[]` turns retries off.
+        max_concurrent_calls: Calls in flight, across all sessions that share the client. The default is 256.
+        prices: `Prices`, or a dict of its fields, in place of the price table's.
+    """
 
     base_url: str | None
     api_key: str | None
     api_key_env: str | None
     headers: Mapping[str, str] | None
-    context_window: int | None
+    context_window: Count | None
     tool_calling: Literal["native", "text"] | None
     stream: bool | None
     supports_images: bool | None
-    temperature: float | None
-    top_p: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    max_tokens: int | None
+    temperature: Number | None
+    top_p: Number | None
+    frequency_penalty: Number | None
+    presence_penalty: Number | None
+    max_tokens: Count | None
     reasoning_effort: str | None
     extra_body: Mapping[str, Any] | None
-    timeout: float | None
-    retry_delays: Sequence[float] | None
-    max_concurrent_calls: int | None
+    timeout: Positive | None
+    retry_delays: Delays | None
+    max_concurrent_calls: Count | None
     prices: Prices | Mapping[str, float] | None
 
 
 def check_options(model: str, options: Mapping[str, Any]) -> None:
-    def number(value: Any, *, least: float = -math.inf) -> bool:
-        return isinstance(value, int | float) and not isinstance(value, bool) and least <= value < math.inf
-
-    def fits(prices: Any) -> bool:
-        return {"input", "output"} <= set(prices) <= {"input", "output", "cached", "cache_write"}
-
     if not isinstance(model, str) or not model.strip():
         raise SetupError(f"A client needs the name of a model, such as 'gpt-6.1-sol'. It got {model!r}.")
-    rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
-        "tool_calling": ("'native' or 'text'", lambda v: v in ("native", "text")),
-        "context_window max_tokens max_concurrent_calls": (
-            "a whole number above 0",
-            lambda v: type(v) is int and v > 0,
-        ),
-        "temperature top_p frequency_penalty presence_penalty": ("a number", number),
-        "timeout": ("a number of seconds above 0", lambda v: number(v) and v > 0),
-        "retry_delays": (
-            "a list of seconds, such as [1, 2, 4]",
-            lambda v: isinstance(v, list | tuple) and all(number(delay, least=0) for delay in v),
-        ),
-        "prices": (
-            "Prices(input=..., output=...), or a dict of its fields",
-            lambda v: isinstance(v, Prices) or (isinstance(v, Mapping) and fits(v)),
-        ),
-    }
     known = ClientOptions.__annotations__
     if unknown := [name for name in options if name not in known]:
         raise SetupError(f"A client has no option {unknown[0]!r}. It has: {', '.join(known)}.")
-    for names, (expected, accepts) in rules.items():
-        for name in options.keys() & names.split():
-            if not accepts(options[name]):
-                raise SetupError(f"{name} must be {expected}. It is {options[name]!r}.")
+    plain = {name: value for name, value in options.items() if name not in ("headers", "prices")}
+    check_arguments(ClientOptions, plain, secret=["api_key", "base_url", "extra_body"])
+    prices = options.get("prices")
+    fits = isinstance(prices, Mapping) and {"input", "output"} <= {*prices} <= {*Prices.__annotations__}
+    if not (fits or isinstance(prices, Prices | None)):
+        raise SetupError(
+            f"prices must be Prices(input=..., output=...), or a dict of its fields. It is {prices!r}."
+        )
     _check_headers(options.get("headers", {}))
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import anyio
 
-from roundpen.core.tasks import in_own_thread
+from roundpen.core.concurrency import in_own_thread
 
 T = TypeVar("T")
 

@@ -1,26 +1,38 @@
 """Limits on what a tree of agents may spend."""
 
 from dataclasses import asdict, dataclass
+from typing import Annotated
 
-from roundpen.core.errors import SetupError
+from pydantic import Field
+
+from roundpen.core.validation import check_fields
+
+Limit = Annotated[float, Field(gt=0), "a number above 0"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """What one session may spend, its sub-agents included. None is no limit.
 
-    `tokens` counts input and output, `cost` is in US dollars, and `seconds` is the wall time spent in runs.
+    The model is warned at 80% of a limit. At the limit, the run ends with the status "budget_exceeded".
+
+    Args:
+        tokens: Input and output tokens together.
+        cost: US dollars.
+        seconds: Wall time spent in runs.
+        tool_calls: Calls of any tool but the one that finishes.
+
+    Raises:
+        SetupError: A limit is not a number above 0.
     """
 
-    tokens: int | None = None
-    cost: float | None = None
-    seconds: float | None = None
-    tool_calls: int | None = None
+    tokens: Limit | None = None
+    cost: Limit | None = None
+    seconds: Limit | None = None
+    tool_calls: Limit | None = None
 
     def __post_init__(self) -> None:
-        for name, limit in self.limits.items():
-            if not isinstance(limit, int | float) or not limit > 0:
-                raise SetupError(f"A budget's {name} must be a number above 0, or None. It is {limit!r}.")
+        check_fields(self, Budget)
 
     @property
     def limits(self) -> dict[str, float]:

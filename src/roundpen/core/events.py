@@ -14,10 +14,17 @@ from roundpen.core.usage import Usage
 Status = Literal["finished", "max_turns", "budget_exceeded", "cancelled", "error"]
 Outcome = Literal["ok", "error", "invalid", "refused", "interrupted"]
 Purpose = Literal["turn", "summary"]
+Redaction = Literal["none", "metadata_only", "strict"]
 
 
 class Event(Record):
-    """`agent` is the agent's path in the tree, such as "lead/plotter-1". `time` is a Unix time."""
+    """The base of all events. `roundpen.events` has each kind.
+
+    Attributes:
+        type: The kind of event, such as "tool_finished".
+        agent: The agent's place in the tree of agents, such as "lead/plotter-1".
+        time: When it happened, as a Unix time.
+    """
 
     type: str
     agent: str
@@ -28,8 +35,9 @@ Listener = Callable[[Event], object]
 
 
 class AgentStarted(Event):
-    """An agent's sandbox and tools are ready. The last of `tools` is the one that finishes.
+    """An agent's sandbox and tools are ready.
 
+    `finish_tools` names those of `tools` that end a run. In a record that names none, it is the last tool.
     A sub-agent was started by its parent's call `call_id`, and `handoff` is "own", "shared" or "fork".
     `instructions` is the agent's `system_prompt`, or None in a record that does not say.
     """
@@ -44,6 +52,7 @@ class AgentStarted(Event):
     backend: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     instructions: Text | None = None
+    finish_tools: tuple[str, ...] = ()
 
 
 class AgentResumed(Event):
@@ -61,6 +70,8 @@ class AgentResumed(Event):
 
 
 class RunStarted(Event):
+    """An agent has been given a task. With `resumed`, it goes on with one that was interrupted."""
+
     type: Literal["run_started"] = "run_started"
     task: Text
     max_turns: int
@@ -76,11 +87,15 @@ class MessageAdded(Event):
 
 
 class TurnStarted(Event):
+    """A turn begins: one model call and the tool calls that it asks for. A run's turns count from 1."""
+
     type: Literal["turn_started"] = "turn_started"
     turn: int
 
 
 class ModelStarted(Event):
+    """The model is being called, for a "turn" or for a "summary" of older turns."""
+
     type: Literal["model_started"] = "model_started"
     purpose: Purpose
 
@@ -93,7 +108,7 @@ class TextStreamed(Event):
 
 
 class ModelReplied(Event):
-    """Unless it is a summary, the reply's message joins the conversation.
+    """The model has replied. Unless it is a summary, the reply's message joins the conversation.
 
     In a journal, `altered_calls` has the ids of the calls from whose arguments an API key was removed.
     """
@@ -105,14 +120,21 @@ class ModelReplied(Event):
 
 
 class ToolStarted(Event):
+    """A call is about to be checked and run. A `ToolFinished` follows, whether it runs or not."""
+
     type: Literal["tool_started"] = "tool_started"
     call: ToolCall
 
 
 class ToolFinished(Event):
-    """A turn's results join the conversation in the order of its calls, whichever finished first."""
+    """The call `call` has ended, after `duration` seconds.
+
+    `outcome` is "ok", "error" if the tool failed, "invalid" or "refused" if it was not run, or "interrupted".
+    A turn's results join the conversation in the order of its calls, whichever finished first.
+    """
 
     type: Literal["tool_finished"] = "tool_finished"
+    call: ToolCall
     result: ToolMessage
     outcome: Outcome
     duration: float
@@ -155,6 +177,8 @@ class ContextCompacted(Event):
 
 
 class TurnFinished(Event):
+    """The turn's reply has been dealt with."""
+
     type: Literal["turn_finished"] = "turn_finished"
     turn: int
 
@@ -167,7 +191,7 @@ class Notice(Event):
 
 
 class RunFinished(Event):
-    """`usage` includes the agent's sub-agents. `named` are the outputs as the model named them."""
+    """A run has ended. `usage` includes the agent's sub-agents. `named` are the outputs as the model named them."""
 
     type: Literal["run_finished"] = "run_finished"
     status: Status

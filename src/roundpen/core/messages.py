@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import secrets
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
@@ -100,3 +101,6 @@ class ToolMessage(Record):
 
 
 Message = Annotated[SystemMessage | UserMessage | AssistantMessage | ToolMessage, Field(discriminator="role")]
+
+#: A task, as text or as messages.
+Prompt = str | Sequence[Message | Mapping[str, Any]]

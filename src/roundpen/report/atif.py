@@ -9,8 +9,8 @@ import roundpen
 from roundpen.core import events
 from roundpen.core.messages import Image
 from roundpen.core.usage import Usage
-from roundpen.report.tree import AgentNode, Aside, Call, Turn
 from roundpen.runs.manifest import Manifest
+from roundpen.runs.transcript import Aside, Call, Transcript, Turn
 
 VERSION = "ATIF-v1.8"
 SUFFIXES = {"image/png": "png", "image/jpeg": "jpg", "image/gif": "gif", "image/webp": "webp"}
@@ -21,13 +21,13 @@ Json = dict[str, Any]
 class Trajectory:
     """The format holds images by path, so `images` are files to put in `image_folder`, beside the `document`."""
 
-    def __init__(self, manifest: Manifest, root: AgentNode, image_folder: str) -> None:
+    def __init__(self, manifest: Manifest, root: Transcript, image_folder: str) -> None:
         self.images: dict[str, bytes] = {}
         self._manifest, self._image_folder = manifest, image_folder
         self.document = self._of(root)
         self.document["extra"]["status"] = manifest.status
 
-    def _of(self, agent: AgentNode) -> Json:
+    def _of(self, agent: Transcript) -> Json:
         steps = [{"step_id": number, **step} for number, step in enumerate(self._steps(agent), 1)]
         tools = [{"type": "function", "function": tool.model_dump()} for tool in agent.start.tools]
         totals = {f"total_{name}": value for name, value in _metrics(agent.total_usage).items()}
@@ -52,10 +52,10 @@ class Trajectory:
             ),
         )
 
-    def _id(self, agent: AgentNode) -> str:
+    def _id(self, agent: Transcript) -> str:
         return f"{self._manifest.run_id}/{agent.path}"
 
-    def _steps(self, agent: AgentNode) -> Iterator[Json]:
+    def _steps(self, agent: Transcript) -> Iterator[Json]:
         yield from self._asides(agent, agent.opening)
         for run in agent.runs:
             if not run.opening:
@@ -67,7 +67,7 @@ class Trajectory:
                     yield _reply(agent, turn.replied) | self._actions(turn)
                 yield from self._asides(agent, turn.after)
 
-    def _asides(self, agent: AgentNode, asides: Iterable[Aside]) -> Iterator[Json]:
+    def _asides(self, agent: Transcript, asides: Iterable[Aside]) -> Iterator[Json]:
         for event in asides:
             match event:
                 case events.MessageAdded(message=message):
@@ -132,7 +132,7 @@ def _step(source: str, event: events.Event, message: str | list[Json]) -> Json:
     }
 
 
-def _reply(agent: AgentNode, event: events.ModelReplied) -> Json:
+def _reply(agent: Transcript, event: events.ModelReplied) -> Json:
     message, usage = event.reply.message, event.reply.usage
     others = usage.model_dump(include={"reasoning_tokens", "cache_write_tokens"})
     return _step("agent", event, message.content) | _given(

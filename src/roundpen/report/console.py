@@ -43,10 +43,25 @@ class Row:
 
 
 class ConsoleView:
-    """A listener, to use inside `with view:`."""
+    """The command line's live view, as a listener for `on_event`.
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    It prints each turn's code and output. On a terminal it also shows a tree of the agents at work, during each run
+    or for as long as a `with` block lasts.
+
+    Args:
+        console: The rich console to print to. The default is standard error.
+
+    Example:
+        ```python
+        from roundpen import ConsoleView
+
+        result = agent.run_sync("Total the sales.", input_files="sales.csv", output_dir="out", on_event=ConsoleView())
+        ```
+    """
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console = console or Console(stderr=True, highlight=False)
+        self._is_entered = False
         self._rows: dict[str, Row] = {}
         self._noted: set[str] = set()
         self._started = time.monotonic()
@@ -59,13 +74,14 @@ class ConsoleView:
         )
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
-            self._live.start()
+        self._is_entered = True
+        self._show_tree()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._is_entered = False
         self.close()
 
     def close(self) -> None:
@@ -75,15 +91,20 @@ class ConsoleView:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave the terminal alone, so that the user can be asked something."""
+        """Take the tree away during a `with` block, so that the user can be asked something."""
         self.close()
         try:
             yield
         finally:
-            self.__enter__()
+            self._show_tree()
 
     def note(self, text: str, style: str = "yellow") -> None:
-        """Say something, once."""
+        """Print a line, unless this view has printed the same one before.
+
+        Args:
+            text: The line. It is never read as markup.
+            style: A rich style.
+        """
         if text not in self._noted:
             self._noted.add(text)
             self._print(_text(text, style))
@@ -91,6 +112,8 @@ class ConsoleView:
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.RunStarted):
             self._rows[event.agent] = Row(event.max_turns)
+            if not (self._is_entered or "/" in event.agent):
+                self._show_tree()
         row = self._rows.get(event.agent) or Row(0)
         match event:
             case events.Notice():
@@ -113,6 +136,12 @@ class ConsoleView:
             case events.RunFinished():
                 row.status = event.status
                 self._show_end(event)
+                if not (self._is_entered or "/" in event.agent):
+                    self.close()
+
+    def _show_tree(self) -> None:
+        if self._console.is_terminal:
+            self._live.start()
 
     def _show_reply(self, event: events.ModelReplied, row: Row) -> None:
         row.usage, row.streamed = row.usage + event.reply.usage, ""

@@ -7,9 +7,9 @@ from roundpen.report.console import CODE
 from roundpen.report.markup import Pictures
 from roundpen.report.pages import render_page
 from roundpen.report.previews import Previews
-from roundpen.report.tree import AgentNode, grow
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.manifest import OutputFile
+from roundpen.runs.transcript import Transcript, read_transcript
 
 FILES_LISTED = 200
 
@@ -25,7 +25,7 @@ class Stretch:
 
 def render_report(bundle: RunBundle) -> str:
     """The outputs of a redacted run are only listed: they hold what its record leaves out."""
-    manifest, root, pictures = bundle.manifest, grow(bundle.events()), Pictures()
+    manifest, root, pictures = bundle.manifest, read_transcript(bundle.events()), Pictures()
     is_redacted, previews = manifest.redaction != "none", Previews(bundle, pictures)
     outputs = list({output.path: output for output in manifest.outputs}.values())
     names = [] if is_redacted else [output.path for output in outputs[:FILES_LISTED]]
@@ -60,8 +60,8 @@ def _place_of(output: OutputFile, bundle: RunBundle) -> str:
     )
 
 
-def _stretches(agent: AgentNode) -> Iterator[Stretch]:
+def _stretches(agent: Transcript) -> Iterator[Stretch]:
     """The time between a crash and the resume, or between two tasks, is in none of them."""
-    for turn in agent.turns:
+    for turn in (turn for run in agent.runs for turn in run.turns):
         yield Stretch("model", turn.number, turn.model_seconds)
         yield Stretch("tools", turn.number, turn.tool_seconds)

@@ -12,8 +12,8 @@ from importlib.resources import files
 from typing import Any
 
 from roundpen.core.text import printable
-from roundpen.report.tree import AgentNode, Call, Run
 from roundpen.runs.manifest import Manifest
+from roundpen.runs.transcript import Call, Run, Transcript
 
 INPUTS_NAMED = 20
 ALTERED = "an API key was taken out of its record"
@@ -43,7 +43,7 @@ class Code:
 Cell = str | Code
 
 
-def build_notebook(manifest: Manifest, root: AgentNode) -> Json:
+def build_notebook(manifest: Manifest, root: Transcript) -> Json:
     body = list(_agent_cells(root, depth=0))
     needs_setup = any(
         NEEDS_SETUP.search(cell.source) or (cell.call and cell.call.images)
@@ -86,7 +86,7 @@ def _setup() -> list[Cell]:
     return [Code(SETUP_MAGIC), Code(f"%%setup\n{source}", is_hidden=True)]
 
 
-def _agent_cells(agent: AgentNode, depth: int) -> Iterator[Cell]:
+def _agent_cells(agent: Transcript, depth: int) -> Iterator[Cell]:
     heading = "#" * min(2 + depth, 6)
     for run in agent.runs:
         owner = f" of {_inline(agent.name)}" if depth else ""
@@ -96,7 +96,7 @@ def _agent_cells(agent: AgentNode, depth: int) -> Iterator[Cell]:
                 if text := turn.replied.reply.message.content.strip():
                     yield _prose(text)
                 for call in turn.calls:
-                    if call.request.name != agent.finish_tool:
+                    if call.request.name not in agent.finish_tools:
                         yield from _call_cells(call, depth)
         yield f"{heading} Answer{owner}\n\n{_ending(run)}"
 
@@ -157,7 +157,7 @@ def _why_not_to_run(call: Call, code: str, language: str) -> str | None:
     return None
 
 
-def _sub_agent_cells(call: Call, child: AgentNode, depth: int) -> Iterator[Cell]:
+def _sub_agent_cells(call: Call, child: Transcript, depth: int) -> Iterator[Cell]:
     if child.start.sandbox is None:
         yield from _agent_cells(child, depth)
         return

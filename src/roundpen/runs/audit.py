@@ -9,6 +9,8 @@ from roundpen.runs.bundle import AUDIT
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.writer import BundleWriter
 
+SUMMARY_LENGTH = 200
+
 
 class AuditLog:
     """A listener. It hears each event before `tracer` does, while a call's span is still open."""
@@ -21,8 +23,9 @@ class AuditLog:
         match event:
             case ToolStarted():
                 self._under_way[event.agent, event.call.id] = event
-            case ToolFinished() if start := self._under_way.pop((event.agent, event.result.call_id), None):
-                self._write_call("tool_call", start, start.call, event.outcome, event.duration)
+            case ToolFinished() if start := self._under_way.pop((event.agent, event.call.id), None):
+                summary = self._summary(event.result.content)
+                self._write_call("tool_call", start, event.call, event.outcome, event.duration, summary)
             case CallRedone():
                 self._write_call(event.type, event, event.call, event.outcome, event.duration)
             case NetworkRefused():
@@ -33,7 +36,15 @@ class AuditLog:
         """Enter a call that was running when its process died."""
         self._write_call("tool_call", start, start.call, "interrupted", None)
 
-    def _write_call(self, kind: str, at: Event, call: ToolCall, outcome: str, duration: float | None) -> None:
+    def _write_call(
+        self,
+        kind: str,
+        at: Event,
+        call: ToolCall,
+        outcome: str,
+        duration: float | None,
+        summary: str | None = None,
+    ) -> None:
         redact = self._writer.redactor.redact
         facts = {
             "tool": redact(call.name, "name"),
@@ -42,8 +53,15 @@ class AuditLog:
             **({} if call.malformed is None else {"malformed": redact(call.malformed)}),
             "outcome": outcome,
             "duration": duration,
+            "result_summary": summary,
         }
         self._write(kind, at, facts)
+
+    def _summary(self, result: str) -> str:
+        """Keys are removed before the text is cut, since half a key would not be recognised."""
+        redactor = self._writer.redactor
+        text = " ".join(redactor.without_keys(redactor.redact(result)).split())
+        return text if len(text) <= SUMMARY_LENGTH else f"{text[: SUMMARY_LENGTH - 3]}..."
 
     def _write(self, kind: str, at: Event, facts: dict[str, Any]) -> None:
         head = {"type": kind, "time": datetime.fromtimestamp(at.time, UTC).isoformat(), "agent": at.agent}

@@ -20,7 +20,7 @@ from roundpen.core.events import Event, ModelReplied
 from roundpen.core.usage import Usage
 from roundpen.runs.manifest import FORMAT_VERSION, Manifest, OutputFile, is_relative
 from roundpen.runs.redaction import KEY_MARK
-from roundpen.sandbox.ignore import IGNORE_FILE
+from roundpen.sandbox.files.ignore import IGNORE_FILE
 
 MANIFEST, JOURNAL, AUDIT, TRACE = "manifest.json", "events.jsonl", "audit.jsonl", "trace.jsonl"
 ARTIFACTS, EARLIER, CHECKPOINTS = "artifacts", "earlier", "checkpoints"
@@ -73,9 +73,10 @@ class RunBundle:
         if (journal := self.file(JOURNAL)) is None:
             return
         with journal.open("rb") as lines:
+            calls: dict[tuple[str, str], Any] = {}
             for number, line in enumerate(lines, 1):
                 try:
-                    fields = json.loads(line)
+                    fields = _with_call(json.loads(line), calls)
                     if kind := KINDS.get(fields["type"]):
                         yield kind.model_validate(fields)
                 except (ValueError, KeyError, TypeError, RecursionError):
@@ -163,6 +164,16 @@ def origin_of(folder: Path, request: dict[str, Any] | None) -> str:
 def sha256_of(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _with_call(event: dict[str, Any], calls: dict[tuple[str, str], Any]) -> dict[str, Any]:
+    """A journal holds a call only where it starts, so this adds it to its end. `calls` remembers those under way."""
+    if event["type"] == "tool_started":
+        calls[event["agent"], event["call"]["id"]] = event["call"]
+    elif event["type"] == "tool_finished":
+        id, name = event["result"]["call_id"], event["result"]["name"]
+        event["call"] = calls.pop((event["agent"], id), {"id": id, "name": name, "arguments": {}})
+    return event
 
 
 def _plain_file(folder: Path, name: str) -> Path | None:

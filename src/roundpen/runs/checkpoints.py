@@ -14,7 +14,7 @@ from roundpen.core.record import Record
 from roundpen.runs.bundle import CHECKPOINTS, sha256_of
 from roundpen.runs.manifest import RelativePath
 from roundpen.runs.writer import replace_file
-from roundpen.sandbox.variables import Digest, SavedVariables
+from roundpen.sandbox.kernel import Digest, SavedVariables
 
 
 class SavedFile(Record):

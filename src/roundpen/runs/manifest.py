@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, AwareDatetime, Field
 
@@ -10,8 +10,6 @@ from roundpen.core.record import Record
 from roundpen.core.usage import Usage
 
 FORMAT_VERSION = 1
-
-Redaction = Literal["none", "metadata_only", "strict"]
 
 
 def new_run_id() -> str:

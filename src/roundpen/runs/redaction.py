@@ -7,10 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from roundpen.core.errors import SetupError
-from roundpen.core.events import ModelReplied
+from roundpen.core.events import ModelReplied, Redaction
 from roundpen.core.messages import ToolCall
-from roundpen.runs.manifest import Redaction
 
 MODES: tuple[Redaction, ...] = get_args(Redaction)
 SHORTEST_KEY = 8
@@ -23,17 +21,12 @@ STRUCTURE = frozenset(
     {"type", "agent", "role", "id", "call_id", "status", "outcome", "purpose", "finish_reason", "media_type"}
     | {"model", "tool", "handoff", "backend", "sandbox", "versions", "sha256", "config_hash", "redaction"}
     | {"run_id", "trace_id", "span_id", "started_at", "finished_at", "resumed_at", "usage_by_agent"}
+    | {"finish_tools"}
 )
 NAMES = frozenset({"name", "path", "paths", "named", "inputs", "files", "host"})
 #: Objects whose keys are content too.
 FREE_FORM = frozenset({"arguments", "parameters", "settings", "omitted"})
 DROPPED: dict[str, Any] = {"provider_data": {}, "images": [], "request": None, "origin": None}
-
-
-def check_redaction(*modes: str) -> None:
-    for mode in modes:
-        if mode not in MODES:
-            raise SetupError(f"Redaction must be 'none', 'metadata_only' or 'strict'. It is {mode!r}.")
 
 
 def stricter(*modes: Redaction) -> Redaction:

@@ -1,4 +1,8 @@
-"""A journal, read as what each agent did. A turn that was interrupted and resumed comes out as one turn."""
+"""A journal, read as a tree: agents, their runs, each run's turns, and each turn's calls.
+
+Resume, replay, reports and exports all read a journal through this. A turn that was interrupted and resumed
+comes out as one turn.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,35 +10,104 @@ from dataclasses import dataclass, field
 
 from roundpen.core import events
 from roundpen.core.client import Reply
+from roundpen.core.errors import SetupError
 from roundpen.core.events import AgentStarted, ContextCompacted, Event, MessageAdded, RunFinished, RunStarted
-from roundpen.core.messages import Message, ToolCall
+from roundpen.core.messages import Image, Message, ToolCall, UserMessage
 from roundpen.core.usage import Usage
 from roundpen.runs.redaction import altered_calls
+
+#: Deeper agents are left out, so that code which walks the tree cannot run out of stack.
+MAX_DEPTH = 32
+LAST_TIME = 1e11
+
+#: What happens around the replies and the calls. A `ModelReplied` here is a summary.
+Aside = (
+    MessageAdded
+    | events.ModelReplied
+    | ContextCompacted
+    | events.Notice
+    | events.NetworkRefused
+    | events.AgentResumed
+)
+
+
+@dataclass
+class Call:
+    """A call has no `end` if the journal stops before its result. `child` is the sub-agent that it started.
+
+    `is_altered` says that an API key was taken out of its recorded arguments.
+    """
+
+    request: ToolCall
+    start: events.ToolStarted | None = None
+    end: events.ToolFinished | None = None
+    child: "Transcript | None" = None
+    is_altered: bool = False
+
+    @property
+    def outcome(self) -> str:
+        return self.end.outcome if self.end else "no_result"
+
+    @property
+    def has_run(self) -> bool:
+        return self.outcome in ("ok", "error")
+
+    @property
+    def output(self) -> str:
+        return self.end.result.content if self.end else ""
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return self.end.result.images if self.end else ()
+
+    def text(self, argument: str) -> str | None:
+        value = self.request.arguments.get(argument)
+        return value if isinstance(value, str) else None
 
 
 @dataclass
 class Turn:
-    """A reply and what came of it. `results` and `children` go by the ids of its calls.
+    """One model call and what came of it. `task` counts the agent's tasks from 1.
 
-    `after` are the messages that followed the results, and `end` is set if a run ended with this turn.
-    `task` counts the agent's tasks from 1. `altered` are the calls that the journal does not hold whole.
+    `before` and `after` are on either side of the reply. `messages` are those that joined the conversation after
+    the results and within the turn. `end` is set if a run ended with this turn.
     """
 
     number: int
-    reply: Reply
     task: int
-    altered: set[str]
-    started: dict[str, events.ToolStarted] = field(default_factory=dict)
-    results: dict[str, events.ToolFinished] = field(default_factory=dict)
-    children: dict[str, "Transcript"] = field(default_factory=dict)
-    after: list[Message] = field(default_factory=list)
+    clock: float
+    model_seconds: float = 0.0
+    tool_seconds: float = 0.0
+    replied: events.ModelReplied | None = None
+    calls: list[Call] = field(default_factory=list)
+    before: list[Aside] = field(default_factory=list)
+    after: list[Aside] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
     is_finished: bool = False
     end: RunFinished | None = None
 
     @property
-    def calls_that_ran(self) -> list[ToolCall]:
-        ran = {id for id, finished in self.results.items() if finished.outcome in ("ok", "error")}
-        return [call for call in self.reply.message.tool_calls if call.id in ran]
+    def reply(self) -> Reply:
+        assert self.replied
+        return self.replied.reply
+
+    @property
+    def calls_that_ran(self) -> list[Call]:
+        return [call for call in self.calls if call.has_run]
+
+    @property
+    def children(self) -> list["Transcript"]:
+        return [call.child for call in self.calls if call.child]
+
+    def waiting_call(self, id: str | None) -> Call | None:
+        return next((call for call in self.calls if call.request.id == id and call.end is None), None)
+
+    def spend_until(self, time: float) -> None:
+        elapsed, self.clock = max(time - self.clock, 0.0), time
+        if self.replied:
+            self.tool_seconds += elapsed
+        else:
+            self.model_seconds += elapsed
 
 
 @dataclass
@@ -47,23 +120,42 @@ class Spent:
 
 
 @dataclass
-class Transcript:
-    """One agent. `timeline` is all that shaped its conversation, in order."""
+class Run:
+    """The work on one task. Its `turns` include a last one whose model call failed or was cut short."""
 
-    start: AgentStarted
-    timeline: list[RunStarted | MessageAdded | Turn | ContextCompacted] = field(default_factory=list)
+    start: RunStarted
+    end: RunFinished | None = None
+    opening: list[Aside] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     spent: Spent = field(default_factory=Spent)
-    #: These four are about its last run.
-    run: RunStarted | None = None
-    run_turns: list[Turn] = field(default_factory=list)
-    run_spent: Spent = field(default_factory=Spent)
-    end: RunFinished | None = None
+
+    @property
+    def status(self) -> str:
+        return self.end.status if self.end else "unfinished"
+
+    @property
+    def last_reply(self) -> Turn | None:
+        return next((turn for turn in reversed(self.turns) if turn.replied), None)
+
+
+@dataclass
+class Transcript:
+    """One agent. `timeline` is all that shaped its conversation, and `turns` are those that got a reply.
+
+    `usage` is the agent's own, without that of its `children`.
+    """
+
+    start: AgentStarted
+    opening: list[Aside] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    timeline: list[RunStarted | MessageAdded | Turn | ContextCompacted] = field(default_factory=list)
+    children: dict[str, "Transcript"] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
+    spent: Spent = field(default_factory=Spent)
     #: Its `system_prompt`, if the record says, and its system message, if a resume has changed that.
     instructions: str | None = None
     new_system_message: str | None = None
-    _tasks: int = 0
-    _turn_number: int = 0
     _clock: float | None = None
 
     @property
@@ -71,87 +163,139 @@ class Transcript:
         return self.start.agent
 
     @property
-    def finish_tool(self) -> str | None:
-        return self.start.tools[-1].name if self.start.tools else None
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
 
     @property
-    def label(self) -> str:
-        return self.path.rpartition("/")[2]
+    def finish_tools(self) -> tuple[str, ...]:
+        return self.start.finish_tools or tuple(tool.name for tool in self.start.tools[-1:])
+
+    @property
+    def last_run(self) -> Run | None:
+        return self.runs[-1] if self.runs else None
+
+    @property
+    def end(self) -> RunFinished | None:
+        return self.runs[-1].end if self.runs else None
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for turn in self.turns for call in turn.calls]
+
+    @property
+    def total_usage(self) -> Usage:
+        return sum((agent.usage for agent in self.walk()), Usage())
 
     def walk(self) -> Iterator["Transcript"]:
         """This agent and all those below it."""
         yield self
-        for turn in self.turns:
-            for child in turn.children.values():
-                yield from child.walk()
+        for child in self.children.values():
+            yield from child.walk()
 
     def _take_in(self, event: Event) -> None:
-        turn = self.run_turns[-1] if self.run_turns else None
-        is_open = turn is not None and not turn.is_finished
+        run = self.last_run
+        turn = run.turns[-1] if run and run.turns else None
+        if isinstance(event, events.ModelReplied):
+            self.usage += event.reply.usage
         match event:
-            case RunStarted(resumed=True):
-                self.end = None
-                if turn:
-                    turn.end = None
+            case RunStarted(resumed=True) if run:
+                _set_end(run, None)
             case RunStarted():
-                self.run, self.run_turns, self.run_spent, self.end = event, [], Spent(), None
+                self.runs.append(Run(event))
                 self.timeline.append(event)
-                self._tasks += 1
-            case events.TurnStarted():
-                self._turn_number = event.turn
-                if turn and turn.number == event.turn:  # taken up again
-                    turn.results = {
-                        id: each for id, each in turn.results.items() if each.outcome != "interrupted"
-                    }
-                    turn.after, turn.is_finished = [], False
-            case events.ModelReplied(purpose="turn"):
-                turn = Turn(self._turn_number, event.reply, self._tasks, altered_calls(event))
-                for turns in (self.timeline, self.turns, self.run_turns):
-                    turns.append(turn)
-            case MessageAdded() if turn and is_open:
-                turn.after.append(event.message)
-            case MessageAdded() | ContextCompacted():
-                self.timeline.append(event)
-            case events.ToolStarted() if turn:
-                turn.started[event.call.id] = event
-            case events.ToolFinished() if turn:
-                turn.started.pop(event.result.call_id, None)
-                turn.results[event.result.call_id] = event
+            case RunFinished() if run:
+                _set_end(run, event)
+                self._clock = None
+                if turn and not turn.replied:
+                    turn.spend_until(event.time)
+            case events.TurnStarted() if turn and turn.number == event.turn:  # taken up again
+                turn.clock, turn.messages, turn.is_finished = event.time, [], False
+                for each in (each for each in turn.calls if each.outcome == "interrupted"):
+                    each.start = each.end = None
+            case events.TurnStarted() if run:
+                run.turns.append(Turn(event.turn, len(self.runs), event.time))
+            case events.ModelReplied(purpose="turn") if run and turn:
+                self._add_reply(run, turn, event)
+            case events.ToolStarted() if turn and (call := turn.waiting_call(event.call.id)):
+                call.start = event
+            case events.ToolFinished() if turn and (call := turn.waiting_call(event.call.id)):
+                turn.spend_until(event.time)
+                call.end = event
             case events.TurnFinished() if turn:
                 turn.is_finished = True
-            case RunFinished():
-                self.end, self._clock = event, None
-                if turn:
-                    turn.end = event
+            case _ if isinstance(event, Aside):
+                self._add_aside(event, run, turn)
+
+    def _add_reply(self, run: Run, turn: Turn, event: events.ModelReplied) -> None:
+        if turn.replied:  # a refused reply was asked for again under the same number
+            run.turns.append(turn := Turn(turn.number, turn.task, turn.clock))
+        turn.spend_until(event.time)
+        turn.replied, altered = event, altered_calls(event)
+        turn.calls = [Call(call, is_altered=call.id in altered) for call in event.reply.message.tool_calls]
+        self.turns.append(turn)
+        self.timeline.append(turn)
+
+    def _add_aside(self, event: Aside, run: Run | None, turn: Turn | None) -> None:
+        if isinstance(event, events.AgentResumed):
+            self.instructions, self.new_system_message = event.instructions, event.system_message
+        elif isinstance(event, MessageAdded) and turn and turn.replied and not turn.is_finished:
+            turn.messages.append(event.message)
+        elif isinstance(event, MessageAdded | ContextCompacted):
+            self.timeline.append(event)
+        match event:
+            case MessageAdded(message=UserMessage(images=[_, *_]), is_task=False):
+                return  # it repeats the images of the results
+        opening = run.opening if run else self.opening
+        (opening if turn is None else turn.after if turn.replied else turn.before).append(event)
 
     def _count(self, event: Event, by: "Transcript") -> None:
+        """Add an event of this agent, or of the sub-agent `by`, to what it has spent."""
         elapsed = 0.0 if self._clock is None else max(event.time - self._clock, 0.0)
         if self._clock is not None or (by is self and isinstance(event, RunStarted)):
             self._clock = event.time
-        for spent in (self.spent, self.run_spent):
+        for spent in (self.spent, *(run.spent for run in self.runs[-1:])):
             spent.seconds += elapsed
             if isinstance(event, events.ModelReplied):
                 spent.usage[event.agent] += event.reply.usage
             elif isinstance(event, events.ToolFinished) and event.outcome in ("ok", "error"):
-                spent.tool_calls += event.result.name != by.finish_tool
+                spent.tool_calls += event.call.name not in by.finish_tools
 
 
 def read_transcript(journal: Iterable[Event]) -> Transcript | None:
-    """The root agent's, or None if it never started. In `Turn.started` stay the calls that never ended."""
+    """The root agent, or None if it never started. An event that has no place in the tree is passed over."""
     agents: dict[str, Transcript] = {}
     for event in journal:
+        if not (0 <= event.time < LAST_TIME and 0 <= getattr(event, "duration", 0) < LAST_TIME):
+            raise SetupError(f"The run's journal is damaged: a {event.type} event has an impossible time.")
         if isinstance(event, AgentStarted):
-            agents[event.agent] = Transcript(event, instructions=event.instructions)
-            if (parent := agents.get(event.agent.rpartition("/")[0])) and parent.turns:
-                parent.turns[-1].children[event.call_id or ""] = agents[event.agent]
-        elif isinstance(event, events.AgentResumed):
-            if agent := agents.get(event.agent):
-                agent.instructions, agent.new_system_message = event.instructions, event.system_message
-            for each in () if "/" in event.agent else agents.values():
-                each._clock = None  # the time that no process was running is not spent
+            _add_agent(event, agents)
         elif agent := agents.get(path := event.agent):
+            if isinstance(event, events.AgentResumed) and "/" not in path:
+                for each in agents.values():
+                    each._clock = None  # the time that no process was running is not spent
             while path in agents:
                 agents[path]._count(event, by=agent)
                 path = path.rpartition("/")[0]
             agent._take_in(event)
     return next(iter(agents.values()), None)
+
+
+def _add_agent(event: AgentStarted, agents: dict[str, Transcript]) -> None:
+    """An agent starts over if its process died before it had done anything."""
+    path = event.agent
+    earlier, parent = agents.get(path), agents.get(path.rpartition("/")[0])
+    agent = Transcript(
+        event, usage=earlier.total_usage if earlier else Usage(), instructions=event.instructions
+    )
+    if parent and path.count("/") <= MAX_DEPTH:
+        parent.children[path] = agents[path] = agent
+        if parent.turns and (call := parent.turns[-1].waiting_call(event.call_id)):
+            call.child = agent
+    elif earlier or not agents:
+        agents[path] = agent
+
+
+def _set_end(run: Run, end: RunFinished | None) -> None:
+    run.end = end
+    if turn := run.last_reply:
+        turn.end = end

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from roundpen.backends.profiles import LIMITS
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
-from roundpen.sandbox.profiles import LIMITS
 
 AGENT_KEYS = {
     *("format_version", "name", "description", "source", "system_prompt", "max_turns", "budget", "redaction"),

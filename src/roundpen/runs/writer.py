@@ -14,7 +14,7 @@ from roundpen.core.errors import SetupError
 from roundpen.runs.bundle import ARTIFACTS, AUDIT, JOURNAL, MANIFEST, TRACE, origin_of
 from roundpen.runs.manifest import Manifest
 from roundpen.runs.redaction import Redactor
-from roundpen.sandbox.ignore import IGNORE_FILE
+from roundpen.sandbox.files.ignore import IGNORE_FILE
 
 #: A reader holds the lock for an instant, to see whether the run is alive.
 LOCK_PATIENCE = 0.2
@@ -127,8 +127,10 @@ def cannot_write(folder: Path, error: OSError) -> str:
 
 
 def replace_file(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all. A link at its place is replaced, and not followed."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)
         partial.write_bytes(content)
         partial.replace(path)
     except OSError:

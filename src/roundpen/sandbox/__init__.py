@@ -1,1 +1,1 @@
-"""The host side of a sandbox: the channel to the guest, and everything that is written once over it."""
+"""The host's side of a running sandbox, which is the same for every backend. Start at `sandbox.py`."""

@@ -3,38 +3,36 @@
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
 from roundpen.core.errors import SandboxError, SandboxStartError
 from roundpen.core.text import printable
-from roundpen.sandbox.bundle import first_words
 from roundpen.sandbox.channel import STREAM_ERRORS, Channel, explain_loss
 from roundpen.sandbox.connection import Connection
+from roundpen.sandbox.guest_client import GuestClient
+from roundpen.sandbox.guest_code import boot_payload
 from roundpen.sandbox.replies import FOLDERS
 from roundpen.sandbox.sandbox import Sandbox
-from roundpen.sandbox.seat import Seat
-
-if TYPE_CHECKING:
-    from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.sandbox.settings import SandboxSettings
 
 START_TIMEOUT = 120.0
 NOISE_KEPT = 2000
 
 
 @asynccontextmanager
-async def start_guest(provider: "CodeExecToolProvider", connection: Connection) -> AsyncIterator[Sandbox]:
-    settings: dict[str, Any] = {
+async def start_guest(settings: SandboxSettings, connection: Connection) -> AsyncIterator[Sandbox]:
+    setup: dict[str, Any] = {
         "workspace": connection.workspace,
         "user": connection.user,
         "python": connection.python and list(connection.python),
-        "env": provider.resolved_env(),
-        "preload": list(provider.preload),
-        "mounts": list(provider.resolved_mounts()),
+        "env": settings.resolved_env(),
+        "preload": list(settings.preload),
+        "mounts": list(settings.resolved_mounts()),
         "limits": {
-            "memory_mb": provider.memory_mb,
-            "max_processes": provider.max_processes,
+            "memory_mb": settings.memory_mb,
+            "max_processes": settings.max_processes,
             "watchdog": connection.watchdog,
         },
     }
@@ -42,21 +40,21 @@ async def start_guest(provider: "CodeExecToolProvider", connection: Connection) 
     channel = Channel(connection)
     async with channel.running():
         try:
-            async with channel.call("main.configure", **settings) as call:
+            async with channel.call("main.configure", **setup) as call:
                 folders = await call.receive_message(FOLDERS)
         except (OSError, SandboxError) as error:
             raise SandboxStartError(f"The sandbox could not be set up: {error}") from error
-        seat = Seat(channel, provider, connection.details, folders.workspace, folders.scratch)
-        async with _proxy_for(seat) if connection.proxy else nullcontext():
-            yield Sandbox(seat)
+        client = GuestClient(channel, settings, connection.details, folders.workspace, folders.scratch)
+        async with _proxy_for(client) if connection.proxy else nullcontext():
+            yield Sandbox(client)
 
 
-def _proxy_for(seat: Seat) -> AbstractAsyncContextManager[None]:
-    if isinstance(seat.provider.network, str):
+def _proxy_for(client: GuestClient) -> AbstractAsyncContextManager[None]:
+    if isinstance(client.settings.network, str):
         return nullcontext()
-    from roundpen.sandbox.network_proxy import serve_proxy
+    from roundpen.sandbox.network.proxy import serve_proxy
 
-    return serve_proxy(seat, seat.provider.network or ())
+    return serve_proxy(client.channel, client.settings.network or (), client.refusals)
 
 
 async def _shake_hands(connection: Connection) -> None:
@@ -66,7 +64,7 @@ async def _shake_hands(connection: Connection) -> None:
     try:
         with anyio.fail_after(START_TIMEOUT):
             await connection.stream.send(
-                await anyio.to_thread.run_sync(first_words, greeting, connection.lease)
+                await anyio.to_thread.run_sync(boot_payload, greeting, connection.lease)
             )
             while greeting not in heard:
                 heard = heard[-NOISE_KEPT:] + await connection.stream.receive()

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import anyio
 from pydantic import TypeAdapter
 
+from roundpen.core.concurrency import in_background
 from roundpen.core.errors import SandboxError, SandboxLostError
-from roundpen.core.tasks import in_background
 from roundpen.core.text import printable
 from roundpen.guest import wire
 from roundpen.sandbox.connection import Connection

@@ -10,8 +10,8 @@ import anyio
 from anyio.abc import ByteStream, Process
 from anyio.streams.stapled import StapledByteStream
 
+from roundpen.core.concurrency import in_background, in_own_process
 from roundpen.core.errors import SandboxStartError
-from roundpen.core.tasks import in_background, in_own_process
 
 EXIT_WAIT = 10.0
 STDERR_KEPT = 2000

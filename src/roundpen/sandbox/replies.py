@@ -75,3 +75,21 @@ LISTING_PART = _shape(tuple[str, list[Entry]])
 OPEN_FILES = _shape(OpenFiles)
 PATHS = _shape(list[str])
 FAILURES = _shape(list[tuple[int, int]])
+
+
+class Location(Record):
+    """Where a path that the model gave leads."""
+
+    path: str
+    #: The path to show. It is the full one if the shell or the kernel would take the given one for another file.
+    shown: str
+    #: The files that exist under the given path in the shell's folder or the kernel's.
+    namesakes: tuple[str, ...]
+    in_workspace: bool
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"[This is {self.path}. There is also {other}.]" for other in self.namesakes]
+
+
+LOCATION = TypeAdapter(Location)

@@ -3,20 +3,21 @@
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
 
+from roundpen.core.errors import SandboxLostError
 from roundpen.core.messages import Image
 from roundpen.core.text import well_formed
+from roundpen.core.validation import StrPath
 from roundpen.guest import wire
-from roundpen.sandbox.places import HostFiles, SandboxFiles
-from roundpen.sandbox.plans import plan_inputs, plan_outputs
+from roundpen.sandbox.files.plans import plan_inputs, plan_outputs
+from roundpen.sandbox.files.systems import HostFiles, SandboxFiles
+from roundpen.sandbox.files.transfer import deliver, upload
+from roundpen.sandbox.guest_client import COMMAND_SLACK, GuestClient, receive_output
+from roundpen.sandbox.kernel import Kernel
 from roundpen.sandbox.replies import COMMAND_REPLY
 from roundpen.sandbox.results import CellResult, CommandResult, Transfer
-from roundpen.sandbox.seat import COMMAND_SLACK, Seat, receive_output
-from roundpen.sandbox.transfer import deliver, upload
-
-StrPath = str | os.PathLike[str]
 
 MAX_READ = 1024**3
 MAX_IMAGE = 5 * 1024**2
@@ -24,18 +25,34 @@ MAX_IMAGES = 20
 
 
 class Sandbox:
-    """Runs commands and Python, and moves files. Relative paths start at the workspace.
+    """A running sandbox, which runs commands and Python, and moves files.
 
-    Calls may overlap, and may be cancelled. A timeout is a result. File errors are Python's own, and a sandbox
-    that has died raises `SandboxLostError`. `user=` is refused where the backend cannot honour it.
+    Get one from `provider.open()`, `session.sandbox` or `ToolContext.sandbox`. Relative paths start at the
+    workspace. Calls may overlap, and may be cancelled. Every method raises `SandboxLostError` once the sandbox
+    has died.
+
+    Example:
+        ```python
+        from roundpen import LocalCodeExecToolProvider
+
+        async with LocalCodeExecToolProvider().open() as sandbox:
+            await sandbox.run_python("total = 3 + 4")
+            cell = await sandbox.run_python("total")
+        print(cell.value)  # 7
+        ```
     """
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, client: GuestClient) -> None:
+        self._client = client
+        # These, and the members that have only a comment, are for Roundpen's own use.
+        self.files, self.kernel = SandboxFiles(client), Kernel(client)
+        self.settings, self.details, self.refusals = client.settings, client.details, client.refusals
+        self.scratch, self.is_attached = client.scratch, client.number != 0
 
     @property
     def workspace(self) -> str:
-        return self.seat.workspace
+        """The folder in which the agent works. It is `/workspace` wherever the backend allows."""
+        return self._client.workspace
 
     async def run_command(
         self,
@@ -47,14 +64,30 @@ class Sandbox:
         input: str | bytes | None = None,
         user: str | int | None = None,
     ) -> CommandResult:
-        """Run a shell script, with bash if there is one. Its directory and exports carry over to the next.
+        """Run a shell script, with bash if there is one and otherwise with `sh`.
 
-        `cwd`, `env` and `user` hold for this call alone, and then nothing carries over.
+        The script's directory and exported variables carry over to the next command, unless this call has its
+        own `cwd`, `env` or `user`.
+
+        Args:
+            command: The script.
+            timeout: Seconds after which everything that the command started is ended. The default is the
+                provider's `timeout`.
+            cwd: The directory for this call.
+            env: More environment variables for this call.
+            input: The command's standard input, which is otherwise empty.
+            user: A name or a number to run as. It is refused where the backend cannot change users.
+
+        Returns:
+            The exit code and the output. A failed command or a timeout is a result, not an exception.
+
+        Raises:
+            ValueError: The timeout is not above 0, or a name in `env` is not valid.
         """
         if bad := [name for name in env or () if not (name.isidentifier() and name.isascii())]:
             raise ValueError(f"{bad[0]!r} is not a name that a shell variable can have.")
         timeout, started = self._timeout(timeout), time.monotonic()
-        async with self.seat.call(
+        async with self._client.call(
             "commands.run",
             command=_without_nul(command, "A command"),
             timeout=timeout,
@@ -71,12 +104,23 @@ class Sandbox:
         return CommandResult(stdout=stdout, stderr=stderr, duration=time.monotonic() - started, **vars(reply))
 
     async def run_python(self, code: str, *, timeout: float | None = None) -> CellResult:
-        """Run a cell in the kernel, whose variables last from one cell to the next."""
+        """Run a cell in the kernel, the Python process whose variables last from one cell to the next.
+
+        Args:
+            code: The cell.
+            timeout: Seconds after which the cell is interrupted. The default is the provider's `timeout`.
+
+        Returns:
+            The output, the last expression's value and the figures. An exception in the cell or a timeout is a
+            result too.
+
+        Raises:
+            ValueError: The timeout is not above 0.
+        """
         started = time.monotonic()
-        stdout, stderr, reply = await self.seat.ask_kernel("run", self._timeout(timeout), code=code)
+        stdout, stderr, reply = await self._client.ask_kernel("run", self._timeout(timeout), code=code)
         error = str(reply.lost) if reply.lost else reply.error
-        lost = reply.lost or reply.lost_earlier or next(iter(self.seat.untold), None)
-        self.seat.untold.clear()
+        lost = reply.lost or reply.lost_earlier or next(iter(self.kernel.take_losses()), None)
         return CellResult(
             stdout=stdout,
             stderr=stderr,
@@ -95,16 +139,34 @@ class Sandbox:
     async def read_file_bytes(
         self, path: StrPath, *, max_bytes: int = MAX_READ, user: str | int | None = None
     ) -> bytes:
-        """A whole file. One over `max_bytes` is an `OSError`; `save_output_files` streams any size."""
-        async with self.seat.call(
-            "files.read", path=_path(path), limit=max_bytes, user=_name_of(user)
-        ) as call:
-            return await call.receive_all(max_bytes)
+        """Read a whole file into memory. For a file of any size, use `save_output_files`.
+
+        Args:
+            path: The file in the sandbox.
+            max_bytes: The largest size to accept.
+            user: The user to read as.
+
+        Returns:
+            The file's contents.
+
+        Raises:
+            OSError: The file cannot be read, or is larger than `max_bytes`.
+        """
+        return await self.files.as_user(user).read(_path(path), max_bytes)
 
     async def write_file_bytes(self, path: StrPath, data: bytes, *, user: str | int | None = None) -> None:
-        """Create or replace a file, and the folders that it needs."""
+        """Create or replace a file, and create the folders that it needs.
+
+        Args:
+            path: The file in the sandbox.
+            data: Its contents.
+            user: The user to write as.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         size = memoryview(data).nbytes
-        async with self.seat.call("files.write", path=_path(path), size=size, user=_name_of(user)) as call:
+        async with self._client.call("files.write", path=_path(path), size=size, user=_name_of(user)) as call:
             await call.send(data)
             await call.receive_all(0)
 
@@ -115,10 +177,25 @@ class Sandbox:
         source_env: "Sandbox | None" = None,
         user: str | int | None = None,
     ) -> Transfer:
-        """Copy files, folders and globs in, each under its own name, from the host or from `source_env`."""
-        source = SandboxFiles(source_env.seat) if source_env else HostFiles()
+        """Copy files into the sandbox, each under its own name.
+
+        Args:
+            *paths: Files, folders and globs. Version control, caches and `.env` files in a folder are left out.
+            dest_dir: The folder in the sandbox that they go to.
+            source_env: Another sandbox to copy from, in place of the host.
+            user: The user who will own the files.
+
+        Returns:
+            What was copied, and what was left out.
+
+        Raises:
+            FileNotFoundError: A path matches nothing.
+            SetupError: Two inputs have the same name.
+            TransferLimitError: There are too many files or bytes.
+        """
+        source = source_env.files if source_env else HostFiles()
         plan = plan_inputs(await source.scan(as_texts(paths)), source_env.workspace if source_env else None)
-        return await upload(plan.under(_path(dest_dir)), source, SandboxFiles(self.seat, _name_of(user)))
+        return await upload(plan.under(_path(dest_dir)), source, self.files.as_user(user))
 
     async def save_output_files(
         self,
@@ -128,16 +205,43 @@ class Sandbox:
         dest_env: "Sandbox | None" = None,
         user: str | int | None = None,
     ) -> Transfer:
-        """Copy files, folders and globs out, to the host or to `dest_env`, keeping their relative paths."""
-        source = SandboxFiles(self.seat, _name_of(user))
+        """Copy files out of the sandbox, keeping their relative paths.
+
+        Args:
+            paths: Files, folders and globs in the sandbox.
+            output_dir: The folder that they go to. A different file that has an output's name is moved aside.
+            dest_env: Another sandbox to copy to, in place of the host.
+            user: The user to read as.
+
+        Returns:
+            Where each file is now. A file that could not be copied is in `omitted`, with the reason.
+
+        Raises:
+            FileNotFoundError: A path matches nothing.
+        """
+        source = self.files.as_user(user)
         plan = plan_outputs(await source.scan(as_texts(paths)), self.workspace)
-        destination = dest_env.seat if dest_env else None
+        destination = dest_env.files if dest_env else None
         return await deliver(plan, source, _path(output_dir), destination, move_aside=True)
+
+    @asynccontextmanager
+    async def attach(self) -> AsyncIterator["Sandbox"]:
+        # The same files, with another shell state and another kernel.
+        async with self._client.attach() as client:
+            yield Sandbox(client)
+
+    async def end_processes(self) -> None:
+        # Ends every command, background job and kernel. The files stay.
+        await self._client.do("main.end_processes")
+
+    def check_is_alive(self) -> None:
+        if loss := self._client.channel.loss:
+            raise SandboxLostError(loss)
 
     def _timeout(self, asked: float | None) -> float:
         if asked is not None and not 0 < asked < math.inf:
             raise ValueError(f"A timeout must be a number of seconds above 0. It is {asked!r}.")
-        return asked or self.seat.provider.timeout
+        return asked or self.settings.timeout
 
     async def _read_figures(self, paths: Iterable[str]) -> list[Image]:
         images = []

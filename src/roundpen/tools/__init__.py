@@ -1,1 +1,1 @@
-"""Optional tools: MCP servers, skills, web pages and questions for the user."""
+"""What a model can call: `base` defines a tool, `code` and `files` work in the sandbox, and the rest are optional."""

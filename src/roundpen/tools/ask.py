@@ -7,7 +7,7 @@ from pydantic import Field
 
 from roundpen.core.errors import SetupError
 from roundpen.core.record import Record
-from roundpen.core.tools import Tool, call_either
+from roundpen.tools.base import Tool, call_either
 
 Ask = Callable[[str], str | Awaitable[str | None] | None]
 

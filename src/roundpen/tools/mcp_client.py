@@ -10,7 +10,6 @@ from fnmatch import fnmatchcase
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from math import inf
 from os import PathLike
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,8 @@ import anyio
 
 from roundpen.core.errors import RoundpenWarning, SetupError, missing_extra
 from roundpen.core.text import printable
-from roundpen.core.tools import Tool, ToolContext, ToolProvider
+from roundpen.core.validation import Positive, check_arguments
+from roundpen.tools.base import Tool, ToolContext, ToolProvider
 
 if TYPE_CHECKING:
     from mcp import types
@@ -28,10 +28,24 @@ MAX_NAME = 64
 
 @dataclass(frozen=True)
 class MCPToolProvider(ToolProvider):
-    """One entry of an `mcpServers` block. Its tools reach the model as `NAME__TOOL`.
+    """The tools of an MCP server, with the settings of one entry of an `mcpServers` block. It needs the `mcp` extra.
 
-    A `command` is started for each session, on the host and outside the sandbox. `allow` and `deny` are names
-    or glob patterns, in the server's own spelling, and `deny` wins. `timeout` is in seconds for each call.
+    Args:
+        name: The server's name. Its tools reach the model as `NAME__TOOL`.
+        command: A program that serves over stdio. It is started for each session, on the host and outside the
+            sandbox.
+        args: The program's arguments.
+        env: The program's environment variables.
+        cwd: The program's directory.
+        url: A server over streamable HTTP, in place of `command`.
+        headers: HTTP headers for that server.
+        allow: Names or glob patterns of the tools to offer, in the server's own spelling. The default is all.
+        deny: Names or glob patterns of the tools to leave out. It wins over `allow`.
+        timeout: Seconds for each call.
+        start_timeout: Seconds for the server to start and list its tools.
+
+    Raises:
+        SetupError: A setting is wrong, or the extra is not installed.
     """
 
     name: str
@@ -44,8 +58,8 @@ class MCPToolProvider(ToolProvider):
     headers: Mapping[str, str] | None = field(default=None, repr=False)
     allow: Sequence[str] | None = None
     deny: Sequence[str] = ()
-    timeout: float = 120.0
-    start_timeout: float = 60.0
+    timeout: Positive = 120.0
+    start_timeout: Positive = 60.0
 
     def __post_init__(self) -> None:
         if bool(self.command) == bool(self.url):
@@ -56,9 +70,7 @@ class MCPToolProvider(ToolProvider):
             if getattr(self, setting):
                 kind = "url" if self.url else "command"
                 raise SetupError(f"The MCP server {self.name!r} has a {kind}, so it takes no {setting}.")
-        for setting in ("timeout", "start_timeout"):
-            if not (isinstance(seconds := getattr(self, setting), int | float) and 0 < seconds < inf):
-                raise SetupError(f"{setting} must be a number of seconds above 0. It is {seconds!r}.")
+        check_arguments(MCPToolProvider, {"timeout": self.timeout, "start_timeout": self.start_timeout})
         for setting in ("args", "allow", "deny"):
             if isinstance(value := getattr(self, setting), str):
                 object.__setattr__(self, setting, [value])

@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, TextIO, cast
+from typing import Any, TextIO, cast
 
 import anyio
 import httpx2
@@ -16,16 +16,14 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import RequestTimeoutError
 from pydantic import ValidationError
 
+from roundpen.core.concurrency import in_background
 from roundpen.core.errors import SetupError, ToolError, describe
 from roundpen.core.messages import Image, image_type
-from roundpen.core.tasks import in_background
 from roundpen.core.text import clip, format_size, printable
-from roundpen.core.tools import ToolResult
-from roundpen.sandbox.code_tools import IMAGES_SHOWN
 from roundpen.sandbox.sandbox import MAX_IMAGE
-
-if TYPE_CHECKING:
-    from roundpen.tools.mcp_client import MCPToolProvider
+from roundpen.tools.base import ToolResult
+from roundpen.tools.code import IMAGES_SHOWN
+from roundpen.tools.mcp_client import MCPToolProvider
 
 MAX_PAGES = 1000
 MAX_EVENT = 32 * 1024**2
@@ -36,7 +34,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())  # or Python prints t
 
 
 @asynccontextmanager
-async def connect(server: "MCPToolProvider") -> AsyncIterator["Link"]:
+async def connect(server: MCPToolProvider) -> AsyncIterator["Link"]:
     with tempfile.TemporaryFile("a", encoding="utf-8") as stderr:
         link = Link(server, cast(TextIO, stderr))
         async with in_background(link.hold):
@@ -58,7 +56,7 @@ async def connect(server: "MCPToolProvider") -> AsyncIterator["Link"]:
 class Link:
     """The SDK's client lives in a task of its own, so a server that fails cancels nothing of the session's."""
 
-    def __init__(self, server: "MCPToolProvider", stderr: TextIO) -> None:
+    def __init__(self, server: MCPToolProvider, stderr: TextIO) -> None:
         self.client: Client | None = None
         self.tools: list[types.Tool] = []
         self.loss: str | None = None

@@ -14,8 +14,8 @@ from mcp.server.stdio import stdio_server
 import roundpen
 from roundpen.core.errors import ToolError
 from roundpen.core.text import well_formed
-from roundpen.core.tools import Tool, ToolContext, ToolResult, failure_of
-from roundpen.sandbox.long_results import cut_to_size
+from roundpen.tools.base import Tool, ToolContext, ToolResult, failure_of
+from roundpen.tools.long_results import cut_to_size
 
 READ_ONLY = ("read_file", "view_image")
 

@@ -12,8 +12,8 @@ from roundpen.core.documents import parse_table, read_text
 from roundpen.core.errors import SetupError, ToolError
 from roundpen.core.record import Record
 from roundpen.core.text import printable
-from roundpen.core.tools import Tool, ToolContext, ToolProvider, ToolResult
-from roundpen.sandbox.long_results import UncutResult
+from roundpen.tools.base import Tool, ToolContext, ToolProvider, ToolResult
+from roundpen.tools.long_results import UncutResult
 
 MAX_SKILL_BYTES = 2**17
 MAX_DESCRIPTION = 1024
@@ -67,7 +67,7 @@ class Skills(ToolProvider):
         texts = {name: skill.body for name, skill in self._skills.items()}
         if sandbox := context.sandbox:
             for number, skill in enumerate(self._skills.values(), 1):
-                parent = f"{sandbox.seat.scratch}/skills/{number}"
+                parent = f"{sandbox.scratch}/skills/{number}"
                 try:
                     await sandbox.upload_files(skill.folder, dest_dir=parent)
                 except OSError as error:

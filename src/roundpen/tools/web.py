@@ -17,8 +17,8 @@ from roundpen.core.addresses import is_public
 from roundpen.core.errors import SetupError, ToolError, describe, missing_extra
 from roundpen.core.record import Record
 from roundpen.core.text import format_size
-from roundpen.core.tools import Tool, ToolResult
-from roundpen.sandbox.long_results import MAX_SHOWN, UncutResult
+from roundpen.tools.base import Tool, ToolResult
+from roundpen.tools.long_results import MAX_SHOWN, UncutResult
 
 MAX_REDIRECTS = 5
 CONNECT_TIME = 8.0

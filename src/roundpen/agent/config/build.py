@@ -7,31 +7,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, get_args
+from typing import Any, Generic, TypeVar, get_args
 
-from roundpen.agent.agent import Agent
 from roundpen.agent.config.layers import Table, models_in_order, overlay_model, overlay_sandbox
 from roundpen.agent.config.load import ConfigSource, Place, load_config
 from roundpen.agent.config.schema import AgentConfig
 from roundpen.agent.config.secrets import expand
-from roundpen.agent.delegation import SandboxMode
+from roundpen.backends.profiles import BACKENDS, PLUGIN_GROUP, load_sandbox
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.clients.fallback import FallbackClient
 from roundpen.clients.registry import EXAMPLE_MODEL, create_client, list_providers
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError, describe
+from roundpen.core.events import Redaction
 from roundpen.core.plugins import find_plugins
-from roundpen.core.tools import Tool, ToolProvider, tool
-from roundpen.runs.manifest import Redaction
 from roundpen.runs.redaction import stricter
-from roundpen.sandbox.profiles import BACKENDS, PLUGIN_GROUP, load_sandbox
-from roundpen.sandbox.provider import CodeExecToolProvider
+from roundpen.session.settings import AgentSettings
+from roundpen.session.subagents.tool import SandboxMode, SubAgent
+from roundpen.tools.base import Tool, ToolProvider, tool
+
+Built = TypeVar("Built", bound=AgentSettings)
 
 AS_THEY_ARE = ("system_prompt", "max_turns", "context_summarization_cutoff", "text_only_tool_responses")
 NOT_DATA = ("client", "ask", "approve", "finish_tool", "run_sync_in_thread")
 
 
-def agent_from_config(source: ConfigSource, overrides: dict[str, Any]) -> Agent:
+def agent_from_config(kind: type[Built], source: ConfigSource, overrides: dict[str, Any]) -> Built:
     """Sort `overrides` into what a config can hold and what only a program can give."""
     objects = {name: overrides.pop(name) for name in NOT_DATA if name in overrides}
     if isinstance(overrides.get("sandbox"), CodeExecToolProvider):
@@ -39,10 +41,11 @@ def agent_from_config(source: ConfigSource, overrides: dict[str, Any]) -> Agent:
     if isinstance(tools := overrides.get("tools"), list | tuple):
         overrides["tools"] = [each for each in tools if isinstance(each, str)]
         objects["tools"] = [each for each in tools if not isinstance(each, str)]
-    return build_agent(load_config(source, **overrides), **objects)
+    return build_agent(kind, load_config(source, **overrides), **objects)
 
 
 def build_agent(
+    kind: type[Built],
     config: AgentConfig,
     *,
     client: LLMClient | None = None,
@@ -50,9 +53,10 @@ def build_agent(
     tools: Sequence[Tool | ToolProvider] = (),
     ask: Callable[[str], Any] | None = None,
     **options: Any,
-) -> Agent:
-    """`client` and `sandbox` stand in for the config's, `tools` join its tools, and `options` go to `Agent`.
+) -> Built:
+    """Make the agent of a config, and its sub-agents, as instances of `kind`.
 
+    `client` and `sandbox` stand in for the config's, `tools` join its tools, and `options` go to `kind`.
     `ask` answers the questions of `ask_user`.
     """
     sandbox = sandbox or next((each for each in tools if isinstance(each, CodeExecToolProvider)), None)
@@ -60,7 +64,7 @@ def build_agent(
     if redaction := strictest_redaction(config):
         options.setdefault("redaction", redaction)
     extra = [each for each in tools if each is not sandbox]
-    return _Builder(ask).agent(config, _place_of(config), top, extra, options)
+    return _Builder(kind, ask).agent(config, _place_of(config), top, extra, options)
 
 
 def build_client(config: AgentConfig) -> LLMClient:
@@ -90,7 +94,8 @@ class _Inherited:
 
 
 @dataclass
-class _Builder:
+class _Builder(Generic[Built]):
+    kind: type[Built]
     ask: Callable[[str], Any] | None
     #: Agents with the same model share a client, and so its connections or its embedded server.
     clients: list[tuple[Table, LLMClient]] = field(default_factory=list)
@@ -102,7 +107,7 @@ class _Builder:
         given: _Inherited,
         extra: Sequence[Tool | ToolProvider] = (),
         options: Table | None = None,
-    ) -> Agent:
+    ) -> Built:
         with (place / "model").blamed():
             client = given.client or self.client(given.model)
         with (place / "sandbox").blamed():
@@ -111,11 +116,11 @@ class _Builder:
         own = _Inherited(given.model, given.sandbox, client, sandbox)
         for index, child in enumerate(config.sub_agents):
             agent = self.agent(child, _place_of(child, place / "sub_agents" / index), own.under(child))
-            tools.append(agent.to_tool(description=child.description, sandbox=child.sandbox_mode))
+            tools.append(SubAgent.of(agent, agent.name, child.description, child.sandbox_mode))
         settings = config.model_dump(include=set(AS_THEY_ARE), exclude_none=True) | (options or {})
         budget = Budget(**limits) if (limits := config.budget.given()) else None
         with place.blamed():
-            return Agent(client, config.name, tools=tools, budget=budget, **settings)
+            return self.kind(client, config.name, tools=tools, budget=budget, **settings)
 
     def client(self, model: Table) -> LLMClient:
         if not any(known == model for known, _ in self.clients):

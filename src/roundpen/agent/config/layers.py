@@ -3,9 +3,9 @@
 from dataclasses import fields
 from typing import Any
 
+from roundpen.backends.profiles import IMPLIED_BACKENDS
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.clients.registry import cannot_serve, parse_model_name, provider_of_bare_name
-from roundpen.sandbox.profiles import IMPLIED_BACKENDS
-from roundpen.sandbox.provider import CodeExecToolProvider
 
 Table = dict[str, Any]
 

@@ -16,7 +16,7 @@ from roundpen.agent.config.schema import FORMAT_VERSION, AgentConfig, Defaults, 
 from roundpen.core.documents import parse_table, read_text
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
-from roundpen.core.tools import NAME, ToolProvider
+from roundpen.tools.base import NAME, ToolProvider
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | AgentConfig
 

@@ -20,8 +20,8 @@ from pydantic import (
 
 from roundpen.agent.config.secrets import refuse_secrets, refuse_secrets_in_url
 from roundpen.core.errors import SetupError
-from roundpen.core.tools import check_name
-from roundpen.runs.manifest import Redaction
+from roundpen.core.events import Redaction
+from roundpen.tools.base import check_name
 
 FORMAT_VERSION = 1
 BUILT_IN_TOOLS = ("fetch_page", "ask_user")

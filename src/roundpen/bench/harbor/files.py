@@ -10,10 +10,10 @@ import anyio
 from roundpen.bench.harbor.config import Artifact
 from roundpen.bench.rows import read_text
 from roundpen.bench.task import TrialError, list_source
-from roundpen.sandbox.places import HostFiles, SandboxFiles
-from roundpen.sandbox.plans import Plan, plan_outputs
+from roundpen.sandbox.files.plans import TransferPlan, plan_outputs
+from roundpen.sandbox.files.systems import HostFiles
+from roundpen.sandbox.files.transfer import copy, deliver
 from roundpen.sandbox.sandbox import Sandbox
-from roundpen.sandbox.transfer import copy, deliver
 
 ROOT = "0"
 #: An image's own PATH may start with a folder that the agent can write to.
@@ -39,16 +39,16 @@ async def upload_folder(sandbox: Sandbox, folder: Path, to: str, *, ignore_file:
         if not (entry.path and is_ignored(f"{folder.name}/{entry.path}" + "/" * (entry.kind == "folder")))
         for mode in [0o755 if entry.path in SCRIPTS else entry.mode | 0o444]
     ]
-    await copy(Plan(items), HostFiles(), SandboxFiles(sandbox.seat, ROOT), strict=True)
+    await copy(TransferPlan(items), HostFiles(), sandbox.files.as_user(ROOT), strict=True)
 
 
-async def find_artifact(sandbox: Sandbox, artifact: Artifact) -> tuple[str, Plan]:
+async def find_artifact(sandbox: Sandbox, artifact: Artifact) -> tuple[str, TransferPlan]:
     """Where it is, and its files by their paths from there. One that the agent never made has none."""
     source = posixpath.normpath(posixpath.join(sandbox.workspace, artifact.source))
     try:
-        listing = await SandboxFiles(sandbox.seat, ROOT).scan([source], exact=True)
+        listing = await sandbox.files.as_user(ROOT).scan([source], exact=True)
     except FileNotFoundError:
-        return source, Plan()
+        return source, TransferPlan()
     found = plan_outputs(listing, "/")
 
     def is_wanted(path: str, link: str) -> bool:
@@ -60,7 +60,9 @@ async def find_artifact(sandbox: Sandbox, artifact: Artifact) -> tuple[str, Plan
             fnmatchcase(name, rule) for name in names for rule in artifact.exclude
         )
 
-    return source, Plan([(path, entry) for path, entry in found.items if is_wanted(path, entry.detail)])
+    return source, TransferPlan(
+        [(path, entry) for path, entry in found.items if is_wanted(path, entry.detail)]
+    )
 
 
 async def save_artifacts(sandbox: Sandbox, artifacts: Iterable[Artifact], folder: Path) -> None:
@@ -73,13 +75,13 @@ async def save_artifacts(sandbox: Sandbox, artifacts: Iterable[Artifact], folder
             if entry.kind == "file"
         ]
         if items:
-            await deliver(Plan(items), SandboxFiles(sandbox.seat, ROOT), str(folder), None)
+            await deliver(TransferPlan(items), sandbox.files.as_user(ROOT), str(folder), None)
 
 
 async def carry_artifacts(origin: Sandbox, artifacts: Iterable[Artifact], verifier: Sandbox) -> None:
     for artifact in artifacts:
         _, plan = await find_artifact(origin, artifact)
-        await copy(plan.under("/"), SandboxFiles(origin.seat, ROOT), SandboxFiles(verifier.seat, ROOT))
+        await copy(plan.under("/"), origin.files.as_user(ROOT), verifier.files.as_user(ROOT))
 
 
 def _read_rules(path: Path | None) -> Callable[[str], bool]:

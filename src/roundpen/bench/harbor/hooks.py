@@ -8,7 +8,6 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Self
 
 from roundpen.bench.harbor.files import ROOT, as_root
-from roundpen.sandbox.places import SandboxFiles
 from roundpen.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ class Hooks:
 
 
 async def _find(sandbox: Sandbox) -> dict[str, "Entry"]:
-    files, workspace = SandboxFiles(sandbox.seat, ROOT), PurePosixPath(sandbox.workspace)
+    files, workspace = sandbox.files.as_user(ROOT), PurePosixPath(sandbox.workspace)
     inside = await files.snapshot(exact=True)
     found = {
         str(workspace / path): entry for path, entry in inside.items() if posixpath.basename(path) in HOOKS

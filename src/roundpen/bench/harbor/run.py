@@ -9,6 +9,8 @@ from pathlib import Path
 
 import anyio
 
+from roundpen.backends.docker.images import ContainerImage
+from roundpen.backends.docker.provider import DockerCodeExecToolProvider
 from roundpen.bench.attempt import Attempt
 from roundpen.bench.harbor.config import Artifact, Environment, Healthcheck, Network, TaskConfig
 from roundpen.bench.harbor.files import ROOT, as_root, carry_artifacts, save_artifacts, upload_folder
@@ -18,8 +20,6 @@ from roundpen.bench.harbor.variables import resolve
 from roundpen.bench.harbor.verifier import clear_the_way, run_tests
 from roundpen.bench.players import Outcome, run_script
 from roundpen.bench.task import Grade, Stage, TrialError
-from roundpen.sandbox.backends.docker.images import ContainerImage
-from roundpen.sandbox.backends.docker.provider import DockerCodeExecToolProvider
 from roundpen.sandbox.sandbox import Sandbox
 
 MAX_PROCESSES = 8192
@@ -147,7 +147,7 @@ class TaskRun:
                     f"The collect hook `{hook.command}` exited with {result.exit_code}."
                 )
         if self._is_strict or self.config.verifier.is_separate:
-            await sandbox.seat.do("main.end_processes")
+            await sandbox.end_processes()
         await save_artifacts(
             sandbox, [Artifact(source="/logs/agent"), *self._artifacts], self.attempt.folder / "collected"
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from roundpen.backends.docker.provider import DockerCodeExecToolProvider
 from roundpen.bench.attempt import Attempt
 from roundpen.bench.harbor.config import MAX_BYTES, TaskConfig
 from roundpen.bench.harbor.leaks import leaks_in_folder
@@ -14,7 +15,6 @@ from roundpen.bench.harbor.variables import check_allowed
 from roundpen.bench.rows import read_text
 from roundpen.bench.task import Conditions, FileDigests, Grade, Task, digest_of
 from roundpen.core.errors import SetupError
-from roundpen.sandbox.backends.docker.provider import DockerCodeExecToolProvider
 
 PARTS = ("task.toml", "instruction.md", "environment", "tests", "solution", ".harborignore")
 CANARY = re.compile(r"\A(?:[ \t]*(?:#.*canary.*|<!--.*canary.*-->[ \t]*)(?:\n|\Z))+\s*", re.IGNORECASE)

@@ -114,7 +114,7 @@ class Settings:
             cell = await sandbox.run_python(f"{burst}\ntime.sleep(20)", timeout=60)
             assert cell.error
             await sandbox.write_file_bytes("kept", b"kept")  # even while the table is full
-            await sandbox.seat.do("main.end_processes")
+            await sandbox.end_processes()
             assert await output_of(sandbox, "cat kept") == "kept"
 
     async def test_an_exception_leaves_as_itself_and_the_sandbox_is_closed(self, provider):

@@ -4,7 +4,6 @@ import shlex
 
 import pytest
 
-from roundpen.sandbox.sandbox import Sandbox
 from roundpen.testing.conformance.commands import Commands
 from roundpen.testing.conformance.files import Files
 from roundpen.testing.conformance.inputs import Inputs
@@ -56,8 +55,8 @@ class SandboxConformance(Commands, Timing, Kernel, Files, Inputs, Outputs, Setti
     @pytest.fixture
     async def sandbox(self, first_sandbox):
         """As good as new, and much quicker: no files, no processes, and a shell and kernel of its own."""
-        async with (await _emptied(first_sandbox)).seat.another() as seat:
-            yield Sandbox(seat)
+        async with (await _emptied(first_sandbox)).attach() as sandbox:
+            yield sandbox
 
     @pytest.fixture
     async def other(self, second_sandbox):
@@ -77,7 +76,7 @@ async def _found_empty(sandbox):
 
 
 async def _emptied(sandbox):
-    await sandbox.seat.do("main.end_processes")
+    await sandbox.end_processes()
     folder = shlex.quote(sandbox.workspace)
     await output_of(sandbox, f"chmod -R u+rwx {folder} 2>/dev/null; rm -rf {folder}/* {folder}/.[!.]*")
     return sandbox

@@ -4,7 +4,6 @@ import os
 
 import anyio
 
-from roundpen.sandbox.sandbox import Sandbox
 from roundpen.testing.conformance.support import (
     need_program,
     output_of,
@@ -136,8 +135,7 @@ class Timing:
     async def test_agents_that_share_files_share_no_state_and_no_timeout(self, sandbox):
         await output_of(sandbox, "mkdir mine; cd mine; export MINE=1; sleep 300 & echo $! >../pids")
         await value_of(sandbox, "mine = 1")
-        async with sandbox.seat.another() as seat:
-            neighbour = Sandbox(seat)
+        async with sandbox.attach() as neighbour:
             assert await output_of(neighbour, "ls; echo ${MINE-unset}") == "mine\npids\nunset\n"
             assert await value_of(neighbour, "'mine' in dir()") == "False"
             await run_past_timeout(neighbour.run_command, "echo stage1; sleep 60")

@@ -1,0 +1,211 @@
+"""A recorded run from Python: all that `roundpen report`, `export` and `replay` do."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+
+import anyio
+
+from roundpen.agent.config import build_sandbox, load_config
+from roundpen.backends.profiles import load_sandbox
+from roundpen.backends.provider import CodeExecToolProvider
+from roundpen.core.errors import RoundpenWarning
+from roundpen.core.events import Event
+from roundpen.core.usage import Usage
+from roundpen.core.validation import StrPath
+from roundpen.recording.replay import Replay, replay, transcript_to_replay
+from roundpen.recording.rerun import Redone
+from roundpen.report.export import ExportFormat, export
+from roundpen.report.saving import save_page
+from roundpen.runs.bundle import RunBundle
+from roundpen.runs.transcript import Transcript, read_transcript
+from roundpen.runs.trust import refuse, sandbox_concerns
+
+#: Of these settings, only the names of the variables are on record.
+NOT_RECORDED = ("env", "build_args")
+
+
+class Run:
+    """A recorded run, as `load_run` returns it. To go on with it, pass its `path` to `Agent.session(resume=...)`.
+
+    Attributes:
+        path: The run's folder.
+        run_id: The run's id.
+        status: The status of its last task, or "running", or "interrupted" if its process died.
+        usage: Tokens and cost of all its tasks, including sub-agents.
+    """
+
+    def __init__(self, bundle: RunBundle) -> None:
+        self._bundle, manifest = bundle, bundle.manifest
+        self.path: Path = bundle.path
+        self.run_id: str = manifest.run_id
+        self.status: str = manifest.status
+        self.usage: Usage = manifest.usage
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, status={self.status!r})"
+
+    @cached_property
+    def answer(self) -> str | None:
+        """The answer to its last task, or None if that has none."""
+        root = read_transcript(self.events())
+        return root.end.answer if root and root.end else None
+
+    @property
+    def files(self) -> list[Path]:
+        """The latest version of each output, in the run's folder."""
+        return list(self._bundle.artifacts.values())
+
+    def events(self) -> Iterator[Event]:
+        """Read the run's events.
+
+        Returns:
+            Every event but streamed text, in order.
+
+        Raises:
+            SetupError: The record is damaged.
+        """
+        return self._bundle.events()
+
+    def write_report(self, output: StrPath | None = None) -> Path:
+        """Write the run as one HTML page.
+
+        Args:
+            output: The file, or a folder for it. The default is `report.html` in the run's folder.
+
+        Returns:
+            The page's path.
+
+        Raises:
+            SetupError: The record is damaged, or the page cannot be written there.
+        """
+        from roundpen.report.html import render_report
+
+        return save_page(render_report(self._bundle), self.path, Path(output) if output else None)
+
+    def export(self, format: ExportFormat = "notebook", output: StrPath | None = None) -> Path:
+        """Write the run in another program's format.
+
+        Args:
+            format: "notebook" for Jupyter, or "atif" for a trajectory that Harbor reads.
+            output: The file, or a folder for it. The default is the run's name, in the current folder.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            SetupError: The run was redacted or never started a task, or the file cannot be written there.
+        """
+        return export(self._bundle, format, Path(output) if output else None)
+
+    async def replay(
+        self,
+        *,
+        input_files: StrPath | Iterable[StrPath] | None = None,
+        output_dir: StrPath | None = None,
+        sandbox: CodeExecToolProvider | None = None,
+        trust: bool = False,
+        on_call: Callable[[Redone], object] | None = None,
+    ) -> Replay:
+        """Run the recorded code again in a fresh sandbox, with no model, and compare what comes out.
+
+        Args:
+            input_files: New data. Each file stands in for the recorded input of the same name, or else for the
+                only one with its suffix.
+            output_dir: The folder for the outputs. Without one, they are compared and then dropped.
+            sandbox: The sandbox to use. The default is one with the recorded settings.
+            trust: Allow the settings of a run that was copied or edited, even if they reach beyond the sandbox.
+            on_call: A function that gets each call once it has run again.
+
+        Returns:
+            How each call and each output compares with the record.
+
+        Raises:
+            SetupError: The run was redacted or ran no code, an input is missing or has changed, or the run's
+                settings need `trust`.
+        """
+        root = await anyio.to_thread.run_sync(transcript_to_replay, self._bundle)
+        recorded = {} if sandbox else self._recorded_sandboxes(root, trust or self._bundle.is_own)
+        return await replay(
+            self._bundle,
+            root,
+            lambda agent: sandbox or recorded[agent.path],
+            input_files=input_files,
+            output_dir=output_dir,
+            on_call=on_call,
+        )
+
+    def replay_sync(
+        self,
+        *,
+        input_files: StrPath | Iterable[StrPath] | None = None,
+        output_dir: StrPath | None = None,
+        sandbox: CodeExecToolProvider | None = None,
+        trust: bool = False,
+    ) -> Replay:
+        """Do `replay` with no `await`. It works in a script and in Jupyter.
+
+        Args:
+            input_files: As for `replay`.
+            output_dir: As for `replay`.
+            sandbox: As for `replay`.
+            trust: As for `replay`.
+
+        Returns:
+            How each call and each output compares with the record.
+
+        Raises:
+            SetupError: As for `replay`.
+        """
+        work = partial(
+            self.replay, input_files=input_files, output_dir=output_dir, sandbox=sandbox, trust=trust
+        )
+        with anyio.from_thread.start_blocking_portal() as portal:
+            return portal.call(work)
+
+    def _recorded_sandboxes(self, root: Transcript, is_trusted: bool) -> dict[str, CodeExecToolProvider]:
+        tables = {
+            each.path: {**each.start.settings, "backend": each.start.backend}
+            for each in root.walk()
+            if each.start.sandbox is not None
+        }
+        if not is_trusted:
+            concerns = {key: value for table in tables.values() for key, value in sandbox_concerns(table)}
+            refuse(concerns, "To allow that, add --trust. Or choose a sandbox with --sandbox.")
+        config = (self._bundle.manifest.request or {}).get("config")
+        configured = build_sandbox(load_config(config)) if is_trusted and isinstance(config, dict) else None
+
+        def provider(table: dict[str, object]) -> CodeExecToolProvider:
+            if configured and table == tables[root.path]:
+                return configured
+            if table.keys() & NOT_RECORDED:
+                text = "The values of the sandbox's variables are not on record. To set them, pass a --sandbox profile."
+                warnings.warn(text, RoundpenWarning, stacklevel=2)
+            return load_sandbox({key: value for key, value in table.items() if key not in NOT_RECORDED})
+
+        return {path: provider(table) for path, table in tables.items()}
+
+
+def load_run(path: StrPath) -> Run:
+    """Open a recorded run, which may have finished, been killed or still be running.
+
+    Args:
+        path: The run's folder, such as `result.run_dir`.
+
+    Returns:
+        The run.
+
+    Raises:
+        SetupError: The folder holds no run, or a damaged one, or one from a newer version of Roundpen.
+
+    Example:
+        ```python
+        from roundpen import load_run
+
+        result = agent.run_sync("Total the sales.", input_files="sales.csv", runs_dir="runs")
+        run = load_run(result.run_dir)
+        print(run.status, run.write_report())
+        ```
+    """
+    return Run(RunBundle.open(path))

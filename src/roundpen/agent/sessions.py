@@ -1,0 +1,46 @@
+"""Putting a session together: the one place that chooses its recorder and where its files come from."""
+
+from dataclasses import replace
+
+from roundpen.recording.base import Recorder, redaction_of
+from roundpen.session.io import HostIO, SessionIO
+from roundpen.session.session import Session
+from roundpen.session.settings import AgentSettings, SessionOptions
+from roundpen.session.state import SharedState
+from roundpen.session.subagents.tool import check_tree
+
+
+def build_session(
+    agent: AgentSettings, options: SessionOptions, custom: tuple[Recorder, SessionIO] | None = None
+) -> Session:
+    """Make the root session of a tree of agents.
+
+    A benchmark passes its own recorder and files as `custom`, since a task's sandbox outlasts the session.
+    """
+    if custom is None:
+        check_tree(agent, has_sandbox=agent.sandbox is not None, depth_left=options.max_depth)
+    recorder, io = custom or _recorder_and_io(agent, options)
+    listeners = [options.on_event] if options.on_event else []
+    return Session(agent, io, SharedState(recorder, listeners, options.max_children))
+
+
+def _recorder_and_io(agent: AgentSettings, options: SessionOptions) -> tuple[Recorder, SessionIO]:
+    """The recorders that write a bundle are imported only here, as a session without one starts sooner."""
+    options = replace(options, redaction=options.redaction or redaction_of(agent))
+    if options.resume is not None:
+        from roundpen.recording.resume.recorder import ResumingRecorder
+
+        resuming = ResumingRecorder(options.resume, options)
+        return resuming, resuming.io_for(agent, options)
+    if options.runs_dir is not None:
+        from roundpen.recording.recorder import BundleRecorder
+
+        recorder = BundleRecorder(options.runs_dir, options)
+        return recorder, recorder.io_for(agent, options)
+    return Recorder(options), HostIO(agent.sandbox, options.input_files, options.output_dir)
+
+
+def recorder_of(session: Session) -> Recorder:
+    recorder = session._state.shared.hooks
+    assert isinstance(recorder, Recorder)
+    return recorder

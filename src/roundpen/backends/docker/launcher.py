@@ -1,0 +1,92 @@
+"""The first moments of a container: finding a Python for the guest, and lending one where there is none."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import anyio
+
+from roundpen.backends.docker.container import Container, run_container
+from roundpen.backends.docker.engine import one_at_a_time
+from roundpen.backends.docker.images import Images
+from roundpen.core.errors import SandboxStartError
+
+VOLUME = "roundpen-python-1"
+LENT = "/.roundpen/python"
+START_WAIT = 120.0
+HOSTS = "127.0.0.1 localhost\n::1 localhost\n"
+
+# It reports before it becomes the guest, so an ordinary image costs one start and no probe. A link named
+# for its version saves running Python to ask.
+SCRIPT = f"""
+[ -w . ] || [ "$0" != needs-workspace ] || {{ echo "roundpen launcher: unwritable"; exit; }}
+[ -s /etc/hosts ] || printf '{HOSTS}' 2>/dev/null >/etc/hosts
+IFS=:
+for folder in $PATH {LENT}/bin; do
+    case $folder in /*) python=$folder/python3 ;; *) continue ;; esac
+    [ -x "$python" ] || continue
+    recent=
+    for link in "$python".[89] "$python".[1-9][0-9]; do [ "$link" -ef "$python" ] && recent=yes; done
+    [ "$recent" ] || "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' || continue
+    echo "roundpen launcher: ready"
+    exec "$python" "$@"
+done
+echo "roundpen launcher: no-python"
+"""
+REPORT = re.compile(rb"roundpen launcher: (ready|unwritable|no-python)\n")
+
+Report = Literal["ready", "unwritable", "no-python"]
+
+
+def launcher_command(guest: Sequence[str], *, needs_workspace: bool) -> list[str]:
+    """`guest`, with its Python replaced by the one that the launcher finds."""
+    return ["/bin/sh", "-c", SCRIPT, "needs-workspace" if needs_workspace else "launcher", *guest[1:]]
+
+
+def lent_python_mount(*, read_only: bool = True) -> dict[str, Any]:
+    return {
+        "Type": "volume",
+        "Source": VOLUME,
+        "Target": str(Path(LENT).parent),
+        "ReadOnly": read_only,
+        "VolumeOptions": {"NoCopy": True},  # or an image could fill it for all the others
+    }
+
+
+async def read_report(container: Container, image: str) -> Report:
+    """Skip whatever an entrypoint prints, up to the launcher's report."""
+    seen = b""
+    with anyio.move_on_after(START_WAIT):
+        while not (match := REPORT.search(seen)):
+            try:
+                seen = seen[-100:] + await container.stream.receive()
+            except (anyio.EndOfStream, anyio.BrokenResourceError):
+                raise SandboxStartError(f"{image} did not start. {await container.explain_loss()}") from None
+        container.stream.unread(seen[match.end() :])
+        return cast(Report, match[1].decode())
+    raise SandboxStartError(
+        f"{image} did not start in {START_WAIT:g} s. Its entrypoint has to run its arguments."
+    )
+
+
+async def lend_python(images: Images) -> None:
+    """Fill the volume that every sandbox mounts read-only, from the minimal image."""
+    source = await images.named("roundpen-minimal")
+    script = await anyio.Path(__file__).with_name("portable_python.py").read_text()
+    config = {
+        "Image": source.id,
+        "User": "0",
+        "Entrypoint": ["/bin/sh", "-c", f'[ -d {LENT} ] && echo lent || python3 -I -c "$0" {LENT}', script],
+        "HostConfig": {
+            "NetworkMode": "none",
+            "CapDrop": ["ALL"],
+            "Mounts": [lent_python_mount(read_only=False)],
+        },
+    }
+    async with one_at_a_time(VOLUME), run_container(images.api, config) as container:
+        if b"".join([chunk async for chunk in container.stream]).strip() != b"lent":
+            reason = container.stream.last_words.rpartition("\n")[2]
+            raise SandboxStartError(
+                f"The image has no Python 3.8 or later, and lending it one failed: {reason}"
+            )

@@ -1,0 +1,71 @@
+"""Checking arguments against their annotations, so that a wrong one is named before it fails deep inside."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from roundpen.core.errors import SetupError
+
+StrPath = str | os.PathLike[str]
+Count = Annotated[int, Field(gt=0), "a whole number above 0"]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), "a number above 0"]
+if TYPE_CHECKING:
+    WholeNumber = int
+else:  # programs also write 1e6, or 1.5 * 1024
+    WholeNumber = Positive
+
+
+def check_arguments(owner: type, arguments: Mapping[str, Any], *, secret: Collection[str] = ()) -> None:
+    """Raise `SetupError` for the first argument that does not fit its annotation in `owner`.
+
+    Nothing is converted. A string in an `Annotated` says what is expected, in place of pydantic's words.
+    The error quotes the value, unless its name is in `secret`.
+    """
+    for name, value in arguments.items():
+        # Any value is true or false. And the built-in tools, made at import, must not wait for a validator.
+        if _annotations(owner)[name] in (bool, bool | None, type(value)):
+            continue
+        try:
+            _adapter(owner, name).validate_python(value, strict=True)
+        except ValidationError as error:
+            given = "" if name in secret else f" It is {value!r:.200}."
+            raise SetupError(
+                f"{name} must be {_expected(_annotations(owner)[name], error)}.{given}"
+            ) from None
+
+
+def check_fields(instance: Any, owner: type, *, skip: Collection[str] = ()) -> None:
+    """Check the fields that the dataclass `owner` declares. One that is left out of `repr` is not quoted."""
+    declared = [
+        each for each in fields(owner) if each.name in owner.__annotations__ and each.name not in skip
+    ]
+    given = {
+        each.name: value for each in declared if (value := getattr(instance, each.name)) is not each.default
+    }
+    check_arguments(owner, given, secret=[each.name for each in declared if not each.repr])
+
+
+def _expected(annotation: Any, error: ValidationError) -> str:
+    notes = (
+        note for part in (annotation, *get_args(annotation)) for note in getattr(part, "__metadata__", ())
+    )
+    rules = (
+        re.sub(r"Input should be |valid |(?<=\ba)n instance of", "", each["msg"]) for each in error.errors()
+    )
+    words = (rule.replace("callable", "a function") for rule in rules)
+    return next((note for note in notes if isinstance(note, str)), " or ".join(dict.fromkeys(words)))
+
+
+@cache
+def _annotations(owner: type) -> dict[str, Any]:
+    return get_type_hints(owner, include_extras=True)
+
+
+@cache
+def _adapter(owner: type, name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_annotations(owner)[name], config=ConfigDict(arbitrary_types_allowed=True))

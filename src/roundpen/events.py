@@ -1,0 +1,43 @@
+"""The kinds of event that `on_event` gets. New kinds, and new fields, may be added."""
+
+from roundpen.core.events import (
+    AgentResumed,
+    AgentStarted,
+    CallRedone,
+    ContextCompacted,
+    Event,
+    FilesWritten,
+    MessageAdded,
+    ModelReplied,
+    ModelStarted,
+    NetworkRefused,
+    Notice,
+    RunFinished,
+    RunStarted,
+    TextStreamed,
+    ToolFinished,
+    ToolStarted,
+    TurnFinished,
+    TurnStarted,
+)
+
+__all__ = [
+    "AgentResumed",
+    "AgentStarted",
+    "CallRedone",
+    "ContextCompacted",
+    "Event",
+    "FilesWritten",
+    "MessageAdded",
+    "ModelReplied",
+    "ModelStarted",
+    "NetworkRefused",
+    "Notice",
+    "RunFinished",
+    "RunStarted",
+    "TextStreamed",
+    "ToolFinished",
+    "ToolStarted",
+    "TurnFinished",
+    "TurnStarted",
+]

@@ -1,0 +1,142 @@
+"""Running a recorded session's calls again in a fresh sandbox, and comparing what comes out."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import anyio
+
+from roundpen.backends.provider import CodeExecToolProvider
+from roundpen.core.errors import InputNotFoundError, SetupError
+from roundpen.core.messages import ToolCall
+from roundpen.core.validation import StrPath
+from roundpen.recording.comparison import Verdict, compare_outputs, typed_outputs
+from roundpen.recording.inputs import NewInputs, SameInputs
+from roundpen.recording.rerun import CallReplayer, Redone, hand_over
+from roundpen.runs.bundle import RunBundle
+from roundpen.runs.transcript import Transcript, read_transcript
+from roundpen.sandbox.sandbox import Sandbox
+
+
+@dataclass
+class Replay:
+    """What came of running a recorded run's code again.
+
+    Attributes:
+        calls: Each call that ran again, with its `agent`, `turn`, `call`, `recorded` result and new `result`.
+        outputs: For each output, "identical", "different", "missing" or "new". With new inputs it can also be
+            "typed": the model typed the file's text, so its figures are those of the old data.
+        files: The outputs on the host, if there was an `output_dir`.
+        not_run: The tools that were not called again, since they act outside the sandbox.
+        problems: A sentence on each part of the run that could not be repeated.
+        moved_aside: Where each of your files went, if an output took its name.
+    """
+
+    calls: list[Redone] = field(default_factory=list)
+    outputs: dict[str, Verdict] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+    not_run: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    moved_aside: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def first_difference(self) -> Redone | None:
+        """The first call whose result differs from the recorded one."""
+        return next((call for call in self.calls if not call.is_same), None)
+
+    @property
+    def first_failure(self) -> Redone | None:
+        """The first call that fails now, and did not in the recorded run."""
+        return next(
+            (call for call in self.calls if call.result.is_error and not call.recorded.is_error), None
+        )
+
+    @property
+    def is_identical(self) -> bool:
+        """Whether every call and every output came out as recorded."""
+        return not (self.first_difference or self.problems) and {*self.outputs.values()} <= {"identical"}
+
+
+def transcript_to_replay(bundle: RunBundle) -> Transcript:
+    bundle.check_is_complete("replayed")
+    root = read_transcript(bundle.events())
+    if root is None or not root.turns or root.start.sandbox is None:
+        raise SetupError("This run never ran anything in a sandbox, so there is nothing to replay.")
+    return root
+
+
+async def replay(
+    bundle: RunBundle,
+    root: Transcript,
+    provider_for: Callable[[Transcript], CodeExecToolProvider],
+    *,
+    input_files: StrPath | Iterable[StrPath] | None = None,
+    output_dir: StrPath | None = None,
+    on_call: Callable[[Redone], object] | None = None,
+) -> Replay:
+    """No model is called and the bundle is only read. Without `output_dir` the outputs are compared and dropped."""
+    replayer = _Replayer(provider_for, on_call)
+    with ExitStack() as stack:
+        folder = output_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="roundpen-replay-"))
+        kind = NewInputs if input_files else SameInputs
+        io = kind(provider_for(root), bundle, input_files, folder)
+        async with io.open() as opened:
+            assert opened.sandbox
+            # The recorded inputs are as safe from the outputs as the new ones.
+            opened.sandbox.files.originals.update(
+                file.source for file in bundle.manifest.inputs if file.source
+            )
+            outputs = await replayer.run(root, io, opened.sandbox)
+        result = replayer.result
+        result.outputs = await anyio.to_thread.run_sync(compare_outputs, bundle, outputs)
+        if kind is NewInputs and await anyio.to_thread.run_sync(io.differ_from_record):
+            typed = await anyio.to_thread.run_sync(typed_outputs, bundle, root, outputs, result.outputs)
+            result.outputs.update(dict.fromkeys(typed, "typed"))
+    result.files = [Path(path) for path in outputs.values()] if output_dir else []
+    result.moved_aside = result.moved_aside if output_dir else {}
+    return result
+
+
+@dataclass
+class _Replayer(CallReplayer):
+    choose_provider: Callable[[Transcript], CodeExecToolProvider]
+    on_call: Callable[[Redone], object] | None
+    result: Replay = field(default_factory=Replay)
+
+    async def run(self, root: Transcript, io: SameInputs, sandbox: Sandbox) -> dict[str, str]:
+        """Returns where each output is on the host, by its name in the workspace."""
+        outputs: dict[str, str] = {}
+        baseline = await sandbox.files.snapshot()
+        for number, turn in enumerate(root.turns, 1):
+            try:
+                await self.redo(root, [turn], sandbox)
+            except InputNotFoundError as error:
+                self.result.problems.append(f"In turn {turn.number} a sub-agent could not start. {error}")
+            if turn.end or turn is root.turns[-1]:
+                saved = await hand_over(turn.end, io, sandbox, baseline)
+                outputs |= {
+                    file.source.removeprefix(f"{sandbox.workspace}/"): file.path for file in saved.files
+                }
+                self.result.moved_aside = saved.moved_aside | self.result.moved_aside
+                baseline = await sandbox.files.snapshot()
+            if io.by_turn.get(number):
+                await io.upload_later(number, sandbox)
+                baseline |= io.unchanged_in(await sandbox.files.snapshot())
+        return outputs
+
+    def provider_for(self, child: Transcript) -> CodeExecToolProvider:
+        return self.choose_provider(child)
+
+    def redone(self, call: Redone) -> None:
+        self.result.calls.append(call)
+        if self.on_call:
+            self.on_call(call)
+
+    def not_repeatable(self, reason: str) -> None:
+        self.result.problems.append(reason)
+
+    def passed_over(self, agent: Transcript, call: ToolCall) -> None:
+        if call.name not in self.result.not_run:
+            self.result.not_run.append(call.name)

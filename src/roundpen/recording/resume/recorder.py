@@ -1,0 +1,178 @@
+"""Going on with a recorded session: the journal gives back the conversation, and a new sandbox is rebuilt."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+
+import anyio
+
+from roundpen.core.errors import SetupError
+from roundpen.core.events import AgentResumed, Notice
+from roundpen.core.text import clip
+from roundpen.core.validation import StrPath
+from roundpen.recording.inputs import SameInputs
+from roundpen.recording.recorder import BundleRecorder
+from roundpen.recording.resume.finished import FinishedRun
+from roundpen.recording.resume.sandbox import Rebuilder
+from roundpen.recording.resume.state import ResumeState, renew_instructions, unfinished_turn
+from roundpen.runs.bundle import RunBundle
+from roundpen.runs.tracing import Tracer
+from roundpen.runs.transcript import Transcript, read_transcript
+from roundpen.sandbox.kernel import NEVER_COPIED
+from roundpen.sandbox.sandbox import Sandbox
+from roundpen.session.io import PreparedSandbox
+from roundpen.session.prompts import list_omissions
+from roundpen.session.settings import AgentSettings, SessionOptions
+from roundpen.session.state import AgentState
+
+
+class ResumingRecorder(BundleRecorder):
+    """Appends to the bundle that it resumes."""
+
+    _inputs: SameInputs
+
+    def __init__(self, path: StrPath, options: SessionOptions) -> None:
+        self.bundle = RunBundle.as_stored(path)
+        self.bundle.check_is_complete("resumed")
+        if options.redaction != "none":
+            raise SetupError(
+                "This run was recorded in full, so it cannot go on redacted. Start a new one, or pass "
+                "redaction='none'."
+            )
+        super().__init__(self.bundle.path, options, exact=True)
+        self.run_id = self.bundle.manifest.run_id
+        #: The agents that were at work, by path, until each is opened again.
+        self._waiting: dict[str, Transcript] = {}
+        #: What each resumed agent's model is told before its next turn.
+        self._briefings: dict[str, str] = {}
+
+    def io_for(self, agent: AgentSettings, options: SessionOptions) -> SameInputs:
+        manifest, input_files = self.bundle.manifest, options.input_files
+        if manifest.agent != agent.name:
+            raise SetupError(
+                f"This is a run of the agent {manifest.agent!r}, so {agent.name!r} cannot resume it."
+            )
+        if manifest.sandbox and not agent.sandbox:
+            raise SetupError("This run had a sandbox, so the agent that resumes it needs one.")
+        # There were no inputs, or the run died before it had them.
+        if input_files is None and not (manifest.inputs or manifest.empty_input_folders):
+            input_files = (manifest.request or {}).get("inputs")
+            if input_files and not self.bundle.is_own:
+                raise SetupError(
+                    "This run stopped before it had read its inputs. Name them, with -i or input_files."
+                )
+        self._inputs = SameInputs(agent.sandbox, self.bundle, input_files, options.output_dir)
+        return self._inputs
+
+    async def agent_opened(self, state: AgentState, opened: PreparedSandbox) -> None:
+        await self._prepare(state)
+        if past := self._waiting.pop(state.path, None):
+            await self._resume(state, past, opened)
+        if state.parent is None:  # new inputs are put on record only once the sandbox has taken them
+            self._update(resumed_at=(*self._manifest.resumed_at, datetime.now(UTC)))
+            await self._record_sandbox(state, opened)
+
+    @asynccontextmanager
+    async def turn(self, state: AgentState) -> AsyncIterator[None]:
+        if not state.run.unfinished and (briefing := self._briefings.pop(state.path, None)):
+            state.tell_model(briefing)
+        async with super().turn(state):
+            yield
+
+    async def _start(self, root: AgentState) -> None:
+        past = await anyio.to_thread.run_sync(self._reopen)
+        self._tracer = Tracer(self.run_id, self._for_spans, self._manifest.trace_id)
+        self._inputs.manifest = self._manifest
+        if not (past and past.runs):
+            return
+        self._waiting[past.path], self._inputs.turns_so_far = past, len(past.turns)
+        root.run.tracker.carry(past.spent.usage, past.spent.tool_calls, past.spent.seconds)
+        end, outputs = past.end, self._manifest.outputs_of(self._runs)
+        # A run whose outputs did not all reach the bundle has to make them again.
+        if end and end.status == "finished" and past.turns and len(outputs) >= len(end.files):
+            self.finished = FinishedRun(self.bundle, past, self._runs, end, self._inputs)
+            ResumeState(past, None).restore(root)
+            if self._manifest.status != "finished":  # it was killed just as it finished
+                self._update(status="finished", finished_at=datetime.fromtimestamp(end.time, UTC))
+
+    def _reopen(self) -> Transcript | None:
+        self._writer.reopen()
+        # Another process may have changed the bundle before this one held the lock.
+        self.bundle = RunBundle.as_stored(self.folder)
+        stored = self._manifest = self.bundle.manifest
+        journal = list(self.bundle.events())
+        for event in journal:
+            self._take_in(event)
+        self._manifest = self._saved = stored
+        if stored.status == "running":
+            self._update(status="interrupted")
+        return read_transcript(journal)
+
+    async def _resume(self, state: AgentState, past: Transcript, opened: PreparedSandbox) -> None:
+        sandbox, turn = state.sandbox, unfinished_turn(past)
+        notice = renew_instructions(past, state)
+        state.emit(
+            AgentResumed,
+            model=state.agent.client.model_slug,
+            sandbox=dict(sandbox.details) if sandbox else None,
+            call_id=past.start.call_id,
+            instructions=past.instructions,
+            system_message=past.new_system_message,
+        )
+        if notice:
+            state.emit(Notice, text=notice)
+        for call in turn.calls if turn else ():
+            if call.start and not call.end:
+                self._audit.write_unfinished(call.start)
+            if call.child and call.child.runs and not call.has_run:
+                self._waiting[call.child.path] = call.child
+        if state.parent:
+            state.run.tracker.carry(past.spent.usage, past.spent.tool_calls, past.spent.seconds)
+        try:
+            resume_state = (
+                await self._rebuild(state, past, sandbox, opened) if sandbox else ResumeState(past, None)
+            )
+        except OSError as error:
+            raise SetupError(f"Cannot put the run's files back in the new sandbox: {error}") from error
+        state.resume = resume_state.resume
+        resume_state.restore(state)
+
+    async def _rebuild(
+        self, state: AgentState, past: Transcript, sandbox: Sandbox, opened: PreparedSandbox
+    ) -> ResumeState:
+        """Rebuild the sandbox, and tell the user and the model how it differs from the old one."""
+        files, inputs = sandbox.files, None if state.parent else self._inputs
+        baseline, rebuilder = await files.snapshot(), Rebuilder(self.bundle, state, inputs)
+        await rebuilder.rebuild(past, sandbox, self._checkpointers.get(state.path))
+        differences = rebuilder.differences
+        notices = list(differences)
+        if rebuilder.calls_redone:
+            notices.append(
+                "The calls since the last checkpoint were repeated, so values that they took from chance or from "
+                "the clock may have changed."
+            )
+        if inputs:
+            self._provenance.seen = await files.snapshot()
+            baseline |= inputs.unchanged_in(self._provenance.seen)
+            sandbox.files.originals.update(file.source for file in self._manifest.inputs if file.source)
+            notices += self._about_new_inputs(opened)
+        for text in notices:
+            state.emit(Notice, text=text)
+        opening = (
+            f"The run was interrupted, and goes on in a new sandbox. Your files in {sandbox.workspace} and your "
+            f"Python variables are back{', apart from what follows' if differences else ''}. Background processes, "
+            f"installed packages and files elsewhere may be gone. {NEVER_COPIED}"
+        )
+        self._briefings[state.path] = " ".join([opening, *notices])
+        return ResumeState(past, baseline, has_differences=bool(differences))
+
+    def _about_new_inputs(self, opened: PreparedSandbox) -> list[str]:
+        """Inputs from an earlier resume are named too, if the model has had no turn since."""
+        turns = self._inputs.turns_so_far
+        entries = [entry for _, entry in self._inputs.by_turn[turns]] if turns else self._inputs.added
+        if not (names := ", ".join(repr(entry.path) for entry in entries if entry.kind == "file")):
+            return []
+        sentences = [f"These new input files are in the workspace: {clip(names, 2000)}."]
+        if opened.inputs.omitted:
+            sentences.append(f"Left out of the inputs: {list_omissions(opened.inputs.omitted)}.")
+        return sentences

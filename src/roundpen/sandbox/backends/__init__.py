@@ -1,1 +1,0 @@
-"""Ways to start the guest and reach it."""

@@ -1,0 +1,78 @@
+"""Requests to the guest, on behalf of one agent. Only this package makes them; other code uses `Sandbox`."""
+
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import anyio
+
+from roundpen.core.errors import SandboxLostError
+from roundpen.sandbox.channel import CANCEL_WAIT, Call, Channel
+from roundpen.sandbox.refusals import Refusals
+from roundpen.sandbox.replies import KERNEL_REPLY, KernelLoss, KernelReply
+from roundpen.sandbox.settings import SandboxSettings
+
+MAX_OUTPUT = 10 * 1024 * 1024
+#: How much longer than its timeout a call may take: the guest has processes to end, or a kernel to start.
+COMMAND_SLACK = 30.0
+KERNEL_SLACK = 150.0
+
+
+@dataclass(frozen=True)
+class GuestClient:
+    """The clients of one sandbox share its files. Each has its own shell state and kernel, known by its `number`."""
+
+    channel: Channel
+    settings: SandboxSettings
+    details: Mapping[str, str]
+    workspace: str
+    scratch: str
+    number: int = 0
+    originals: set[str] = field(default_factory=set)
+    refusals: Refusals = field(default_factory=Refusals)
+    kernel_lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+    #: Deaths of the kernel that came to light outside a cell, until the model is told.
+    unreported_losses: list[KernelLoss] = field(default_factory=list)
+
+    def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:
+        return self.channel.call(op, seat=self.number, **arguments)
+
+    async def do(self, op: str, **arguments: Any) -> None:
+        async with self.call(op, **arguments) as call:
+            await call.receive_all(0)
+
+    async def ask_kernel(self, action: str, timeout: float, **arguments: Any) -> tuple[str, str, KernelReply]:
+        patience = timeout + KERNEL_SLACK
+        async with (
+            self.kernel_lock,
+            self.call("kernels.ask", action=action, timeout=timeout, patience=patience, **arguments) as call,
+        ):
+            return (
+                await receive_output(call),
+                await receive_output(call),
+                await call.receive_message(KERNEL_REPLY),
+            )
+
+    async def ask_between_cells(self, action: str, timeout: float, **arguments: Any) -> KernelReply:
+        """The model does not see this reply, so a kernel that turns out lost is noted for it."""
+        _, _, reply = await self.ask_kernel(action, timeout, **arguments)
+        self.unreported_losses.extend(filter(None, (reply.lost_earlier, reply.lost)))
+        return reply
+
+    @asynccontextmanager
+    async def attach(self) -> AsyncIterator["GuestClient"]:
+        """A new client of the same sandbox."""
+        client = replace(
+            self, number=secrets.randbits(48), kernel_lock=anyio.Lock(fast_acquire=True), unreported_losses=[]
+        )
+        try:
+            yield client
+        finally:
+            with anyio.move_on_after(CANCEL_WAIT, shield=True), suppress(SandboxLostError):
+                await client.do("main.leave_seat")
+
+
+async def receive_output(call: Call) -> str:
+    return (await call.receive_blob(MAX_OUTPUT)).decode(errors="replace")

@@ -1,0 +1,128 @@
+"""Saving and restoring a kernel's variables and settings. The host moves the pickles and never opens them."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
+
+from roundpen.core.concurrency import in_background
+from roundpen.core.errors import SandboxError
+from roundpen.core.record import Record
+from roundpen.core.text import clip
+from roundpen.sandbox.guest_client import KERNEL_SLACK, GuestClient
+from roundpen.sandbox.replies import KERNEL_FACTS, KernelFacts
+
+TIMEOUT = 300.0
+NAMES_LISTED = 60
+#: What no copy of a kernel has, and what cannot be detected.
+NEVER_COPIED = "Threads are not copied, nor are changes inside libraries other than their main settings."
+
+Digest = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
+
+
+class SavedVariables(Record):
+    """A kernel as it was saved. A name in angle brackets is a setting, such as `<sys.path>`."""
+
+    python: str = ""
+    workspace: str = ""
+    cells: int = 0
+    #: The file of each variable and setting, named by its SHA-256, in the order in which they are loaded.
+    files: dict[str, Digest] = Field(default_factory=dict)
+    #: Why the others have no file.
+    skipped: dict[str, str] = Field(default_factory=dict)
+    submodules: tuple[str, ...] = ()
+    #: The imported modules that are not installed packages.
+    own_modules: tuple[str, ...] = ()
+    #: The variables that shared memory with another array, and were saved as copies.
+    copied_views: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The variables that arrived, and a sentence for each way in which the kernel differs from the saved one."""
+
+    names: list[str]
+    differences: list[str]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The Python process that holds an agent's variables. Cells go through `Sandbox.run_python`."""
+
+    _client: GuestClient
+
+    async def describe(self) -> KernelFacts:
+        """Start the kernel, and learn its version and its main packages."""
+        async with self._client.call("kernels.describe", patience=KERNEL_SLACK) as call:
+            return await call.receive_message(KERNEL_FACTS)
+
+    def take_losses(self) -> list[str]:
+        """Return a sentence on each death of the kernel that came to light between cells, once."""
+        losses = list(map(str, self._client.unreported_losses))
+        self._client.unreported_losses.clear()
+        return losses
+
+    @asynccontextmanager
+    async def importing_like(self, original: "Kernel") -> AsyncIterator[None]:
+        """While the block runs, import what `original` has. That is most of the time that `load` takes."""
+        reply = await original._client.ask_between_cells("variables.list_imports", TIMEOUT)
+
+        async def import_them() -> None:
+            with suppress(SandboxError):  # the block's own calls will meet it too
+                await self._client.ask_kernel("variables.import_modules", TIMEOUT, names=reply.data or [])
+
+        async with in_background(import_them):
+            yield
+
+    async def save(self, folder: str, *, max_bytes: int, timeout: float = TIMEOUT) -> SavedVariables:
+        """Write the kernel's state to `folder` in the sandbox. An `OSError` says why none of it could be written."""
+        reply = await self._client.ask_between_cells(
+            "variables.save", timeout, folder=folder, max_bytes=max_bytes
+        )
+        failure = reply.data.get("failure") if isinstance(reply.data, dict) else None
+        if reply.timed_out:
+            failure = f"that takes over {timeout:g} s"
+        elif self._client.unreported_losses:
+            failure = "the kernel had died"
+        if not failure:
+            with suppress(ValidationError):
+                return SavedVariables.model_validate(reply.data)
+        raise OSError(f"the variables could not be written ({str(failure or reply.error)[-300:]})")
+
+    async def load(self, folder: str, saved: SavedVariables) -> Loaded:
+        """Load the kernel's state from `folder`, which is emptied."""
+        missing = dict(saved.skipped)
+        if saved.files:
+            _, _, reply = await self._client.ask_kernel(
+                "variables.load", TIMEOUT, folder=folder, saved=saved.model_dump()
+            )
+            try:
+                missing |= TypeAdapter(dict[str, str]).validate_python(reply.data)
+            except ValidationError:
+                missing |= dict.fromkeys(saved.files, str(reply.lost or reply.error)[-300:])
+        names = [name for name in saved.files if name not in missing and name[:1] not in "_<"]
+        return Loaded(names, _differences(saved, missing, self._client.workspace))
+
+
+def _differences(saved: SavedVariables, missing: dict[str, str], workspace: str) -> list[str]:
+    lost = {name: f"{name.strip('<>')} ({clip(reason, 200)})" for name, reason in missing.items()}
+    lists = {
+        "These variables did not survive": [text for name, text in lost.items() if name[:1] != "<"],
+        "These settings did not survive": [text for name, text in lost.items() if name[:1] == "<"],
+        "These variables are copies now, and no longer share memory with other arrays": saved.copied_views,
+        "These modules are imported anew, which runs their files again and resets their globals": saved.own_modules,
+    }
+    sentences = [f"{start}: {list_names(names)}." for start, names in lists.items() if names]
+    if saved.files and saved.workspace not in ("", workspace):
+        sentences.append(
+            f"The workspace is now {workspace}, but variables may hold paths in {saved.workspace}."
+        )
+    return sentences
+
+
+def list_names(names: Iterable[str]) -> str:
+    names = list(names)
+    more = len(names) - NAMES_LISTED
+    return ", ".join(names[-NAMES_LISTED:]) + (f" and {more:,} older ones" if more > 0 else "")

@@ -1,0 +1,1 @@
+"""Letting a sandbox with no network reach a list of hosts, through a proxy on the host."""

@@ -1,0 +1,214 @@
+"""Running one turn's tool calls. Whatever happens, each call gets a result."""
+
+import difflib
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import anyio
+from pydantic import ValidationError
+
+from roundpen.core.client import Reply
+from roundpen.core.events import Outcome, ToolFinished, ToolStarted
+from roundpen.core.messages import ToolCall, ToolMessage, UserMessage
+from roundpen.session.finish import ending_for
+from roundpen.session.outputs import review
+from roundpen.session.repeats import notice_repeats
+from roundpen.session.result import Ending
+from roundpen.session.state import AgentState, logger
+from roundpen.tools.base import Tool, ToolResult, call_either, failure_of
+from roundpen.tools.long_results import cut_to_size
+
+
+class NotRun(Exception):
+    def __init__(self, outcome: Outcome, reason: str) -> None:
+        super().__init__(reason)
+        self.outcome = outcome
+
+
+@dataclass
+class PendingCall:
+    call: ToolCall
+    tool: Tool | None
+    is_finish: bool
+    is_cut_off: bool
+    #: For a finish, a call of the same turn that failed. The model wrote its answer without knowing that.
+    failed_before: ToolCall | None = None
+    started: float | None = None
+    result: ToolResult | None = None
+    message: ToolMessage | None = None
+    ending: Ending | None = None
+
+
+async def run_calls(state: AgentState, reply: Reply, settled: Iterable[ToolFinished] = ()) -> Ending | None:
+    """RunState the calls, add their results to the conversation in call order, and say whether one finished."""
+    calls, finish = reply.message.tool_calls, {tool.name for tool in state.agent.finish_tools}
+    # A server may close a call's brackets itself, so the last call of a reply that hit the limit is suspect.
+    cut = calls[-1] if reply.finish_reason == "length" and state.client.supports("tools") else None
+    all_pending = [
+        PendingCall(call, state.tools.get(call.name), call.name in finish, call is cut) for call in calls
+    ]
+    _take_as_settled(state, all_pending, settled)
+    try:
+        await state.shared.hooks.before_calls(state, calls)
+        started = time.monotonic()
+        for batch in _batches([pending for pending in all_pending if pending.message is None]):
+            if batch[0].is_finish:
+                failed = (
+                    pending.call for pending in all_pending if pending.message and pending.message.is_error
+                )
+                batch[0].failed_before = next(failed, None)
+            await _run_together(state, batch)
+            if state.sandbox:
+                state.sandbox.check_is_alive()
+            if batch[0].ending:
+                return batch[0].ending
+    finally:
+        results = _add_results(state, all_pending)
+    notice_repeats(state, calls, results, time.monotonic() - started)
+    return None
+
+
+def _take_as_settled(
+    state: AgentState, all_pending: Sequence[PendingCall], settled: Iterable[ToolFinished]
+) -> None:
+    """Keep the results from before a resume. A finish that was accepted runs again, to end the run."""
+    known = {each.call.id: each for each in settled if each.outcome != "interrupted"}
+    for pending in all_pending:
+        if (finished := known.get(pending.call.id)) and not (pending.is_finish and finished.outcome == "ok"):
+            images = finished.result.images if state.client.supports("images") else ()
+            pending.message = finished.result.model_copy(update={"images": images})
+
+
+def _batches(all_pending: Sequence[PendingCall]) -> Iterator[list[PendingCall]]:
+    """Calls in order, but the finish last. Neighbours that are safe to run at once share a batch."""
+    ordered = sorted(all_pending, key=lambda pending: pending.is_finish)
+    for parallel, group in groupby(
+        ordered, lambda pending: pending.tool and pending.tool.parallel and not pending.is_finish
+    ):
+        neighbours = list(group)
+        yield from [neighbours] if parallel else ([pending] for pending in neighbours)
+
+
+async def _run_together(state: AgentState, batch: Sequence[PendingCall]) -> None:
+    if len(batch) == 1:
+        await _run(state, batch[0])
+        return
+    async with anyio.create_task_group() as group:
+        for pending in batch:
+            group.start_soon(_run, state, pending)
+
+
+async def _run(state: AgentState, pending: PendingCall) -> None:
+    pending.started = time.monotonic()
+    state.emit(ToolStarted, call=pending.call)
+    try:
+        tool, parameters = _understand(state, pending)
+        if not pending.is_finish:
+            await _get_permission(state, pending.call)
+        ending = await _ending_of(state, pending, parameters) if pending.is_finish else None
+        result = await tool.execute(
+            parameters, state.context(pending.call), in_thread=state.agent.run_sync_in_thread
+        )
+    except NotRun as reason:
+        _settle(state, pending, ToolResult(str(reason), is_error=True), reason.outcome)
+        return
+    except (Exception, SystemExit) as error:
+        logger.debug("The tool %s raised %s.", pending.call.name[:64], type(error).__name__)
+        result = failure_of(pending.call.name, error)
+    else:
+        pending.ending = None if result.is_error else ending
+    result = await cut_to_size(result, state.sandbox)
+    _settle(state, pending, result, "error" if result.is_error else "ok")
+    await state.shared.hooks.after_call(state, pending.call, result)
+
+
+async def _ending_of(state: AgentState, pending: PendingCall, parameters: Any) -> Ending:
+    if pending.failed_before:
+        raise NotRun(
+            "refused",
+            f"Not finished: your call to {pending.failed_before.name[:64]} in this turn failed, and you wrote the "
+            "answer before you saw that. Read its result, and then finish again.",
+        )
+    ending = await review(state, await ending_for(parameters, state.sandbox))
+    # The agent's own finish tool runs next, and may change the files.
+    return replace(ending, outputs=None) if state.agent.finish_tool else ending
+
+
+def _understand(state: AgentState, pending: PendingCall) -> tuple[Tool, Any]:
+    call = pending.call
+    if pending.is_cut_off or call.malformed is not None:
+        logger.debug("A call of %s had arguments that were cut off or malformed.", call.name[:64])
+        raise NotRun(
+            "invalid",
+            "This call was not run: its arguments were cut off, or are not a valid JSON object. Send it again, "
+            "complete, and in smaller parts if it was long.",
+        )
+    if pending.tool is None:
+        guess = "".join(
+            f" Did you mean {name}?" for name in difflib.get_close_matches(call.name, state.tools, 1)
+        )
+        raise NotRun(
+            "invalid", f"Unknown tool {call.name[:64]!r}.{guess} The tools are: {', '.join(state.tools)}."
+        )
+    try:
+        return pending.tool, pending.tool.validate(call.arguments)
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors()
+        ]
+        raise NotRun("invalid", f"Invalid arguments for {call.name}. {'; '.join(problems[:10])}.") from None
+
+
+async def _get_permission(state: AgentState, call: ToolCall) -> None:
+    for approve in state.approvers:
+        verdict = await call_either(partial(approve, call), in_thread=state.agent.run_sync_in_thread)
+        if isinstance(verdict, str) or not verdict:
+            raise NotRun("refused", f"The user refused this call, so it was not run. {verdict or ''}".strip())
+    if not state.run.tracker.take_tool_call():
+        raise NotRun("refused", "This call was not run: the budget of tool calls is used up.")
+
+
+def _settle(state: AgentState, pending: PendingCall, result: ToolResult, outcome: Outcome) -> None:
+    text, images = result.text, result.images
+    if images and not state.client.supports("images"):
+        text, images = f"{text}\n[Images are left out, as you cannot see them.]".strip(), ()
+    pending.result = result
+    pending.message = ToolMessage(
+        call_id=pending.call.id,
+        name=pending.call.name,
+        content=text or ("(an image)" if images else "(no output)"),
+        images=images,
+        is_error=result.is_error,
+    )
+    duration = time.monotonic() - pending.started if pending.started else 0.0
+    shown = pending.message.model_copy(update={"images": result.images})  # people see what a model cannot
+    state.emit(ToolFinished, call=pending.call, result=shown, outcome=outcome, duration=duration)
+
+
+def _add_results(state: AgentState, all_pending: Sequence[PendingCall]) -> list[ToolMessage]:
+    for pending in all_pending:
+        if pending.message is None:
+            text = (
+                "Interrupted: this call was cancelled as it ran."
+                if pending.started
+                else "Interrupted: not run."
+            )
+            if pending.started is None:
+                state.emit(ToolStarted, call=pending.call)
+            _settle(state, pending, ToolResult(text, is_error=True), "interrupted")
+        if pending.tool and pending.result:
+            returned = state.run.metadata.setdefault(pending.tool.name, [])
+            if pending.result.metadata is not None:
+                returned.append(pending.result.metadata)
+    results = [pending.message for pending in all_pending if pending.message]
+    set_apart = state.agent.text_only_tool_responses
+    for result in results:
+        state.conversation.add(result.model_copy(update={"images": ()}) if set_apart else result)
+    if set_apart and (images := tuple(image for result in results for image in result.images)):
+        names = ", ".join(image.path or "(unnamed)" for image in images)
+        state.add(UserMessage(content=f"Images from the tool results above: {names}", images=images))
+    return results

@@ -1,0 +1,46 @@
+"""The first lines of an input, for the system prompt. They are read in the sandbox, as the file may be a model's."""
+
+import shlex
+from collections.abc import Collection
+
+import anyio
+
+from roundpen.core.text import printable
+from roundpen.sandbox.files.text_files import read_start
+from roundpen.sandbox.results import CopiedFile
+from roundpen.sandbox.sandbox import Sandbox
+
+LINE_WIDTH = 400
+TEXT_LINES = 3
+TEXT_SEARCHED = 8192
+WORKBOOK_LINES = 60
+MAX_WORKBOOK = 5 * 1024**2
+WORKBOOK_TIME = 10.0
+
+
+async def preview(file: CopiedFile, sandbox: Sandbox, packages: Collection[str]) -> list[str]:
+    is_workbook = file.path.lower().endswith((".xlsx", ".xlsm")) and "openpyxl" in packages
+    lines = await (_workbook if is_workbook else _text)(file, sandbox)
+    return [f"    {printable(line)[:LINE_WIDTH]}{'...' * (len(line) > LINE_WIDTH)}" for line in lines]
+
+
+async def _text(file: CopiedFile, sandbox: Sandbox) -> list[str]:
+    try:
+        text, encoding = await read_start(sandbox.files, file.path)
+    except OSError:
+        return []
+    start = text[:TEXT_SEARCHED]
+    if "\0" in start or start.startswith("%PDF"):
+        return []
+    lines = [line for line in start.splitlines() if line.strip()][:TEXT_LINES]
+    return lines if encoding.name == "utf-8" else [*lines, f"[The file's encoding is {encoding}.]"]
+
+
+async def _workbook(file: CopiedFile, sandbox: Sandbox) -> list[str]:
+    """Nothing, if it is large or damaged. Under -I no other input can pass for a module."""
+    if file.size > MAX_WORKBOOK:
+        return []
+    program = await anyio.Path(__file__).with_name("print_sheets.py").read_bytes()
+    command = shlex.join(["python3", "-I", "-Xutf8", "-", file.path])
+    result = await sandbox.run_command(command, input=program, cwd=".", timeout=WORKBOOK_TIME)
+    return [] if result.exit_code else result.stdout.splitlines()[:WORKBOOK_LINES]

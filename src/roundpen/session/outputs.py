@@ -1,0 +1,67 @@
+"""Collecting a run's files, however it ended, and making sure that `finished` means that they arrived."""
+
+from dataclasses import replace
+
+from roundpen.core.errors import SandboxError, ToolError, describe
+from roundpen.core.events import Notice
+from roundpen.sandbox.files.loose_files import files_outside
+from roundpen.sandbox.files.output_plans import plan_for_ending, undelivered
+from roundpen.sandbox.results import Transfer
+from roundpen.session.io import SessionIO
+from roundpen.session.prompts import list_omissions, notices_of
+from roundpen.session.result import Ending
+from roundpen.session.state import AgentState
+
+
+async def review(state: AgentState, ending: Ending) -> Ending:
+    """TransferPlan the outputs of an answer, and return the ending with that plan.
+
+    Raises `ToolError` to send the model back to outputs that would not arrive whole. It is told of each only
+    once, and only while it has a turn left. After that the result reports them.
+    """
+    run = state.run
+    if state.sandbox is None or run.baseline is None:
+        return ending
+    try:
+        outside = await files_outside(state.sandbox.files, ending.answer or "")
+        ending = replace(ending, paths=(*ending.paths, *outside))
+        plan = await plan_for_ending(state.sandbox.files, ending.paths, run.baseline)
+    except (SandboxError, OSError):  # `collect` meets this too, and reports it with the answer
+        return ending
+    problems = undelivered(plan.omitted)
+    is_new = [run.first_time(f"output {path}") for path in problems]
+    if any(is_new) and run.turn < state.agent.max_turns and not run.tracker.exceeded():
+        raise ToolError(
+            f"Not finished. These files cannot be handed over as they are: {list_omissions(problems)}. "
+            "Fix that, and finish again."
+        )
+    return replace(ending, outputs=plan)
+
+
+async def collect(state: AgentState, io: SessionIO, ending: Ending) -> tuple[Ending, Transfer]:
+    """Hand the outputs over. A run whose sandbox took them with it did not finish, whatever the model said."""
+    if state.sandbox is None or state.run.baseline is None:
+        return ending, Transfer()
+    files = state.sandbox.files
+    try:
+        plan = ending.outputs or await plan_for_ending(files, ending.paths, state.run.baseline)
+        outputs = await io.hand_over(plan, files)
+    except (SandboxError, OSError) as error:
+        if ending.status != "error":
+            ending = replace(
+                ending,
+                status="error",
+                error=f"The outputs were not saved. {describe(error)}",
+                exception=error,
+            )
+        return ending, Transfer(omitted={".": str(error)})
+    for text in notices_of(outputs, "outputs"):
+        state.emit(Notice, text=text)
+    return ending, outputs
+
+
+def after_delivery(ending: Ending, outputs: Transfer) -> Ending:
+    """A run has finished only if all of its outputs arrived. Otherwise it is an error, and keeps its answer."""
+    if ending.status != "finished" or not (failed := undelivered(outputs.omitted)):
+        return ending
+    return replace(ending, status="error", error=f"Not all outputs were delivered: {list_omissions(failed)}.")

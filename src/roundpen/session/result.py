@@ -1,0 +1,65 @@
+"""How a run ended."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from roundpen.core.events import Status
+from roundpen.core.messages import Message
+from roundpen.core.usage import Usage
+from roundpen.sandbox.files.plans import TransferPlan
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why the loop stopped. `paths` are the outputs that the model named, and `outputs` their plan, if it is made."""
+
+    status: Status
+    answer: str | None = None
+    finish_params: Any = None
+    paths: tuple[str, ...] = ()
+    error: str | None = None
+    exception: Exception | None = None
+    outputs: TransferPlan | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """What one run did. It also unpacks as `finish_params, history, metadata`.
+
+    Attributes:
+        status: "finished", "max_turns", "budget_exceeded", "cancelled" or "error". More may be added. If an output
+            did not arrive whole, it is "error".
+        answer: The model's answer, as text.
+        error: What went wrong, or which budget ran out.
+        exception: The exception behind `error`, if there is one.
+        finish_params: The finish tool's validated arguments, or None if the run did not finish.
+        files: The outputs on the host.
+        omitted: Each path that is not among the outputs, with the reason.
+        renamed: The new name of each output whose own name belongs to an input, a folder or `.git`.
+        moved_aside: Where each of your files went, if an output took its name.
+        run_dir: The folder of the run's record, if the session keeps one.
+        usage: Tokens and cost of this run, including its sub-agents and summaries.
+        usage_by_agent: The same for each agent, by its path, such as "lead/plotter-1".
+        history: The conversation so far, as one list of messages for each stretch between summaries.
+        metadata: For each tool that was called, the metadata that its calls returned. `token_usage` is `usage`.
+    """
+
+    status: Status
+    answer: str | None
+    error: str | None
+    files: list[Path]
+    omitted: dict[str, str]
+    renamed: dict[str, str]
+    usage: Usage
+    usage_by_agent: dict[str, Usage]
+    finish_params: Any
+    exception: Exception | None = field(repr=False)
+    history: list[list[Message]] = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)
+    run_dir: Path | None = None
+    moved_aside: dict[str, str] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.finish_params, self.history, self.metadata))

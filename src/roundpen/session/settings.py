@@ -1,0 +1,103 @@
+"""What a session is told before it starts: its agent's settings, and its own options."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from roundpen.backends.local.provider import LocalCodeExecToolProvider
+from roundpen.backends.provider import CodeExecToolProvider
+from roundpen.core.budget import Budget
+from roundpen.core.client import LLMClient
+from roundpen.core.errors import SetupError
+from roundpen.core.events import Listener, Redaction
+from roundpen.core.messages import ToolCall
+from roundpen.core.validation import Count, StrPath, check_fields
+from roundpen.session.finish import DEFAULT_FINISH
+from roundpen.tools.base import Tool, ToolProvider, check_name, check_unique
+from roundpen.tools.code import CODE_TOOLS
+
+MAX_DEPTH, MAX_CHILDREN = 5, 16
+Share = Annotated[float, Field(gt=0, le=1), "a share of the window: above 0, and at most 1"]
+
+
+@dataclass(frozen=True, eq=False)
+class AgentSettings:
+    """The fields of `Agent`, which describes them."""
+
+    client: LLMClient
+    name: str
+    _: KW_ONLY
+    tools: Sequence[Tool | ToolProvider] | None = None
+    system_prompt: str | None = None
+    max_turns: Count = 30
+    finish_tool: Tool | Sequence[Tool] | None = None
+    budget: Budget | None = None
+    approve: Callable[[ToolCall], bool | str | Awaitable[bool | str]] | None = None
+    context_summarization_cutoff: Share = 0.7
+    run_sync_in_thread: bool = True
+    text_only_tool_responses: bool = True
+    redaction: Redaction | None = None
+
+    def __post_init__(self) -> None:
+        check_name("agent", self.name)
+        check_fields(self, AgentSettings, skip=["client", "tools", "finish_tool"])
+        if not callable(getattr(self.client, "generate", None)):
+            raise SetupError(
+                f"{self.client!r} is not a model client. Pass one, such as ChatCompletionsClient(...)."
+            )
+        if not hasattr(self.client, "model_slug"):
+            raise SetupError(f"{type(self.client).__name__} needs a model_slug: the name of its model.")
+        if not isinstance(self.tools, Iterable | None):
+            raise SetupError("tools must be a list, even of one: tools=[...].")
+        tools = (LocalCodeExecToolProvider(),) if self.tools is None else tuple(self.tools)
+        object.__setattr__(self, "tools", tools)
+        if isinstance(self.finish_tool, list):
+            object.__setattr__(self, "finish_tool", tuple(self.finish_tool))
+        if not all(isinstance(each, Tool) for each in self.finish_tools):
+            raise SetupError(f"finish_tool must be a Tool, or a list of them. It is {self.finish_tool!r}.")
+        _check_tools([*tools, *self.finish_tools])
+
+    @property
+    def sandbox(self) -> CodeExecToolProvider | None:
+        """The sandbox provider among its tools, if there is one."""
+        return next((each for each in self.tools or () if isinstance(each, CodeExecToolProvider)), None)
+
+    @property
+    def finish_tools(self) -> tuple[Tool, ...]:
+        given = self.finish_tool or DEFAULT_FINISH
+        return tuple(given) if isinstance(given, Sequence) else (given,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionOptions:
+    """The arguments of `Agent.session`, which describes them."""
+
+    input_files: StrPath | Iterable[StrPath] | None = None
+    output_dir: StrPath | None = None
+    runs_dir: StrPath | None = None
+    resume: StrPath | None = None
+    redaction: Redaction | None = None
+    trace_redaction: Redaction = "metadata_only"
+    checkpoints: bool = True
+    on_event: Listener | None = None
+    max_depth: Annotated[int, Field(ge=0)] = MAX_DEPTH
+    max_children: Count = MAX_CHILDREN
+
+    def __post_init__(self) -> None:
+        check_fields(self, SessionOptions)
+
+
+def _check_tools(tools: Sequence[object]) -> None:
+    for each in tools:
+        if not isinstance(each, Tool | ToolProvider):
+            is_agent = isinstance(each, AgentSettings)
+            advice = "Pass agent.to_tool()." if is_agent else "Decorate a function with @tool."
+            raise SetupError(f"{getattr(each, 'name', each)!r} is not a tool. {advice}")
+    sandboxes = sum(isinstance(each, CodeExecToolProvider) for each in tools)
+    if sandboxes > 1:
+        raise SetupError(
+            f"An agent has one sandbox, and this has {sandboxes}. Give the others to sub-agents."
+        )
+    check_unique([*(each for each in tools if isinstance(each, Tool)), *CODE_TOOLS * sandboxes])

@@ -1,0 +1,127 @@
+"""The three ways for a sub-agent to get its files from its parent, and to give its outputs back."""
+
+import itertools
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from roundpen.backends.provider import CodeExecToolProvider
+from roundpen.core.errors import SetupError
+from roundpen.sandbox.files.plans import TransferPlan, plan_inputs, plan_outputs
+from roundpen.sandbox.files.systems import SandboxFiles
+from roundpen.sandbox.files.transfer import copy, deliver, upload
+from roundpen.sandbox.kernel import (
+    NEVER_COPIED,
+    Loaded,
+    list_names,
+)
+from roundpen.sandbox.results import CopiedFile, Transfer
+from roundpen.sandbox.sandbox import Sandbox
+from roundpen.sandbox.shell_state import ShellState, restore_shell
+from roundpen.session.io import PreparedSandbox, find_inputs
+
+MAX_VARIABLE_BYTES = 2 * 1024**3
+
+
+@dataclass(frozen=True)
+class OwnSandboxIO:
+    """A fresh sandbox with the named inputs. Outputs land in `folder` of the parent's workspace."""
+
+    parent: Sandbox
+    provider: CodeExecToolProvider
+    patterns: Sequence[str]
+    folder: str
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[PreparedSandbox]:
+        source = self.parent.files
+        plan = plan_inputs(await find_inputs(source, self.patterns), self.parent.workspace)
+        async with self.provider.open() as sandbox:
+            yield PreparedSandbox(sandbox, await upload(plan, source, sandbox.files))
+
+    async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
+        if not outputs.items:
+            return Transfer(omitted=outputs.omitted)
+        return await deliver(outputs, source, await self._claim_folder(), self.parent.files)
+
+    async def _claim_folder(self) -> str:
+        """The usual name may be taken: by an input, or by a namesake that shares the workspace."""
+        for number in itertools.count(1):
+            name = self.folder + (f".{number}" if number > 1 else "")
+            if await self.parent.files.make_new_folder(name):
+                break
+        return name
+
+
+@dataclass(frozen=True)
+class ForkedSandboxIO(OwnSandboxIO):
+    """A fresh sandbox with a copy of the parent's workspace and variables."""
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[PreparedSandbox]:
+        source, workspace = self.parent.files, self.parent.workspace
+        if workspace == "/":
+            raise SetupError("A fork copies the workspace, and this one is the whole system. Set a workdir.")
+        named = await _in_place(self.parent, self.patterns)
+        async with self.provider.open() as sandbox:
+            async with sandbox.kernel.importing_like(self.parent.kernel):
+                everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
+                files = await copy(everything, source, sandbox.files)
+                shell, _ = await ShellState(self.parent).script()
+                differences = await restore_shell(sandbox, shell)
+                loaded = await self._copy_variables(sandbox)
+            note = f"You start from a copy of your parent's files, shell and Python kernel. {NEVER_COPIED}"
+            note += f" Already defined: {list_names(loaded.names)}." if loaded.names else ""
+            inputs = replace(named if self.patterns else files, omitted=files.omitted)
+            yield PreparedSandbox(sandbox, inputs, [note], differences + loaded.differences)
+
+    async def _copy_variables(self, child: Sandbox) -> Loaded:
+        source = self.parent.files
+        ours, theirs = (f"{each.scratch}/fork-{secrets.token_hex(4)}" for each in (self.parent, child))
+        try:
+            saved = await self.parent.kernel.save(ours, max_bytes=MAX_VARIABLE_BYTES)
+            pickles = plan_outputs(await source.scan([ours]), ours) if saved.files else TransferPlan()
+            await copy(pickles.under(theirs), source, child.files)
+        except OSError as error:
+            return Loaded([], [f"No Python variable or setting was copied: {error}."])
+        finally:
+            await source.remove(ours)
+        return await child.kernel.load(theirs, saved)
+
+
+@dataclass(frozen=True)
+class SharedSandboxIO:
+    """The parent's own files, with another shell state and kernel."""
+
+    parent: Sandbox
+    patterns: Sequence[str]
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[PreparedSandbox]:
+        inputs = await _in_place(self.parent, self.patterns)
+        async with self.parent.attach() as sandbox:
+            yield PreparedSandbox(
+                sandbox, inputs, ["Other agents use this workspace too. Leave their files alone."]
+            )
+
+    async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
+        return _uncopied(outputs)
+
+
+async def _in_place(parent: Sandbox, patterns: Sequence[str]) -> Transfer:
+    """The inputs that the patterns name, where they already are."""
+    plan = plan_outputs(await find_inputs(parent.files, patterns), parent.workspace)
+    inside = parent.workspace + "/"
+    return _uncopied(
+        TransferPlan(
+            [(source, entry._replace(path=source.removeprefix(inside))) for source, entry in plan.items]
+        )
+    )
+
+
+def _uncopied(plan: TransferPlan) -> Transfer:
+    files = [
+        CopiedFile(source, entry.path, entry.size) for source, entry in plan.items if entry.kind == "file"
+    ]
+    return Transfer(files=files, omitted=plan.omitted)

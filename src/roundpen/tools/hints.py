@@ -1,0 +1,86 @@
+"""Pointed advice for the mistakes that models make most, small ones above all."""
+
+import difflib
+import os
+import re
+import sys
+from contextlib import suppress
+
+from roundpen.sandbox.files.text_files import read_start
+from roundpen.sandbox.sandbox import Sandbox
+
+FILES_SEARCHED = 2000
+ENCODINGS_NAMED = 5
+IMPORTS = {
+    "pd": "import pandas as pd",
+    "np": "import numpy as np",
+    "plt": "import matplotlib.pyplot as plt",
+    "sns": "import seaborn as sns",
+    "sm": "import statsmodels.api as sm",
+    "stats": "from scipy import stats",
+    "Path": "from pathlib import Path",
+}
+
+
+async def hint_for(error: str, code: str, sandbox: Sandbox) -> str:
+    """Advice for a cell's traceback, or nothing."""
+    last = error.strip().rpartition("\n")[2][:1000]
+    if match := re.match(r"NameError: name '(\w+)'", last):
+        name = match[1]
+        if statement := IMPORTS.get(name) or (name in sys.stdlib_module_names and f"import {name}"):
+            return f"Add `{statement}` and run the code again."
+        if name == "get_ipython":
+            return "This is not IPython. Leave that call out."
+        return f"No code that has run defines `{name}`. Define it first."
+    if match := re.match(r"FileNotFoundError: .*'(.+)'$", last):
+        return await similar_files(match[1], sandbox)
+    if last == "ModuleNotFoundError: No module named 'IPython'":
+        return "Leave that import out. `display` needs none, and shows tables, figures and PIL images."
+    if last.startswith("ModuleNotFoundError") and sandbox.settings.network == "none":
+        return "There is no network to install it from. Use another package."
+    if last.startswith("UnicodeDecodeError"):
+        return await _likely_encodings(code, sandbox)
+    if re.match(r"OSError: .*(Read-only file system|non-existent directory: '/)|PermissionError: .*'/", last):
+        return "" if f"'{sandbox.workspace}/" in last else where_to_write(sandbox)
+    if last.startswith("EOFError") and re.search(r"\b(input|getpass)\(", error):
+        return "Nobody can type an answer here. Put the value in the code."
+    if last.startswith("KeyError") and "pandas" in error:
+        return "If that is a column, print the table's `.columns` for the exact names."
+    if last.startswith("SyntaxError") and re.search(r"^[ \t]*(\w+ = )?[!%]+\w", code, re.MULTILINE):
+        return (
+            "Of IPython's syntax, only `!command`, %pip, %cd, %%bash and %%writefile work. Use plain Python."
+        )
+    return ""
+
+
+def where_to_write(sandbox: Sandbox) -> str:
+    return f"Save files in the workspace, {sandbox.workspace}."
+
+
+async def similar_files(missing: str, sandbox: Sandbox) -> str:
+    files = await _files(sandbox)
+    by_name = {os.path.basename(path).lower(): path for path in reversed(files)}
+    close = difflib.get_close_matches(os.path.basename(missing).lower(), by_name, n=3, cutoff=0.6)
+    if names := [by_name[name] for name in close] or files[:5]:
+        return f"{'Similar files' if close else 'Some files'} in {sandbox.workspace}: {', '.join(map(repr, names))}."
+    return ""
+
+
+async def _likely_encodings(code: str, sandbox: Sandbox) -> str:
+    """A decoding error does not name its file, so this looks at the files that the code names."""
+    named = [path for path in await _files(sandbox) if os.path.basename(path) in code]
+    advice = []
+    for path in named[:ENCODINGS_NAMED]:
+        with suppress(OSError):
+            start, encoding = await read_start(sandbox.files, path)
+            if encoding.name != "utf-8" and "\0" not in start:
+                advice.append(f"For {path!r}, try encoding={encoding}.")
+    return (
+        " ".join(advice)
+        or "The file has another encoding, or is not text. read_file names its likely encoding."
+    )
+
+
+async def _files(sandbox: Sandbox) -> list[str]:
+    snapshot = await sandbox.files.snapshot()
+    return [path for path, entry in snapshot.items() if entry.kind == "file"][:FILES_SEARCHED]
