@@ -20,9 +20,9 @@ from roundpen.core.text import printable
 
 if TYPE_CHECKING:
     from roundpen.backends.provider import CodeExecToolProvider
-    from roundpen.bench.job import Job
-    from roundpen.bench.players import Player
-    from roundpen.bench.task import Task
+    from roundpen.bench.base import Task
+    from roundpen.bench.results.job import Job
+    from roundpen.bench.solvers.script import Solver
 
 Names = list[str] | None
 
@@ -85,22 +85,22 @@ def bench(
 ) -> None:
     """Run agents over tasks and score them. Options that name something can be repeated."""
     from roundpen.bench import load_job, load_tasks, run_job
-    from roundpen.bench.console import JobProgress
-    from roundpen.bench.job import PLAN
+    from roundpen.bench.results.job import PLAN
+    from roundpen.bench.results.views.console import JobProgress
 
     tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit)
     budget = options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls)
-    players = _without_models(agents or (), commands or (), command_env or ())
-    if configs or models or not players:
-        players += _with_models(
+    solvers = _without_models(agents or (), commands or (), command_env or ())
+    if configs or models or not solvers:
+        solvers += _with_models(
             configs or (), models or (), model_flags.given(), budget=budget, max_turns=max_turns
         )
-    provider = _sandbox(sandbox, options.sandbox_overrides(image, network, allow_host), tasks, players)
+    provider = _sandbox(sandbox, options.sandbox_overrides(image, network, allow_host), tasks, solvers)
 
     async def work() -> None:
         await run_job(
             tasks,
-            players,
+            solvers,
             job_dir,
             epochs=epochs,
             concurrency=concurrency,
@@ -115,7 +115,7 @@ def bench(
 
     console = Console(stderr=True, highlight=False)
     with live_view(console) as view:
-        progress = JobProgress(console, len(tasks) * len(players) * epochs)
+        progress = JobProgress(console, len(tasks) * len(solvers) * epochs)
         with view.paused(), progress.bar:
             interrupted = anyio.run(until_interrupted, work, view)
     if interrupted and not (job_dir.expanduser() / PLAN).exists():
@@ -124,26 +124,26 @@ def bench(
     raise typer.Exit(INTERRUPTED if interrupted else DID_NOT_FINISH if job.summary().errors else FINISHED)
 
 
-def _without_models(agents: Sequence[str], commands: Sequence[str], env: Sequence[str]) -> list["Player"]:
-    from roundpen.bench.players import CommandAgent
-    from roundpen.bench.roster import players_from
+def _without_models(agents: Sequence[str], commands: Sequence[str], env: Sequence[str]) -> list["Solver"]:
+    from roundpen.bench.solvers.load import load_solvers
+    from roundpen.bench.solvers.script import CommandAgent
 
     names = [f"command-{number}" if number > 1 else "command" for number in range(1, len(commands) + 1)]
-    given: list[str | Player] = [
+    given: list[str | Solver] = [
         *agents,
         *(CommandAgent(each, name=name, env=env) for each, name in zip(commands, names, strict=True)),
     ]
-    return players_from(given) if given else []
+    return load_solvers(given) if given else []
 
 
 def _with_models(
     files: Sequence[Path], names: Sequence[str], model: dict[str, Any], **settings: Any
-) -> list["Player"]:
+) -> list["Solver"]:
     from roundpen.agent.config import load_config
-    from roundpen.bench.model_players import ConfigPlayer
-    from roundpen.bench.roster import name_of
+    from roundpen.bench.solvers.agent import ConfigSolver
+    from roundpen.bench.solvers.load import name_of
 
-    players: list[Player] = []
+    solvers: list[Solver] = []
     for base in [load_config(file) for file in files] or [load_config({})]:
         for name in names or [base.model.name or os.environ.get("ROUNDPEN_MODEL", "")]:
             if not name:
@@ -156,22 +156,22 @@ def _with_models(
             )
             label = name if not files else f"{name_of(base)} {name}" if names else name_of(base)
             label = " or ".join([label, *(each["name"] for each in model.get("fallbacks", ()))])
-            players.append(ConfigPlayer(label, config))
-    return players
+            solvers.append(ConfigSolver(label, config))
+    return solvers
 
 
 def _sandbox(
-    name: str | None, overrides: dict[str, Any], tasks: Sequence["Task"], players: Sequence["Player"]
+    name: str | None, overrides: dict[str, Any], tasks: Sequence["Task"], solvers: Sequence["Solver"]
 ) -> "CodeExecToolProvider | None":
     """The one for all questions, if the flags ask for one. No flag goes unheeded."""
     from roundpen.backends.profiles import load_sandbox
-    from roundpen.bench.harbor.task import OWN_SANDBOX, HarborTask
+    from roundpen.bench.tasks.harbor.task import OWN_SANDBOX, HarborTask
 
     if not any(overrides.values()):
         return load_sandbox(name) if name else None
     if any(isinstance(task, HarborTask) for task in tasks):
         raise SetupError(OWN_SANDBOX)
-    if not name and (own := [player.name for player in players if "sandbox" in player.describe()]):
+    if not name and (own := [solver.name for solver in solvers if "sandbox" in solver.describe()]):
         raise SetupError(
             f"{own[0]} has a sandbox in its config. Change it there, or replace it with --sandbox."
         )
@@ -179,12 +179,12 @@ def _sandbox(
 
 
 def _conclude(job: "Job", *, as_json: bool) -> None:
-    from roundpen.bench import results
-    from roundpen.bench.console import closing_words
+    from roundpen.bench.results.views import tables
+    from roundpen.bench.results.views.console import render_summary
 
     console = Console(stderr=as_json, highlight=False)
-    for each in closing_words(job):
+    for each in render_summary(job):
         console.print(each, soft_wrap=isinstance(each, Text))
     console.print(Text(printable(f"Report: {job.write_report()}")), soft_wrap=True)
     if as_json:
-        print(json.dumps(results.as_json(job)))
+        print(json.dumps(tables.as_json(job)))

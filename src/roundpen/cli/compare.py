@@ -25,7 +25,7 @@ def compare(
     To compare the two agents of one job, name it alone.
     """
     from roundpen import bench
-    from roundpen.bench.console import describe_comparison
+    from roundpen.bench.results.views.console import describe_comparison
 
     comparison = bench.compare(first, second or first, first_agent=first_agent, second_agent=second_agent)
     if as_json:

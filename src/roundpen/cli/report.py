@@ -22,7 +22,7 @@ def report(
 
 
 def write_report(run: Path, output: Path | None = None) -> Path:
-    from roundpen.bench.job import PLAN, load_job
+    from roundpen.bench.results.job import PLAN, load_job
 
     is_job = run.name == PLAN or (run.expanduser() / PLAN).exists()
     return (load_job(run) if is_job else roundpen.load_run(run)).write_report(output)

@@ -1,1 +1,0 @@
-"""Tasks in Harbor's folder format, which Terminal-Bench 2 uses."""

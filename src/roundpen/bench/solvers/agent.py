@@ -1,0 +1,268 @@
+"""Roundpen's own agents in a job: given as objects, or as configs that each machine builds for itself."""
+
+import time
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+
+from roundpen.agent.agent import Agent
+from roundpen.agent.config import AgentConfig, build_agent, build_client, build_sandbox
+from roundpen.agent.config.build import strictest_redaction
+from roundpen.agent.config.secrets import expand
+from roundpen.agent.sessions import build_session
+from roundpen.backends.description import backend_of, settings_of
+from roundpen.backends.provider import CodeExecToolProvider, provider_of
+from roundpen.bench.base import TaskEnvironment, TrialError, digest_of
+from roundpen.bench.run.attempt import Attempt
+from roundpen.bench.solvers.script import Solver, SolverResult
+from roundpen.clients.fallback import FallbackClient
+from roundpen.core.budget import Budget
+from roundpen.core.client import ClientAdapter, LLMClient
+from roundpen.core.errors import ContextOverflowError, ModelStuckError, SetupError
+from roundpen.core.events import AgentStarted, ModelReplied
+from roundpen.core.messages import ToolCall
+from roundpen.recording.base import redaction_of
+from roundpen.recording.recorder import BundleRecorder
+from roundpen.runs.bundle import RunBundle
+from roundpen.runs.redaction import Redactor
+from roundpen.sandbox.files.plans import TransferPlan
+from roundpen.sandbox.files.systems import SandboxFiles
+from roundpen.sandbox.results import Transfer
+from roundpen.session.io import PreparedSandbox
+from roundpen.session.settings import AgentSettings, SessionOptions
+from roundpen.session.state import AgentState
+from roundpen.session.subagents.tool import SubAgent
+from roundpen.tools.base import Tool, ToolResult
+
+#: Errors that are the agent's own doing, so that it is graded on what it left.
+OWN_FAULTS = (ModelStuckError, ContextOverflowError)
+#: Settings of a model that change how it is reached, and not what it says.
+PLUMBING = ("api_key_env", "headers", "timeout", "retry_delays", "max_concurrent_calls", "stream", "prices")
+
+
+class AgentSolver(Solver):
+    @abstractmethod
+    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent: ...
+
+    @asynccontextmanager
+    async def ready(self) -> AsyncIterator[None]:
+        agent = await anyio.to_thread.run_sync(self.agent_in, await self.sandbox())
+        async with ClientAdapter(agent.client).connected():
+            yield
+
+    async def play(self, stage: TaskEnvironment, attempt: Attempt, timeout: float | None) -> SolverResult:
+        agent = await anyio.to_thread.run_sync(
+            self.agent_in, provider_of(stage.sandbox) if stage.sandbox else None
+        )
+        budget = agent.budget or Budget()
+        if timeout:
+            agent = replace(agent, budget=replace(budget, seconds=min(timeout, budget.seconds or timeout)))
+        kind = BundleRecorder if stage.keeps_outputs else _WithoutOutputs
+        options = SessionOptions(checkpoints=False, redaction=redaction_of(agent))
+        recorder = kind(attempt.folder, options, exact=True)
+        attempt.redactor = recorder.redactor
+        session = build_session(agent, options, (recorder, _OnStage(stage)))
+        started = time.monotonic()
+        try:
+            async with session:
+                result = await session.run(stage.prompt)
+        finally:
+            attempt.usage = session.usage
+        if _has_fallbacks(agent):
+            attempt.warnings += await anyio.to_thread.run_sync(_fallback_warnings, attempt.folder)
+        if result.status == "error" and not isinstance(result.exception, OWN_FAULTS):
+            raise TrialError(result.error or "The run failed.")
+        is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
+        return SolverResult("timeout" if is_late else result.status, result.answer)
+
+
+@dataclass(frozen=True)
+class ObjectSolver(AgentSolver):
+    name: str
+    agent: Agent
+
+    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent:
+        return self.agent
+
+    async def sandbox(self) -> CodeExecToolProvider | None:
+        return self.agent.sandbox
+
+    def describe(self) -> dict[str, Any]:
+        return _for_plan(_describe_agent(self.agent), self.agent.redaction)
+
+
+@dataclass(frozen=True)
+class ConfigSolver(AgentSolver):
+    name: str
+    config: AgentConfig
+
+    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent:
+        """Sub-agents with no sandbox of their own in the config get one like the task's."""
+        return build_agent(Agent, self.config, client=self._client, sandbox=sandbox)
+
+    async def sandbox(self) -> CodeExecToolProvider | None:
+        return await anyio.to_thread.run_sync(lambda: self._sandbox)
+
+    def describe(self) -> dict[str, Any]:
+        def without_plumbing(config: dict[str, Any]) -> dict[str, Any]:
+            model = _without_plumbing(config.get("model", {}))
+            children = [without_plumbing(child) for child in config.get("sub_agents", ())]
+            settings = config | {"model": model, "sub_agents": children, "source": None}
+            return {key: value for key, value in settings.items() if value not in (None, [], {})}
+
+        names = {path: Path(path.name) for path in self.sources()}
+        return _for_plan(without_plumbing(self.moved(names).config.given()), strictest_redaction(self.config))
+
+    def model_variables(self) -> dict[str, str]:
+        return dict(_model_variables(self.config))
+
+    def sources(self) -> Sequence[Path]:
+        return list(dict.fromkeys(map(Path, _host_paths(self.config))))
+
+    def moved(self, places: Mapping[Path, Path]) -> Self:
+        def move(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: move(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return [move(each) for each in value]
+            for old, new in places.items():
+                if isinstance(value, str) and (value == str(old) or value.startswith(f"{old}:")):
+                    return f"{new}{value.removeprefix(str(old))}"
+            return value
+
+        moved = AgentConfig.model_validate(move(self.config.given()), context={"folder": "/"})
+        return replace(self, config=moved)
+
+    @cached_property
+    def _client(self) -> LLMClient:
+        return build_client(self.config)
+
+    @cached_property
+    def _sandbox(self) -> CodeExecToolProvider | None:
+        return build_sandbox(self.config)
+
+
+@dataclass(frozen=True)
+class _OnStage:
+    """A session's exchange, for a sandbox that is open already and has to outlast the session."""
+
+    stage: TaskEnvironment
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[PreparedSandbox]:
+        yield PreparedSandbox(self.stage.sandbox, self.stage.inputs)
+
+    async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
+        return Transfer()
+
+
+class _WithoutOutputs(BundleRecorder):
+    """For a task that names its own artifacts. What else changed may be a whole system."""
+
+    async def archive(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
+        return Transfer()
+
+    async def after_call(self, state: AgentState, call: ToolCall, result: ToolResult) -> None:
+        """With no outputs, there is no need to look for who wrote them."""
+
+
+def describe_sandbox(provider: CodeExecToolProvider | None) -> dict[str, Any] | None:
+    return {"backend": backend_of(provider), **settings_of(provider)} if provider else None
+
+
+def _for_plan(settings: dict[str, Any], redaction: str | None) -> dict[str, Any]:
+    """A redacted agent's prompts are stored as hashes, which still show that one has changed."""
+    return settings if redaction in (None, "none") else dict(Redactor("strict").redact(settings))
+
+
+def _without_plumbing(model: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: [_without_plumbing(each) for each in value] if key == "fallbacks" else value
+        for key, value in model.items()
+        if key not in PLUMBING
+    }
+
+
+def _describe_client(client: LLMClient) -> dict[str, Any]:
+    if isinstance(client, FallbackClient):
+        first, *others = map(_describe_client, client.clients)
+        return first | {"fallbacks": [*first.get("fallbacks", ()), *others]}
+    return {
+        "name": client.model_slug,
+        "base_url": getattr(getattr(client, "_endpoint", None), "public_url", None),
+        "native_tools": ClientAdapter(client).supports("tools"),
+        **getattr(client, "_sampling", {}),
+        **getattr(client, "_extra_body", {}),
+    }
+
+
+def _has_fallbacks(agent: AgentSettings) -> bool:
+    children = (tool.agent for tool in agent.tools or () if isinstance(tool, SubAgent))
+    return isinstance(agent.client, FallbackClient) or any(map(_has_fallbacks, children))
+
+
+def _fallback_warnings(folder: Path) -> list[str]:
+    """A warning for each model that, by a trial's journal, replied in place of an agent's own."""
+    models: dict[str, str] = {}
+    replies: Counter[tuple[str, str]] = Counter()
+    for event in RunBundle.open(folder).events():
+        if isinstance(event, AgentStarted):
+            models[event.agent] = event.model
+        elif isinstance(event, ModelReplied) and event.reply.model not in (None, models[event.agent]):
+            replies[str(event.reply.model), models[event.agent]] += 1
+    return [
+        f"The fallback model {used} gave {count} of the replies in place of {own}."
+        for (used, own), count in replies.items()
+    ]
+
+
+def _describe_agent(agent: AgentSettings) -> dict[str, Any]:
+    def describe_tool(tool: object) -> object:
+        if isinstance(tool, SubAgent):
+            return {"name": tool.name, "mode": tool.mode, **_describe_agent(tool.agent)}
+        return (
+            f"{tool.name} {digest_of(tool.spec.model_dump())}"
+            if isinstance(tool, Tool)
+            else type(tool).__name__
+        )
+
+    tools = [
+        each
+        for each in (*(agent.tools or ()), *(agent.finish_tools if agent.finish_tool else ()))
+        if each is not agent.sandbox
+    ]
+    return {
+        "model": _describe_client(agent.client),
+        "system_prompt": agent.system_prompt,
+        "max_turns": agent.max_turns,
+        "budget": agent.budget and asdict(agent.budget),
+        "context_summarization_cutoff": agent.context_summarization_cutoff,
+        "sandbox": describe_sandbox(agent.sandbox),
+        "tools": [describe_tool(each) for each in tools],
+    }
+
+
+def _model_variables(config: AgentConfig) -> Iterator[tuple[str, str]]:
+    models = (config.model, *(config.model.fallbacks or ()))
+    for text in (text for model in models for text in (model.provider, model.name) if text):
+        with suppress(SetupError):  # it may be set on a cluster's workers alone
+            if (value := expand(text)) != text:
+                yield text, value
+    for child in config.sub_agents:
+        yield from _model_variables(child)
+
+
+def _host_paths(config: AgentConfig) -> Iterator[str]:
+    yield from (file for each in config.tools if (file := each.rpartition(":")[0]).endswith(".py"))
+    yield from config.skills
+    if config.sandbox and str(profile := config.sandbox.get("profile")).startswith("/"):
+        yield str(profile)
+    for child in config.sub_agents:
+        yield from _host_paths(child)

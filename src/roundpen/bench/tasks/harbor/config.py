@@ -1,0 +1,188 @@
+"""What a task.toml says. As in Harbor, keys that mean nothing are passed over."""
+
+import re
+import tomllib
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from roundpen.bench.tasks.rows import read_text
+from roundpen.core.errors import SetupError
+from roundpen.core.record import Record
+
+MAX_BYTES = 2**20
+MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
+
+Network = Literal["none", "open"] | tuple[str, ...]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Word = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+
+
+def _without_parents(path: str) -> str:
+    if not path or ".." in PurePosixPath(path).parts:
+        raise ValueError("a path must not be empty or hold '..'")
+    return path
+
+
+PlainPath = Annotated[str, AfterValidator(_without_parents)]
+
+
+class Networked(Record):
+    network_mode: Literal["public", "no-network", "allowlist"] | None = None
+    allowed_hosts: tuple[str, ...] | None = None
+
+    @model_validator(mode="after")
+    def _hosts_need_their_mode(self) -> Self:
+        if self.allowed_hosts and self.network_mode != "allowlist":
+            raise ValueError("allowed_hosts needs network_mode = 'allowlist'")
+        return self
+
+    def network(self, default: Network = "open") -> Network:
+        if self.network_mode is None:
+            return default
+        return "open" if self.network_mode == "public" else tuple(sorted(self.allowed_hosts or ())) or "none"
+
+
+class Healthcheck(Record):
+    command: str
+    interval_sec: float = 5
+    timeout_sec: Positive = 30
+    start_period_sec: float = 0
+    start_interval_sec: float = 5
+    retries: int = 3
+
+
+class Environment(Networked):
+    build_timeout_sec: Positive = 600
+    docker_image: str | None = None
+    os: str = "linux"
+    cpus: Positive | None = None
+    memory_mb: Annotated[int, Field(gt=0)] | None = None
+    storage_mb: int | None = None
+    gpus: Annotated[int, Field(ge=0)] | None = None
+    gpu_types: list[str] | None = None
+    tpu: Any = None
+    workdir: str | None = None
+    env: dict[str, Word] = Field(default_factory=dict)
+    skills_dir: str | None = None
+    mcp_servers: list[Any] = Field(default_factory=list)
+    healthcheck: Healthcheck | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_legacy_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = dict(given)
+        for key in {"memory", "storage"} & given.keys():
+            if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) *([KMG])", str(given[key]).strip().upper())):
+                raise ValueError(f"{key} must be a size such as '2G' or '512M', and is {given[key]!r}")
+            megabytes = int(float(size[1]) * MEGABYTES[size[2]])
+            if given.setdefault(f"{key}_mb", megabytes) != megabytes:
+                raise ValueError(f"{key} and {key}_mb disagree")
+        if "allow_internet" in given and not {"network_mode", "allowed_hosts"} & given.keys():
+            if not isinstance(given["allow_internet"], bool):
+                raise ValueError("allow_internet must be true or false")
+            given["network_mode"] = "public" if given["allow_internet"] else "no-network"
+        return given
+
+
+class AgentPhase(Networked):
+    timeout_sec: Positive | None = None
+    user: Word | None = None
+
+
+class Hook(Record):
+    command: str
+    service: str = "main"
+    timeout_sec: Positive = 60
+    user: Word | None = None
+
+
+class Verifier(Networked):
+    timeout_sec: Positive = 600
+    env: dict[str, Word] = Field(default_factory=dict)
+    user: Word | None = None
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: Environment | None = None
+    collect: tuple[Hook, ...] = ()
+
+    @model_validator(mode="after")
+    def _one_mode(self) -> Self:
+        if self.environment and self.environment_mode == "shared":
+            raise ValueError("a shared verifier has no environment of its own")
+        return self
+
+    @property
+    def is_separate(self) -> bool:
+        return self.environment is not None or self.environment_mode == "separate"
+
+
+class Artifact(Record):
+    source: PlainPath
+    destination: PlainPath | None = None
+    exclude: tuple[str, ...] = ()
+    service: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str) else given
+
+
+class Solution(Record):
+    env: dict[str, Word] = Field(default_factory=dict)
+
+
+class Package(Record):
+    name: Annotated[str, Field(min_length=1)]
+
+
+class TaskConfig(Record):
+    task: Package | None = None
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    agent: AgentPhase = Field(default_factory=AgentPhase)
+    verifier: Verifier = Field(default_factory=Verifier)
+    solution: Solution = Field(default_factory=Solution)
+    environment: Environment = Field(default_factory=Environment)
+    artifacts: tuple[Artifact, ...] = ()
+    steps: list[Any] | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(tomllib.loads(read_text(path, limit=MAX_BYTES)))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise SetupError(f"{path} is not valid TOML: {error}.") from None
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+            raise SetupError(f"{path}: {key}: {cause}.") from None
+
+    @property
+    def verifier_environment(self) -> Environment:
+        return self.verifier.environment or self.environment
+
+    def unsupported(self) -> list[str]:
+        """What it asks for that Roundpen cannot do."""
+        network = self.environment.network()
+        services = {each.service or "main" for each in self.artifacts}
+        services |= {hook.service for hook in self.verifier.collect}
+        asked: dict[str, object] = {
+            "multi-step tasks (steps)": self.steps,
+            "compose sidecars (service)": services - {"main"},
+            "a network for the agent alone (agent.network_mode)": self.agent.network(network) != network,
+            "a network for a shared verifier alone (verifier.network_mode)": not self.verifier.is_separate
+            and self.verifier.network(network) != network,
+        }
+        for each in (self.environment, self.verifier_environment):
+            lacking = {
+                f"{each.os.title()} containers (os)": each.os.lower() != "linux",
+                "TPUs (tpu)": each.tpu,
+                "a choice of GPU (gpu_types)": each.gpu_types,
+                "a task's own MCP servers (mcp_servers)": each.mcp_servers,
+                "a task's own skills (skills_dir)": each.skills_dir,
+            }
+            asked |= {name: True for name, is_asked in lacking.items() if is_asked}
+        return [name for name, is_asked in asked.items() if is_asked]

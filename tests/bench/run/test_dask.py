@@ -1,0 +1,129 @@
+"""A real scheduler and two worker processes, on loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+from roundpen import Agent, ChatCompletionsClient, SetupError
+from roundpen.bench import CommandAgent, Question, load_tasks, run_job
+from roundpen.bench.base import JobOptions
+from roundpen.bench.run.attempt import TrialSpec
+from roundpen.bench.run.payload import pack_trial, pickle_without_keys
+from roundpen.bench.solvers.load import load_solvers
+from roundpen.runs.bundle import RunBundle
+from tests.support.model_server import ModelServer, call
+
+distributed = pytest.importorskip("distributed")
+
+KEY = "sk-only-the-workers-know"
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@pytest.fixture(scope="module")
+async def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    address_file = folder / "scheduler.json"
+
+    def start(name, *arguments):
+        command = [sys.executable, "-m", f"distributed.cli.dask_{name}", "--scheduler-file", address_file]
+        env = os.environ | {"WORKER_KEY": KEY, "TMPDIR": str(folder)}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = stack.enter_context(
+            subprocess.Popen([*command, *LOOPBACK, *arguments], cwd=folder, env=env, **quiet)
+        )
+        stack.callback(process.kill)
+        return process
+
+    with ExitStack() as stack:
+        start("scheduler", "--port", "0")
+        workers = [start("worker", "--no-nanny", "--nthreads", "1") for _ in range(2)]
+        async with distributed.Client(scheduler_file=str(address_file), asynchronous=True) as client:
+            await client.wait_for_workers(2, timeout=60)
+            address = client.scheduler.address
+        yield SimpleNamespace(address=address, workers=workers, folder=folder)
+
+
+@pytest.mark.docker
+async def test_a_harbor_task_travels_out_and_its_bundle_comes_back(cluster, harbor_task, tmp_path):
+    task = harbor_task(solve="cp given made", test="[ -s made ] && pass", files={"environment/given": "x"})
+    [trial] = (await run_job(task, "oracle", tmp_path / "job", scheduler=cluster.address)).trials
+    assert (trial.error, trial.status) == (None, "passed")
+    assert (tmp_path / "job" / trial.path / "verifier/reward.txt").read_text() == "1\n"
+
+
+async def test_a_stopped_job_stops_its_trials_on_the_workers(cluster, tmp_path):
+    async def until_trials_running(count):
+        while len(list(cluster.folder.glob("roundpen-trial-*"))) != count:
+            await anyio.sleep(0.05)
+
+    with anyio.fail_after(60):
+        async with anyio.create_task_group() as group:
+            job = Question("q", "?", "a"), CommandAgent("sleep 600"), tmp_path
+            group.start_soon(lambda: run_job(*job, scheduler=cluster.address))
+            await until_trials_running(1)
+            group.cancel_scope.cancel()
+        await until_trials_running(0)
+
+
+async def test_a_killed_worker_costs_a_retry_and_every_trial_is_there_once(cluster, questions, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for number in range(6):
+        (data / f"{number}.txt").write_text(f"answer-{number}")
+    (tmp_path / "checks.py").write_text("def holds(answer, expected):\n    return expected in answer\n")
+    (tmp_path / "tools.py").write_text("def ping() -> str:\n    return 'pong'\n")
+    rows = [{"id": n, "prompt": "Read.", "answer": f"answer-{n}", "files": f"data/{n}.txt"} for n in range(6)]
+    tasks = load_tasks(questions(*(row | {"scorer": "checks.py:holds"} for row in rows)))
+    both_busy = threading.Barrier(2, action=cluster.workers[0].kill, timeout=60)
+
+    def reply(body):
+        if body["messages"][-1]["role"] == "tool":
+            return body["messages"][-1]["content"]
+        if cluster.workers[0].poll() is None and len(server.requests) <= 2:
+            both_busy.wait()
+        return call("shell", command="cat *.txt | tee copy")
+
+    seen = []
+    with ModelServer(default=reply) as server:
+        model = {"name": "m", "base_url": server.url, "api_key_env": "WORKER_KEY"}
+        config = {"model": model, "tools": [f"{tmp_path}/tools.py:ping"]}
+        job = await run_job(tasks, config, tmp_path / "job", scheduler=cluster.address, on_trial=seen.append)
+    assert cluster.workers[0].wait(10) == -9
+    assert sorted((trial.task, trial.status) for trial in seen) == [(str(n), "passed") for n in range(6)]
+    assert (
+        len((job.path / "results.jsonl").read_text().splitlines())
+        == len(list(job.path.glob("trials/*/*/*")))
+        == 6
+    )
+    assert len(server.requests) == 2 * 6 + 1
+    assert {headers["authorization"] for headers in server.headers} == {f"Bearer {KEY}"}
+    for trial in job.trials:
+        bundle = RunBundle.open(job.path / trial.path)
+        assert bundle.artifacts["copy"].read_text() == f"answer-{trial.task}"
+        assert bundle.manifest.inputs[0].source.startswith(str(cluster.folder))
+
+
+async def test_an_order_needs_none_of_the_senders_files_and_takes_no_secrets(tmp_path):
+    (data := tmp_path / "sender/data").mkdir(parents=True)
+    (data / "a.csv").write_text("1")
+    (data / ".env").write_text(KEY)
+    (tools := data.parent / "tools.py").write_text("def ping() -> str:\n    return 'pong'\n")
+    [solver] = load_solvers({"model": "m", "tools": [f"{tools}:ping"]})
+    payload = await pack_trial(TrialSpec(Question("q", "?", "a", files=[data]), solver, 1, JobOptions()))
+    shutil.rmtree(data.parent)
+    order = payload.unpack(tmp_path / "worker")
+    assert [path.name for path in order.task.files[0].iterdir()] == ["a.csv"]
+    assert "pong" in order.solver.sources()[0].read_text()
+
+
+def test_a_key_in_an_agent_is_not_sent():
+    with pytest.raises(SetupError, match="workers' environment"):
+        pickle_without_keys(
+            Agent(ChatCompletionsClient("m", base_url="http://127.0.0.1/v1", api_key=KEY), "a")
+        )
