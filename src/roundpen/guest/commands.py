@@ -48,7 +48,7 @@ class Shell:
                 self.exports = exports
 
 
-class Job:
+class ShellProcess:
     """One shell process, which waits for its script, and what it has written."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Job:
         self._writers[3].write(script, last=True)
 
     async def finish(self, call: Call, timeout: float) -> bool:
-        """Wait for the job, and end it if it takes too long or is cancelled. Returns whether it was in time."""
+        """Wait for the script, and end it if it takes too long or is cancelled. Returns whether it was in time."""
         in_time = await until(lambda: self.child.ended or call.cancelled, timeout)
         if not self.child.ended:
             await self._guest.processes.end_job(self.child)
@@ -103,12 +103,19 @@ class Job:
         return write
 
 
+#: The shell state of each client, by its number.
+shells: dict[int, Shell] = {}
+#: A shell that was started ahead of the next command, since starting is most of what a command costs.
+_spare: ShellProcess | None = None
+
+
 async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
     """Run a command. One with its own directory, variables or user leaves the shell's state as it was."""
+    global _spare
     stdin = await call.receive_blob() if request["has_input"] else None
-    if request["seat"] not in guest.shells:
-        guest.shells[request["seat"]] = Shell(guest)
-    shell = guest.shells[request["seat"]]
+    if request["client"] not in shells:
+        shells[request["client"]] = Shell(guest)
+    shell = shells[request["client"]]
     user = guest.user_of(request)
     env, cwd, exports = guest.env, shell.cwd, shell.exports
     if request["user"]:  # another user does not get the agent's PATH
@@ -118,25 +125,25 @@ async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, ob
     script = _script(request["command"], start, env, exports, request["env"])
 
     is_usual = stdin is None and not request["user"]
-    for waiting in (guest.spare_shell if is_usual else None, None):
+    for waiting in (_spare if is_usual else None, None):
         with user:
-            job = waiting or Job(guest, shell.program, env, stdin)
-            job.start(script)
-            if is_usual and guest.spare_shell in (None, job):
-                guest.spare_shell = Job(guest, shell.program, env)  # starting is most of what a command costs
-        in_time = await job.finish(call, request["timeout"])
-        if not waiting or job.state.value() or not in_time or call.cancelled:
+            process = waiting or ShellProcess(guest, shell.program, env, stdin)
+            process.start(script)
+            if is_usual and _spare in (None, process):
+                _spare = ShellProcess(guest, shell.program, env)
+        in_time = await process.finish(call, request["timeout"])
+        if not waiting or process.state.value() or not in_time or call.cancelled:
             break  # otherwise something killed the spare before it read its script
 
     if start != cwd and not request["cwd"]:
-        job.stderr.add(os.fsencode(f"{cwd} is gone, so this command started in {start}\n"))
+        process.stderr.add(os.fsencode(f"{cwd} is gone, so this command started in {start}\n"))
     if in_time and not (call.cancelled or request["cwd"] or request["env"] or request["user"]):
-        shell.remember(job.state.value(), cwd, exports)
-    await call.send(wire.blob(job.stdout.value()) + wire.blob(job.stderr.value()))
+        shell.remember(process.state.value(), cwd, exports)
+    await call.send(wire.blob(process.stdout.value()) + wire.blob(process.stderr.value()))
     return {
-        "exit_code": 137 if job.child.exit_code is None else job.child.exit_code,
+        "exit_code": 137 if process.child.exit_code is None else process.child.exit_code,
         "timed_out": not in_time,
-        "omitted_bytes": job.stdout.omitted + job.stderr.omitted,
+        "omitted_bytes": process.stdout.omitted + process.stderr.omitted,
         **await guest.limits.report(),
     }
 

@@ -9,6 +9,8 @@ from itertools import dropwhile, islice
 from typing import TYPE_CHECKING, Any, Iterator
 
 from . import archive, tree, wire
+from .commands import shells
+from .kernels import kernels
 from .link import Call
 from .users import User
 
@@ -140,10 +142,10 @@ async def locate(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str,
     given = request["path"]
     expanded = guest.env["HOME"] + given[1:] if given.partition("/")[0] == "~" else given
     path = os.path.join(guest.workspace, expanded)
-    folders = [guest.shells[request["seat"]].cwd] if request["seat"] in guest.shells else []
+    folders = [shells[request["client"]].cwd] if request["client"] in shells else []
     with guest.user:
         with suppress(KeyError, OSError):  # there may be no kernel, or no /proc
-            folders.append(os.readlink(f"/proc/{guest.kernels[request['seat']].child.pid}/cwd"))
+            folders.append(os.readlink(f"/proc/{kernels[request['client']].child.pid}/cwd"))
         real = os.path.realpath(path)
         others = {os.path.realpath(os.path.join(folder, expanded)) for folder in folders} - {real}
         return {

@@ -157,20 +157,24 @@ class Kernel:
             self.stop()
 
 
+#: The kernel of each client, by its number.
+kernels: dict[int, Kernel] = {}
+
+
 async def describe(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
-    """Start the seat's kernel, and say what Python it is, without waiting for its preloading."""
-    return await _kernel_of(guest, request["seat"]).wait_for(call, "started")
+    """Start the client's kernel, and say what Python it is, without waiting for its preloading."""
+    return await _kernel_of(guest, request["client"]).wait_for(call, "started")
 
 
 async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
-    """Pass a request to the seat's kernel, or to a new one if that has died."""
-    seat = request["seat"]
+    """Pass a request to the client's kernel, or to a new one if that has died."""
+    client = request["client"]
     await guest.limits.check()  # in case a limit has killed the kernel since its last cell
-    await call.wait(lambda: not (_kernel_of(guest, seat).busy or guest.kernels[seat].is_dying))
-    kernel = guest.kernels[seat]
+    await call.wait(lambda: not (_kernel_of(guest, client).busy or kernels[client].is_dying))
+    kernel = kernels[client]
     if kernel.child.ended or kernel.mourned:
         earlier = kernel.lost_earlier or (None if kernel.mourned else kernel.obituary())
-        kernel = guest.kernels[seat] = Kernel(guest, preload=[])  # the preloading may be what killed it
+        kernel = kernels[client] = Kernel(guest, preload=[])  # the preloading may be what killed it
         kernel.lost_earlier = earlier
     outputs = [Capture(), Capture()]
     kernel.busy = True
@@ -184,7 +188,7 @@ async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, An
     return {**reply, "lost_earlier": earlier, "omitted_bytes": sum(capture.omitted for capture in outputs)}
 
 
-def _kernel_of(guest: Guest, seat: int) -> Kernel:
-    if seat not in guest.kernels:
-        guest.kernels[seat] = Kernel(guest, guest.settings["preload"])
-    return guest.kernels[seat]
+def _kernel_of(guest: Guest, client: int) -> Kernel:
+    if client not in kernels:
+        kernels[client] = Kernel(guest, guest.settings["preload"])
+    return kernels[client]

@@ -10,11 +10,16 @@ import sys
 import time
 from contextlib import suppress
 
-from .loop import sleep, until
+from .loop import Loop, sleep, until
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .state import Guest
+    from typing import Callable
+
+    from .processes import Processes
+
+    #: Returns the process id of each live kernel, and whether that kernel is far enough along to handle signals.
+    ListKernels = Callable[[], dict[int, bool]]
 
 WATCHDOG_INTERVAL = 0.05
 COUNTER_INTERVAL = 0.25
@@ -46,20 +51,20 @@ class Counter:
 class Limits:
     """`breaches` counts how often each limit has cost a process. `ended_mark` is the last job that one ended."""
 
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, loop: Loop, processes: Processes, list_kernels: ListKernels) -> None:
         self.breaches = {"out_of_memory": 0, "too_many_processes": 0}
         self.ended_mark = 0
-        self._guest = guest
+        self._loop, self._processes, self._list_kernels = loop, processes, list_kernels
         self._reported = dict(self.breaches)
         self._oom_kills = Counter(b"oom_kill", "memory.events", "memory/memory.oom_control")
         self._failed_forks = Counter(b"max", "pids.events", "pids/pids.events")
-        self._memory = self._processes = 0
+        self._memory = self._max_processes = 0
         self._busy = False
 
     def enforce(self, memory_mb: float | None, max_processes: int | None, watchdog: bool) -> None:
-        self._memory, self._processes = int((memory_mb or 0) * 2**20), max_processes or 0
+        self._memory, self._max_processes = int((memory_mb or 0) * 2**20), max_processes or 0
         if sys.platform == "linux" and (max_processes or (watchdog and memory_mb)):
-            self._guest.loop.start(self._watch(watchdog))
+            self._loop.start(self._watch(watchdog))
 
     async def report(self) -> dict[str, bool]:
         """Which limits were reached since the last report. By then there is room for the next call."""
@@ -73,7 +78,7 @@ class Limits:
         self._busy = True
         try:
             self.breaches["out_of_memory"] += self._oom_kills.has_risen()
-            if self._processes and ((refused := self._failed_forks.has_risen()) or measure):
+            if self._max_processes and ((refused := self._failed_forks.has_risen()) or measure):
                 await self._check_processes(refused)
             if self._memory and measure:
                 await self._check_memory()
@@ -94,10 +99,10 @@ class Limits:
         from . import watchdog
 
         tasks = watchdog.count_tasks()
-        self.breaches["too_many_processes"] += refused or sum(tasks.values()) > self._processes
+        self.breaches["too_many_processes"] += refused or sum(tasks.values()) > self._max_processes
         # A burst that was refused may be over already, and then nothing has to end.
-        if sum(tasks.values()) > self._processes * (0.75 if refused else 1):
-            await watchdog.end_greediest(self._guest, tasks)
+        if sum(tasks.values()) > self._max_processes * (0.75 if refused else 1):
+            await self._end_greediest(tasks)
             self._failed_forks.has_risen()  # its last tries are no news
 
     async def _check_memory(self) -> None:
@@ -105,4 +110,12 @@ class Limits:
 
         if usage := watchdog.memory_if_over(self._memory):
             self.breaches["out_of_memory"] += 1
-            await watchdog.end_greediest(self._guest, usage)
+            await self._end_greediest(usage)
+
+    async def _end_greediest(self, usage: dict[int, int]) -> None:
+        from . import watchdog
+
+        def note(mark: int) -> None:
+            self.ended_mark = mark
+
+        await watchdog.end_greediest(self._processes, self._list_kernels(), usage, note)

@@ -9,6 +9,7 @@ import stat
 import sys
 from contextlib import suppress
 
+from .kernels import kernels
 from .processes import family
 from .tree import is_within
 
@@ -28,8 +29,8 @@ PLACES_FOR_FOLDERS = ("/tmp/", "/mnt/")
 
 
 async def list_open(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
-    """List the files that the seat's kernel, and those that other processes, have open for writing."""
-    kernel = guest.kernels.get(request["seat"])
+    """List the files that the client's kernel, and those that other processes, have open for writing."""
+    kernel = kernels.get(request["client"])
     kernel_pid = kernel.child.pid if kernel and not kernel.child.ended else None
     with guest.user:
         by_process = {pid: _open_for_writing(pid) for pid in family()}

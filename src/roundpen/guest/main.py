@@ -24,7 +24,7 @@ OPEN_FILES = 8192
 def main(bundle: dict[str, Any], settings: dict[str, Any]) -> None:
     _harden()
     loop = Loop()
-    guest = Guest(loop, bundle)
+    guest = Guest(loop, bundle, _list_kernels)
 
     async def handle(call: Call, request: dict[str, Any]) -> object:
         module, _, function = request["op"].partition(".")  # "commands.run" is `run` in commands.py
@@ -46,15 +46,25 @@ async def configure(guest: Guest, call: Call, request: dict[str, Any]) -> dict[s
     return {"workspace": guest.workspace, "scratch": guest.scratch}
 
 
-async def leave_seat(guest: Guest, call: Call, request: dict[str, Any]) -> None:
-    guest.shells.pop(request["seat"], None)
-    if kernel := guest.kernels.pop(request["seat"], None):
+async def detach(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """Forget a client's shell state, and end its kernel."""
+    from .commands import shells
+    from .kernels import kernels
+
+    shells.pop(request["client"], None)
+    if kernel := kernels.pop(request["client"], None):
         kernel.stop()
 
 
 async def end_processes(guest: Guest, call: Call, request: dict[str, Any]) -> None:
     """End all that runs in the sandbox, background jobs and kernels included."""
     await guest.processes.end_all()
+
+
+def _list_kernels() -> dict[int, bool]:
+    from .kernels import kernels
+
+    return {each.child.pid: "started" in each.said for each in kernels.values() if not each.child.ended}
 
 
 def _harden() -> None:

@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from socket import socket
     from typing import Any
 
-    from .commands import Job, Shell
-    from .kernels import Kernel
+    from .limits import ListKernels
 
 # Nobody is there to page, edit or answer.
 UNATTENDED = {
@@ -40,18 +39,15 @@ UNATTENDED = {
 
 
 class Guest:
-    """Each agent that works here has a seat: a number under which its shell state and its kernel are kept."""
+    """What all clients share. `commands` and `kernels` keep a shell state and a kernel under each client's number."""
 
     proxy: socket  # only with an allow-list
 
-    def __init__(self, loop: Loop, bundle: dict[str, Any]) -> None:
+    def __init__(self, loop: Loop, bundle: dict[str, Any], list_kernels: ListKernels) -> None:
         self.loop, self.bundle = loop, bundle
         self.started = time.time()
         self.processes = Processes(loop)
-        self.limits = Limits(self)
-        self.shells: dict[int, Shell] = {}
-        self.spare_shell: Job | None = None
-        self.kernels: dict[int, Kernel] = {}
+        self.limits = Limits(loop, self.processes, list_kernels)
         self.temporary: list[str] = []
 
     def configure(self, settings: dict[str, Any]) -> None:

@@ -6,11 +6,11 @@ import os
 import signal
 
 from .loop import sleep
-from .processes import FIRST_TO_KILL, descendants, family, mark_of, read_proc, send
+from .processes import FIRST_TO_KILL, Processes, descendants, family, mark_of, read_proc, send
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .state import Guest
+    from typing import Callable
 
     Usage = dict[int, int]  # by process
 
@@ -32,8 +32,13 @@ def memory_if_over(limit: int) -> Usage:
     return usage if sum(usage.values()) > limit else {}
 
 
-async def end_greediest(guest: Guest, usage: Usage) -> None:
-    """End the job that uses most, or only one of its processes if that one is mostly to blame."""
+async def end_greediest(
+    processes: Processes, kernels: dict[int, bool], usage: Usage, on_ending: Callable[[int], None]
+) -> None:
+    """End the job that uses most, or only one of its processes if that one is mostly to blame.
+
+    `kernels` says whether each kernel handles signals yet. `on_ending` gets the mark of a job before it is ended.
+    """
     if first := {pid for pid in usage if read_proc(pid, "oom_score_adj").strip() == b"%d" % FIRST_TO_KILL}:
         usage = {pid: usage[pid] for pid in first}
     jobs: dict[int | None, Usage] = {}
@@ -41,15 +46,14 @@ async def end_greediest(guest: Guest, usage: Usage) -> None:
         jobs.setdefault(mark_of(pid), {})[pid] = amount
     mark, job = max(jobs.items(), key=lambda item: sum(item[1].values()))
     largest = max(job, key=job.__getitem__)
-    kernels = {kernel.child.pid for kernel in guest.kernels.values() if not kernel.child.ended}
     if 2 * job[largest] > sum(job.values()):
-        await guest.processes.kill(lambda: {largest} & set(descendants()))
+        await processes.kill(lambda: {largest} & set(descendants()))
     elif mark is not None:
-        guest.limits.ended_mark = mark
-        await guest.processes.kill(lambda: guest.processes.marked(mark) - kernels)
-    for kernel in guest.kernels.values():
-        if kernel.child.pid in kernels and "started" in kernel.said:
-            send(kernel.child.pid, signal.SIGURG)  # which has it reap its children
+        on_ending(mark)
+        await processes.kill(lambda: processes.marked(mark) - kernels.keys())
+    for pid, handles_signals in kernels.items():
+        if handles_signals:
+            send(pid, signal.SIGURG)  # which has it reap its children
     for _ in range(20):  # until they are reaped, the dead keep their places in the process table
         if len(descendants()) >= len(family()):
             break

@@ -37,7 +37,7 @@ class GuestClient:
     unreported_losses: list[KernelLoss] = field(default_factory=list)
 
     def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:
-        return self.channel.call(op, seat=self.number, **arguments)
+        return self.channel.call(op, client=self.number, **arguments)
 
     async def do(self, op: str, **arguments: Any) -> None:
         async with self.call(op, **arguments) as call:
@@ -71,7 +71,7 @@ class GuestClient:
             yield client
         finally:
             with anyio.move_on_after(CANCEL_WAIT, shield=True), suppress(SandboxLostError):
-                await client.do("main.leave_seat")
+                await client.do("main.detach")
 
 
 async def receive_output(call: Call) -> str:
