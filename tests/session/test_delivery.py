@@ -147,6 +147,81 @@ async def test_a_file_from_outside_does_not_take_the_name_of_one_inside(tmp_path
     assert (result.status, tree_of(tmp_path)) == ("finished", {"tmp/t.csv": b"1", "t.csv": b"2"})
 
 
+@pytest.mark.parametrize("mention", ["See a.csv and `b 2.csv`.", "See /workspace/b 2.csv"])
+async def test_a_new_file_that_the_answer_mentions_comes_with_those_that_are_named(tmp_path, mention):
+    (given := tmp_path / "in.csv").write_text("0")
+    writes = [write(name, "1") for name in ("a.csv", "b 2.csv", "scratch.csv", "copy/a.csv")]
+    await run([writes, finish("a.csv", answer=f"From in.csv. {mention}")], tmp_path / "out", inputs=given)
+    assert set(tree_of(tmp_path / "out")) == {"a.csv", "b 2.csv"}
+
+
+async def test_a_file_that_was_saved_after_leaving_the_workspace_is_handed_over(tmp_path):
+    await run(
+        [python("import os; os.chdir('/tmp'); open('t.csv', 'w').write('1')"), "Saved t.csv."], tmp_path
+    )
+    assert tree_of(tmp_path) == {"t.csv": b"1"}
+
+
+@pytest.mark.parametrize(
+    ("second", "delivered"), [("/workspace/app/r.csv", {"app/r.csv"}), ("r.csv", {"r.csv", "app/r.csv"})]
+)
+async def test_a_name_that_means_another_file_in_the_shell_is_asked_about(tmp_path, second, delivered):
+    work = call("shell", command="echo old >r.csv; mkdir app; cd app; echo new >r.csv")
+    result = await run([work, finish("r.csv"), finish(second)], tmp_path)
+    assert "/workspace/app/r.csv, so give the full path" in told(result)
+    assert (result.status, set(tree_of(tmp_path))) == ("finished", delivered)
+
+
+WRITING_THREAD = """import threading, time
+f = open('r.csv', 'w')
+def work():
+    while True: f.write('1\\n'); time.sleep(0.01)
+threading.Thread(target=work, daemon=True).start()"""
+
+
+@pytest.mark.parametrize(
+    ("work", "name"),
+    [
+        (python(WRITING_THREAD), "r.csv"),
+        (call("shell", command="echo 0 >r.csv; while :; do echo 1 >>r.csv; sleep 0.01; done &"), "r.csv"),
+        (call("shell", command="exec 5>r.out; echo 1 >&5; sleep 600 &"), "r.out"),
+        (python("import gzip; g = gzip.open('m.pgz', 'wb'); g.write(b'abc' * 1000)"), "m.pgz"),
+        (python("import pandas as pd; w = pd.ExcelWriter('b.xlsx'); del w"), "b.xlsx"),
+        (python(f"{OPEN_ZIP}; z.fp.flush(); import os; os._exit(1)"), "a.zip"),
+        (call("shell", command="printf 'PAR1 half' >t.parquet"), "t.parquet"),
+    ],
+)
+async def test_a_file_that_its_writer_has_not_completed_is_never_delivered_as_whole(tmp_path, work, name):
+    result = await run([work, finish(name), finish(name)], tmp_path)
+    assert (result.status, list(result.omitted), (tmp_path / name).exists()) == ("error", [name], False)
+
+
+@pytest.mark.parametrize(
+    ("work", "name"),
+    [
+        (python("import pandas as pd; w = pd.ExcelWriter('b.xlsx')"), "b.xlsx"),
+        (python("import tarfile; t = tarfile.open('a.tar', 'w'); t.add('/etc/passwd')"), "a.tar"),
+        (call("shell", command="exec 5>r.csv; echo 1 >&5; sleep 600 &"), "r.csv"),
+    ],
+)
+@pytest.mark.parametrize("is_mended", [False, True])
+async def test_a_resume_does_not_make_an_incomplete_file_whole(tmp_path, work, name, is_mended):
+    async def go(script, **options):
+        async with Agent(ScriptedClient(script), "lead", tools=[SANDBOX]).session(**options) as session:
+            return await session.run("Do it.")
+
+    script = [work, finish(name), finish(name)]
+    first = await go(script, runs_dir=tmp_path)
+    assert first.status == "error"
+    mend = [
+        python("t = None; import gc; gc.collect()"),
+        call("shell", command=f"echo whole >{name}"),
+    ] * is_mended
+    second = await go([*script, *mend, finish(name)], resume=first.run_dir, output_dir=tmp_path / "out")
+    assert (second.status, list(second.omitted)) == (("finished", []) if is_mended else ("error", [name]))
+    assert (tmp_path / "out" / name).exists() == is_mended
+
+
 async def test_a_report_brings_what_it_refers_to_at_any_depth(tmp_path):
     files = {
         "doc/report.md": "![Sales](../figs/a%20b.svg) [more](page.html#top) `![x](quoted.png)`",

@@ -17,6 +17,10 @@ CANDIDATES = (
     "cp1251",
     "cp1253",
     "cp1256",
+    "cp1255",
+    "euc_jp",
+    "koi8_r",
+    "gb18030",
 )
 
 
@@ -36,10 +40,14 @@ def encoding_of(data: bytes) -> Encoding:
     from charset_normalizer import from_bytes
 
     matches = from_bytes(data, cp_isolation=list(CANDIDATES), threshold=math.inf, preemptive_behaviour=False)
-    chaos = {name: match.chaos for match in matches for name in match.could_be_from_charset}
+    misfit = {
+        name: (match.chaos, -round(match.coherence, 1))
+        for match in matches
+        for name in match.could_be_from_charset
+    }
     # `best()` would rank UTF-8 that is full of symbols below nonsense, and it breaks ties by the alphabet.
     best = min(
-        chaos, key=lambda name: (name != "utf_8", chaos[name], CANDIDATES.index(name)), default="utf_8"
+        misfit, key=lambda name: (name != "utf_8", misfit[name], CANDIDATES.index(name)), default="utf_8"
     )
     name = codecs.lookup(best).name
     if name in ("utf-16", "utf-32"):

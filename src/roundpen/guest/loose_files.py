@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 
 from .kernels import kernels
-from .processes import family
+from .processes import descendants, family
 from .tree import is_within
 
 TYPE_CHECKING = False
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from .state import Guest
 
 BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+#: How a zip archive, a Parquet file, an Arrow file and a PDF start, and what each has near its end.
+ENDINGS = ((b"PK\3\4", b"PK\5\6"), (b"PAR1", b"PAR1"), (b"ARROW1", b"ARROW1"), (b"%PDF-", b"%%EOF"))
+LONGEST_ENDING = 2**16 + 22  # a zip's, with its comment
 #: Linux makes up the files under these, with the present as their time.
 VIRTUAL = ("/proc", "/sys", "/dev")
 #: A folder below one of these is taken for a folder of outputs. Elsewhere it may be a whole installation.
@@ -39,13 +42,15 @@ async def list_open(guest: Guest, call: Call, request: dict[str, Any]) -> dict[s
         "in_kernel": sorted(in_kernel),
         "in_background": sorted(set().union(*by_process.values()) - in_kernel),
         "needs_flush": bool(kernel_pid and (in_kernel or sys.platform != "linux")),
+        # The guest starts each of its own children in a new session.
+        "has_background_jobs": any(pid != session for pid, session in descendants().items()),
     }
 
 
-def flush(repl: Repl, request: dict[str, Any]) -> list[str]:
-    """In the kernel, write out what files and databases hold back. Returns those that could not be saved."""
-    sqlite = sys.modules.get("sqlite3")
-    unsaved = []
+def flush(repl: Repl, request: dict[str, Any]) -> dict[str, object]:
+    """In the kernel, write out what files and databases hold back, and list those that are incomplete even so."""
+    sqlite, threading = sys.modules.get("sqlite3"), sys.modules.get("threading")
+    unsaved, unclosed = [], []
     for each in gc.get_objects():
         if issubclass(type(each), BUFFERED):
             with suppress(OSError, ValueError, AttributeError):  # it is closed, or is not a file on disk
@@ -54,13 +59,34 @@ def flush(repl: Repl, request: dict[str, Any]) -> list[str]:
                         each.flush()
                     except OSError:
                         unsaved.append(os.path.realpath(str(each.name)))
+        elif (
+            io.BufferedIOBase in type(each).__mro__
+        ):  # such as gzip's, which writes its ending when it is closed
+            with suppress(Exception):
+                if each.writable():
+                    unclosed.append(os.readlink(f"/proc/self/fd/{each.fileno()}"))
         elif sqlite and issubclass(type(each), sqlite.Connection):
             with suppress(sqlite.Error):
                 if each.in_transaction:
                     unsaved += [row[2] for row in _query(each, "PRAGMA database_list")]
                 else:
                     _query(each, "PRAGMA wal_checkpoint(TRUNCATE)")
-    return unsaved
+    has_threads = bool(threading and threading.active_count() > 1)
+    return {"unsaved": unsaved, "unclosed": unclosed, "has_threads": has_threads}
+
+
+async def find_cut_short(guest: Guest, call: Call, request: dict[str, Any]) -> list[str]:
+    """Of the given files, return those that are empty, or that start as their format does and lack its ending."""
+    found = []
+    for path in request["paths"]:
+        with guest.user, suppress(OSError):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                start = file.read(8)
+                file.seek(max(os.fstat(file.fileno()).st_size - LONGEST_ENDING, len(start) // 2))
+                end = file.read(LONGEST_ENDING)
+            if not start or any(start.startswith(first) and last not in end for first, last in ENDINGS):
+                found.append(path)
+    return found
 
 
 async def keep_written(guest: Guest, call: Call, request: dict[str, Any]) -> list[str]:

@@ -19,10 +19,11 @@ from roundpen.core.messages import ToolCall
 from roundpen.core.text import format_size
 from roundpen.runs.checkpoints import Checkpoint, CheckpointStore, SavedFile
 from roundpen.runs.redaction import Redactor
+from roundpen.sandbox.files.loose_files import abandon, being_written
 from roundpen.sandbox.files.plans import TransferPlan
 from roundpen.sandbox.files.systems import MAX_FILES, Entry, HostFiles, Snapshot
 from roundpen.sandbox.files.transfer import copy
-from roundpen.sandbox.kernel import SavedVariables
+from roundpen.sandbox.kernel import SavedVariables, list_names
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.shell_state import ShellState, restore_shell
 from roundpen.session.state import AgentState
@@ -121,7 +122,7 @@ class SandboxSnapshotter:
     async def take(self, turns: int) -> None:
         """Nothing else may run in the sandbox meanwhile. If this fails, the last checkpoint stands."""
         try:
-            parts: dict[str, object] = {"turns": turns}
+            parts: dict[str, object] = {"turns": turns, "incomplete": tuple(await being_written(self._files))}
             if self._kernel_moved:
                 parts |= {"variables": await self._save_variables(), "python": ""}
             if self._shell_moved:
@@ -160,6 +161,10 @@ class SandboxSnapshotter:
         loaded = await self._sandbox.kernel.load(self._pickles, checkpoint.variables)
         if checkpoint.python:
             await self._sandbox.run_python(checkpoint.python)
+        if lost := await abandon(self._files, checkpoint.incomplete, await self._files.snapshot()):
+            differences.append(
+                f"These files were still being written, and may be cut short: {list_names(lost)}."
+            )
         self.last = checkpoint
         return differences + loaded.differences
 
@@ -170,7 +175,7 @@ class SandboxSnapshotter:
         changed = [
             entry
             for path, entry in now.items()
-            if entry != self._start.get(path) and "__pycache__" not in path
+            if entry != self._start.get(path) and "__pycache__" not in path.split("/")
         ]
         left_out = {entry.path: entry.detail for entry in changed if entry.kind == "omitted"}
         room, wanted = MAX_FILE_BYTES, []

@@ -39,6 +39,8 @@ class Checkpoint(Record):
     files: dict[RelativePath, SavedFile] = Field(default_factory=dict)
     removed: tuple[RelativePath, ...] = ()
     left_out: dict[str, str] = Field(default_factory=dict)
+    #: The files that a process was still writing.
+    incomplete: tuple[RelativePath, ...] = ()
     variables: SavedVariables = Field(default_factory=SavedVariables)
     shell: str = ""
     secret_exports: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from roundpen.core.errors import SandboxLostError
+from roundpen.guest.tree import Entry
 from roundpen.sandbox.channel import CANCEL_WAIT, Call, Channel
 from roundpen.sandbox.refusals import Refusals
 from roundpen.sandbox.replies import KERNEL_REPLY, KernelLoss, KernelReply
@@ -31,6 +32,8 @@ class GuestClient:
     scratch: str
     number: int = 0
     originals: set[str] = field(default_factory=set)
+    #: Files whose writer was lost in a resume, as they are until somebody writes them again.
+    abandoned: dict[str, Entry] = field(default_factory=dict)
     refusals: Refusals = field(default_factory=Refusals)
     kernel_lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
     #: Deaths of the kernel that came to light outside a cell, until the model is told.

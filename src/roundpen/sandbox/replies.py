@@ -61,6 +61,13 @@ class OpenFiles(Record):
     in_kernel: list[str]
     in_background: list[str]
     needs_flush: bool
+    has_background_jobs: bool
+
+
+class Flushed(Record):
+    unsaved: list[str]
+    unclosed: tuple[str, ...] = ()
+    has_threads: bool = False
 
 
 def _shape(kind: type[T]) -> TypeAdapter[T]:

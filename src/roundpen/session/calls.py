@@ -44,7 +44,7 @@ class PendingCall:
 
 
 async def run_calls(state: AgentState, reply: Reply, settled: Iterable[ToolFinished] = ()) -> Ending | None:
-    """RunState the calls, add their results to the conversation in call order, and say whether one finished."""
+    """Run the calls, add their results to the conversation in call order, and say whether one finished."""
     calls, finish = reply.message.tool_calls, {tool.name for tool in state.agent.finish_tools}
     # A server may close a call's brackets itself, so the last call of a reply that hit the limit is suspect.
     cut = calls[-1] if reply.finish_reason == "length" and state.client.supports("tools") else None

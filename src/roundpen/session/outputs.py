@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from roundpen.core.errors import SandboxError, ToolError, describe
 from roundpen.core.events import Notice
-from roundpen.sandbox.files.loose_files import files_outside
+from roundpen.sandbox.files.loose_files import find_twins, mentioned_in
 from roundpen.sandbox.files.output_plans import plan_for_ending, undelivered
 from roundpen.sandbox.results import Transfer
 from roundpen.session.io import SessionIO
@@ -14,7 +14,7 @@ from roundpen.session.state import AgentState
 
 
 async def review(state: AgentState, ending: Ending) -> Ending:
-    """TransferPlan the outputs of an answer, and return the ending with that plan.
+    """Plan the outputs of an answer, and return the ending with that plan.
 
     Raises `ToolError` to send the model back to outputs that would not arrive whole. It is told of each only
     once, and only while it has a turn left. After that the result reports them.
@@ -22,13 +22,19 @@ async def review(state: AgentState, ending: Ending) -> Ending:
     run = state.run
     if state.sandbox is None or run.baseline is None:
         return ending
+    files, named = state.sandbox.files, ending.paths
     try:
-        outside = await files_outside(state.sandbox.files, ending.answer or "")
-        ending = replace(ending, paths=(*ending.paths, *outside))
-        plan = await plan_for_ending(state.sandbox.files, ending.paths, run.baseline)
+        twins = await find_twins(files, named, run.baseline)
+        more = await mentioned_in(ending.answer or "", files, run.baseline, in_workspace=bool(named))
+        more += twins.values()
+        ending = replace(ending, paths=tuple(dict.fromkeys([*named, *more])))
+        plan = await plan_for_ending(files, ending.paths, run.baseline)
     except (SandboxError, OSError):  # `collect` meets this too, and reports it with the answer
         return ending
-    problems = undelivered(plan.omitted)
+    problems = undelivered(plan.omitted) | {
+        path: f"it could be {files.workspace}/{path} or {twin}, so give the full path"
+        for path, twin in twins.items()
+    }
     is_new = [run.first_time(f"output {path}") for path in problems]
     if any(is_new) and run.turn < state.agent.max_turns and not run.tracker.exceeded():
         raise ToolError(

@@ -85,7 +85,10 @@ async def edit_file(arguments: EditFile, context: ToolContext) -> ToolResult:
         _, encoding = await read_start(sandbox.files, file.path)
         edited = replace_once(data, encoding, arguments.old, arguments.new, file.shown)
         await sandbox.write_file_bytes(file.path, edited)
-    return ToolResult([f"Edited {file.shown}.", *file.notes])
+    is_plain = encoding.name.startswith("utf") or arguments.new.isascii()
+    return ToolResult(
+        [f"Edited {file.shown}{'' if is_plain else f', in the encoding {encoding}'}.", *file.notes]
+    )
 
 
 async def view_image(arguments: ViewImage, context: ToolContext) -> ToolResult:

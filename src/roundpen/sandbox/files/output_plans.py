@@ -9,7 +9,7 @@ from dataclasses import replace
 import anyio
 
 from roundpen.guest.tree import NOT_OUTPUTS, database_of, is_within
-from roundpen.sandbox.files.loose_files import flush_open_files
+from roundpen.sandbox.files.loose_files import find_cut_short, find_incomplete
 from roundpen.sandbox.files.plans import TransferPlan, plan_changes, plan_outputs
 from roundpen.sandbox.files.references import DOCUMENTS, Reference, references_in
 from roundpen.sandbox.files.systems import Entry, SandboxFiles, Snapshot
@@ -32,9 +32,9 @@ LINKED_OUTPUTS = (
 
 
 async def plan_for_ending(files: SandboxFiles, named: Sequence[str], baseline: Snapshot) -> TransferPlan:
-    """TransferPlan the named files, or all that changed if none in the workspace is named, with what they refer to."""
+    """Plan the named files, or all that changed if none in the workspace is named, with what they refer to."""
     workspace = files.workspace
-    incomplete = await flush_open_files(files)
+    incomplete = await find_incomplete(files, {posixpath.join(workspace, path) for path in named})
     inside = [
         path for path in named if is_within(posixpath.normpath(posixpath.join(workspace, path)), workspace)
     ]
@@ -49,6 +49,10 @@ async def plan_for_ending(files: SandboxFiles, named: Sequence[str], baseline: S
     for path in (path for path in named if path not in inside):
         await _add_from_outside(plan, files, path)
     await _add_references(plan, files, baseline, inside)
+    written = [
+        source for source, entry in plan.items if entry.kind == "file" and entry != baseline.get(entry.path)
+    ]
+    incomplete = await find_cut_short(files, written) | incomplete
     return _with_whole_files(plan, incomplete, can_rename=not files.client.number)
 
 

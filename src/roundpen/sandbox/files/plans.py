@@ -104,7 +104,7 @@ def plan_changes(before: Mapping[str, Entry], after: Mapping[str, Entry], worksp
 def plan_for_host(
     plan: TransferPlan, folder: str, originals: Iterable[str], mounts: Iterable[str], move_aside: bool = True
 ) -> TransferPlan:
-    """FileSystem outputs in a host folder, so that none leaves it and no file that is there is destroyed."""
+    """Place outputs in a host folder, so that none leaves it and no file that is there is destroyed."""
     output_folder = OutputFolder(folder, originals, mounts, move_aside)
     items = output_folder.choose_names(plan.items)
     return TransferPlan(items, plan.omitted | output_folder.omitted, output_folder)

@@ -71,7 +71,10 @@ class ForkedSandboxIO(OwnSandboxIO):
                 shell, _ = await ShellState(self.parent).script()
                 differences = await restore_shell(sandbox, shell)
                 loaded = await self._copy_variables(sandbox)
-            note = f"You start from a copy of your parent's files, shell and Python kernel. {NEVER_COPIED}"
+            note = (
+                f"You start from a copy of your parent's workspace, shell and Python kernel. {NEVER_COPIED}"
+            )
+            note += " Files outside the workspace are not copied."
             note += f" Already defined: {list_names(loaded.names)}." if loaded.names else ""
             inputs = replace(named if self.patterns else files, omitted=files.omitted)
             yield PreparedSandbox(sandbox, inputs, [note], differences + loaded.differences)
