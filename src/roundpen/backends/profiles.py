@@ -33,9 +33,24 @@ Backend = Callable[..., CodeExecToolProvider]
 
 
 def load_sandbox(name_or_path: StrPath | Mapping[str, Any], /, **overrides: Any) -> CodeExecToolProvider:
-    """The sandbox that a backend's name, a shipped profile's name, a TOML file or a mapping stands for.
+    """Make a sandbox provider from a name or a profile.
 
-    `overrides` are `backend` and that backend's settings. One that is None counts as not given.
+    Args:
+        name_or_path: A backend's name, a shipped profile's name, a profile's TOML file or a mapping.
+        **overrides: `backend`, and that backend's settings. One that is None counts as not given.
+
+    Returns:
+        The provider.
+
+    Raises:
+        SetupError: There is no such sandbox, or a setting is wrong.
+
+    Example:
+        ```python
+        from roundpen import load_sandbox
+
+        sandbox = load_sandbox("local", timeout=300)
+        ```
     """
     overrides = {name: value for name, value in overrides.items() if value is not None}
     if isinstance(name_or_path, Mapping):

@@ -103,7 +103,7 @@ class CodeExecToolProvider(SandboxSettings, ToolProvider):
 
     @asynccontextmanager
     async def open_tools(self, context: ToolContext) -> AsyncIterator[Sequence[Tool]]:
-        """Yield the code tools: `shell`, `python` and the file tools."""
+        """Yield the code tools: `shell`, `python` and the file tools. They work in the sandbox of `context`."""
         yield CODE_TOOLS
 
     def _refuse_what_is_not_enforced(self) -> None:

@@ -48,7 +48,13 @@ class ModelError(RoundpenError):
 
 
 class ContextOverflowError(ModelError):
-    """The request does not fit the model's window. The figures are the server's, where it gave them."""
+    """The request does not fit the model's window.
+
+    Args:
+        message: What the server said.
+        context_window: The size of the window in tokens, if the server gave it.
+        prompt_tokens: The size of the request in tokens, if the server gave it.
+    """
 
     def __init__(
         self, message: str, *, context_window: int | None = None, prompt_tokens: int | None = None

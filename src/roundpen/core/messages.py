@@ -18,7 +18,13 @@ _SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "w
 
 
 class Image(Record):
-    """A picture. `path` says where it lies in the sandbox, if it does."""
+    """A picture, for a message or a tool's result.
+
+    Attributes:
+        data: The contents of a PNG, JPEG, GIF or WebP file.
+        media_type: Its format, such as "image/png".
+        path: Its file in the sandbox, if it has one.
+    """
 
     data: bytes = Field(repr=False)
     media_type: str = "image/png"
@@ -26,6 +32,7 @@ class Image(Record):
 
     @property
     def data_url(self) -> str:
+        """The picture as a `data:` URL."""
         return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
 
 
@@ -37,8 +44,13 @@ def image_type(data: bytes) -> str | None:
 class ToolCall(Record):
     """One call that a model asked for.
 
-    Arguments that are not a JSON object are kept as text in `malformed`. `arguments` is then empty, so
-    the history stays valid, and the call is never run.
+    Attributes:
+        name: The tool's name.
+        arguments: The arguments, by name.
+        id: What ties the call to its result.
+        malformed: The arguments as text, if they were not a JSON object. `arguments` is then empty, and the call
+            is never run.
+        provider_data: What the provider wants back unchanged with this call.
     """
 
     name: Text
@@ -49,7 +61,16 @@ class ToolCall(Record):
 
     @classmethod
     def parse(cls, name: str, arguments: object, **fields: Any) -> Self:
-        """Read arguments as servers send them: an object, its JSON, that encoded twice, or nothing."""
+        """Make a call from arguments as servers send them.
+
+        Args:
+            name: The tool's name.
+            arguments: An object, its JSON, that JSON encoded once more, or nothing.
+            **fields: Other fields of the call, such as `id`.
+
+        Returns:
+            The call. Arguments that cannot be read are in its `malformed`.
+        """
         value = arguments
         try:
             while isinstance(value, str) and value.strip():
@@ -65,11 +86,15 @@ class ToolCall(Record):
 
 
 class SystemMessage(Record):
+    """Instructions for the model, as `content`."""
+
     role: Literal["system"] = "system"
     content: Text
 
 
 class UserMessage(Record):
+    """What the user says: text as `content`, and any `images`."""
+
     role: Literal["user"] = "user"
     content: Text
     images: tuple[Image, ...] = ()
@@ -78,8 +103,12 @@ class UserMessage(Record):
 class AssistantMessage(Record):
     """What a model said.
 
-    `reasoning` is for people to read. `provider_data`, here and on each call, is what the provider wants
-    back unchanged, such as signed thinking blocks. It is JSON, and only the client that wrote it reads it.
+    Attributes:
+        content: Its text.
+        tool_calls: The calls that it asks for.
+        reasoning: Its thinking, for people to read.
+        provider_data: What the provider wants back unchanged, such as signed thinking blocks. It is JSON, and only
+            the client that wrote it reads it.
     """
 
     role: Literal["assistant"] = "assistant"
@@ -90,7 +119,15 @@ class AssistantMessage(Record):
 
 
 class ToolMessage(Record):
-    """The result of the call with the id `call_id`."""
+    """The result of a tool call.
+
+    Attributes:
+        call_id: The `id` of the call.
+        name: The tool's name.
+        content: The result's text.
+        images: The result's pictures.
+        is_error: Whether the call failed or was not run.
+    """
 
     role: Literal["tool"] = "tool"
     call_id: str

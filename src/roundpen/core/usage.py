@@ -6,8 +6,14 @@ from roundpen.core.record import Record
 class Usage(Record):
     """Tokens, calls and cost. Usages add up with `+`.
 
-    Cached and cache-write tokens are part of `input_tokens`, and reasoning tokens are part of
-    `output_tokens`. `cost` is in US dollars, and None unless the price of every call is known.
+    Attributes:
+        input_tokens: All tokens that the model read, including the next two.
+        cached_tokens: Those that came from the provider's cache.
+        cache_write_tokens: Those that were written to that cache.
+        output_tokens: All tokens that the model wrote, including its reasoning.
+        reasoning_tokens: Those that were reasoning.
+        calls: The number of model calls.
+        cost: US dollars, or None unless the price of every call is known.
     """
 
     input_tokens: int = 0
@@ -20,6 +26,7 @@ class Usage(Record):
 
     @property
     def total_tokens(self) -> int:
+        """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":

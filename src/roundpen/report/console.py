@@ -91,7 +91,7 @@ class ConsoleView:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Take the tree away during a `with` block, so that the user can be asked something."""
+        """Return a context manager that takes the tree away, so that the user can be asked something."""
         self.close()
         try:
             yield

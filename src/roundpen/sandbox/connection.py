@@ -19,17 +19,19 @@ STDERR_KEPT = 2000
 
 @dataclass(frozen=True)
 class Connection:
-    """A byte stream to a guest. All but `stream` is optional.
+    """A byte stream to Roundpen's program in a sandbox (the guest), with what only the backend can know.
 
-    - `workspace`: where the agent works, made if it is missing. None is a temporary folder that the guest
-      removes at its end.
-    - `user`: who commands and file operations run as, a name or "uid[:gid]", where the guest is root.
-    - `python`: the command that starts Python for the kernel, where `sys.executable` would not.
-    - `lease`: seconds of silence from the host after which the guest exits, for streams that may never close.
-    - `watchdog`: have the guest enforce `memory_mb` and `max_processes`, where nothing else does.
-    - `proxy`: carry connections to the hosts of an allow-list over the stream, for a sandbox with no network.
-    - `explain_loss`: says why the stream ended, for the error that the user sees.
-    - `details`: facts for the record of a run, such as the id of an image.
+    Args:
+        stream: The guest's standard input and output.
+        workspace: The folder in which the agent works, which is made if it is missing. None is a temporary folder
+            that the guest removes at its end.
+        user: The user for commands and files, as a name or "uid[:gid]". The guest has to be root for this.
+        python: The command that starts Python for the kernel, where `sys.executable` would not.
+        lease: Seconds of silence from the host after which the guest exits. Set it if the stream may never close.
+        watchdog: Have the guest enforce `memory_mb` and `max_processes`, where nothing else does.
+        proxy: Carry connections to allowed hosts over the stream, for a sandbox that has no network.
+        explain_loss: A function that says why the stream ended, for the error that the user sees.
+        details: Facts for the record of a run, such as the id of an image.
     """
 
     stream: ByteStream
@@ -48,7 +50,18 @@ class Connection:
 async def connect_process(
     command: Sequence[str], *, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[Connection]:
-    """Start a command whose standard input and output lead to a guest, and see to its end."""
+    """Start a command that leads to a guest, such as `ssh` or `kubectl exec`, for a backend's `launch`.
+
+    Args:
+        command: The command and its arguments, which end in `guest_command()`.
+        env: Its environment variables. The default is those of this process.
+
+    Yields:
+        A connection over the command's standard input and output. The command is ended with the block.
+
+    Raises:
+        SandboxStartError: The command cannot be started.
+    """
     async with AsyncExitStack() as stack:
         try:
             process = await stack.enter_async_context(in_own_process(command, _see_to_its_end, env=env))

@@ -24,18 +24,39 @@ class _Output:
 
 @dataclass(frozen=True, kw_only=True)
 class CommandResult(_Output):
-    """How a command went. After signal N, `exit_code` is 128 + N."""
+    """The result of a shell command.
+
+    Attributes:
+        exit_code: Its exit status. After signal N, that is 128 + N.
+        stdout: What it printed to standard output.
+        stderr: What it printed to standard error.
+        timed_out: Whether it was stopped at its timeout.
+        duration: Seconds that the call took.
+        omitted_bytes: How much of the output's middle was dropped, because a stream was over 10 MiB.
+        out_of_memory: Whether `memory_mb` was reached, in this call or in the background since the last one.
+        too_many_processes: The same for `max_processes`.
+    """
 
     exit_code: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellResult(_Output):
-    """How a cell went.
+    """The result of a Python cell.
 
-    `value` is the repr of its last expression and `error` its traceback. `figures` are the files of its
-    plots, and `images` the first of those. `kernel_lost` says how and which variables were lost, if the kernel
-    died during this cell or since the last.
+    Attributes:
+        value: The repr of its last expression.
+        error: Its traceback, if it raised.
+        figures: The files of the figures that it drew.
+        images: The first 20 of those, as pictures.
+        kernel_lost: How the kernel died and which variables went with it, if it died in this cell or since the last.
+        stdout: What it printed to standard output.
+        stderr: What it printed to standard error.
+        timed_out: Whether it was stopped at its timeout.
+        duration: Seconds that the call took.
+        omitted_bytes: How much of the output's middle was dropped, because a stream was over 10 MiB.
+        out_of_memory: Whether `memory_mb` was reached, in this call or in the background since the last one.
+        too_many_processes: The same for `max_processes`.
     """
 
     value: str | None
@@ -47,6 +68,14 @@ class CellResult(_Output):
 
 @dataclass(frozen=True)
 class CopiedFile:
+    """One file of a transfer.
+
+    Attributes:
+        source: Where it came from.
+        path: Where it is now.
+        size: Its size in bytes.
+    """
+
     source: str
     path: str
     size: int
@@ -54,11 +83,13 @@ class CopiedFile:
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer:
-    """What a transfer did.
+    """What a transfer of files did.
 
-    `omitted` gives the reason for each path that was left out. `renamed` gives the new name of each output
-    whose own name belongs to an input, a folder or `.git`. `moved_aside` gives, by its old name, the full path
-    that each different file in an output's place was moved to.
+    Attributes:
+        files: The files that were copied.
+        omitted: Each path that was left out, with the reason.
+        renamed: The new name of each output whose own name belongs to an input, a folder or `.git`.
+        moved_aside: Where each different file went that was in an output's place, by its old name.
     """
 
     files: list[CopiedFile] = field(default_factory=list)

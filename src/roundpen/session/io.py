@@ -53,7 +53,10 @@ class HostIO:
         is_recorded: bool = False,
     ) -> None:
         self._provider = provider
-        self._patterns = [] if input_files is None else as_texts(input_files)
+        try:
+            self._patterns = [] if input_files is None else as_texts(input_files)
+        except TypeError as error:
+            raise SetupError(f"input_files must hold only paths: {error}.") from None
         self._output_dir = None if output_dir is None else os.path.abspath(os.path.expanduser(output_dir))
         if self._output_dir:
             check_is_no_record(self._output_dir)

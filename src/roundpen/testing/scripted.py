@@ -23,16 +23,41 @@ Line = (
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
-    """A tool call for a script, such as `call("python", code="1 + 1")`."""
+    """Make a tool call for a script, such as `call("python", code="1 + 1")`.
+
+    Args:
+        tool: The tool's name.
+        **arguments: Its arguments.
+
+    Returns:
+        The call.
+    """
     return ToolCall(name=tool, arguments=arguments)
 
 
 class ScriptedClient:
-    """An `LLMClient` that plays a script, one line for each turn, and keeps the `requests` that it gets.
+    """A model client that gives prepared replies, for tests. It keeps what it is sent in `requests`.
 
-    A line is text, a `call(...)`, a list of those, a message, a reply, an exception to raise, or a function
-    (sync or async) from the request to any of these. Each conversation goes through the script by itself, so
-    one client serves many sessions at once. A request with no tools is answered with `summary`, if that is set.
+    Each conversation goes through the script by itself, so one client serves many sessions at once.
+
+    Args:
+        script: One line for each turn. A line is text, a `call(...)`, a list of those, a message, a reply, an
+            exception to raise, or a sync or async function from the request to any of these.
+        usage: What each reply is said to have used.
+        delay: Seconds to wait before each reply.
+        summary: The reply to any request that has no tools, as a request for a summary has none.
+        model_slug: The model's name.
+        context_window: Its window, in tokens.
+        supports_images: Whether it is sent images.
+
+    Example:
+        ```python
+        from roundpen import Agent
+        from roundpen.testing import ScriptedClient, call
+
+        client = ScriptedClient([call("python", code="6 * 7"), "It is 42."])
+        print(Agent(client, "analyst").run_sync("Multiply.", output_dir="out").answer)  # It is 42.
+        ```
     """
 
     def __init__(
@@ -53,6 +78,7 @@ class ScriptedClient:
         self._usage = usage or Usage(calls=1)
 
     async def generate(self, request: Request) -> Reply:
+        """Return the next line of the script for the conversation in `request`. Past the last, raise `ModelError`."""
         self.requests.append(request)
         await anyio.sleep(self._delay)
         if self._summary is not None and not request.tools:

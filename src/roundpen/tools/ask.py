@@ -17,7 +17,17 @@ class Question(Record):
 
 
 def ask_user(ask: Ask, /) -> Tool:
-    """The `ask_user` tool. `ask`, sync or async, gets each question and returns the answer, or None."""
+    """Make the tool `ask_user`, with which the model can put a question to the user.
+
+    Args:
+        ask: A sync or async function, such as `input`, that gets each question and returns the answer or None.
+
+    Returns:
+        The tool.
+
+    Raises:
+        SetupError: `ask` is not a function.
+    """
     if not callable(ask):
         raise SetupError(
             "ask_user needs a function that gets the user's answer. Pass one, such as ask=input."

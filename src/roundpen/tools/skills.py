@@ -34,10 +34,16 @@ class Choice(Record):
 
 
 class Skills(ToolProvider):
-    """Each path is a folder with a SKILL.md, or a folder of such folders.
+    """Instructions and scripts that the model reads only when it needs them.
 
-    The prompt gets each skill's name and description, and the `read_skill` tool gives the rest. The folders are
-    uploaded beside the workspace, so they are never among the outputs.
+    The system prompt gets each skill's name and description, and the tool `read_skill` gives the rest. The folders
+    are uploaded beside the workspace, so they are never among the outputs.
+
+    Args:
+        *paths: Each is a folder with a SKILL.md, or a folder of such folders.
+
+    Raises:
+        SetupError: A skill cannot be read, or two have the same name.
     """
 
     def __init__(self, *paths: str | os.PathLike[str]) -> None:

@@ -41,9 +41,19 @@ class Page:
 
 
 def fetch_page(*, timeout: float = 30.0, max_bytes: int = 2 * 1024**2) -> Tool:
-    """The `fetch_page` tool. It runs on the host, so it works whatever the sandbox's network is.
+    """Make the tool `fetch_page`, which gives the model a web page's readable text. It needs the `web` extra.
 
-    `timeout` is in seconds, for a whole call. No more than `max_bytes` of a page is read.
+    It runs on the host, whatever the sandbox's network is, and reaches only public addresses.
+
+    Args:
+        timeout: Seconds for a whole call.
+        max_bytes: How much of a page is read, after decompression.
+
+    Returns:
+        The tool.
+
+    Raises:
+        SetupError: A limit is not above 0, or the extra is not installed.
     """
     if not (0 < timeout < math.inf and max_bytes > 0):
         raise SetupError("fetch_page's timeout and max_bytes must be numbers above 0.")

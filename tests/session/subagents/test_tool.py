@@ -130,7 +130,10 @@ def test_shared_children_have_the_parents_files_but_their_own_shells_and_kernels
         name = request.messages[1].content
         return [
             shell(f"mkdir {name}; cd {name}; export WHO={name}"),
-            shell(f"sleep {0.6 if name == 'a' else 30}", timeout=1.5),
+            # One child's command has to outlive the timeout of the other's.
+            shell("until [ -s ../b/seen ]; do sleep .02; done")
+            if name == "a"
+            else shell("sleep 600", timeout=0.5),
         ]
 
     report = [shell("cat ../note >seen; echo $WHO >>seen"), python("x"), python("import os; os._exit(3)")]

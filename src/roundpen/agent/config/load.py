@@ -61,9 +61,17 @@ class Place:
 
 
 def load_config(source: ConfigSource, /, **overrides: Any) -> AgentConfig:
-    """Read and check a YAML, JSON or TOML file, or a mapping. Nothing is imported, started or connected to.
+    """Read and check a config. Nothing is imported, started or connected to.
 
-    `overrides` are keys of a config, and win over the file's. One that is None counts as not given.
+    Args:
+        source: A YAML, JSON or TOML file, a mapping or an `AgentConfig`.
+        **overrides: Keys of a config, which win over those of `source`. One that is None counts as not given.
+
+    Returns:
+        The config, with the files that it names read and its paths made absolute.
+
+    Raises:
+        SetupError: The config cannot be read, or is wrong. The message names the file and the key.
     """
     if isinstance(source, str | os.PathLike):
         settings = _load_file(Path(source).expanduser(), Place(), {})

@@ -97,7 +97,7 @@ class Section(BaseModel):
         return f"Did you mean {meant[0]!r}?" if meant else f"The keys are {', '.join(keys)}."
 
     def given(self) -> dict[str, Any]:
-        """What was set, as plain data."""
+        """Return the keys that were set, as plain data."""
         return self.model_dump(exclude_unset=True)
 
 
@@ -180,6 +180,8 @@ class ModelConfig(ClientConfig):
 
 
 class BudgetConfig(Section):
+    """A config's `budget`, with the limits of `Budget`."""
+
     tokens: Count | None = None
     cost: Positive | None = None
     seconds: Positive | None = None
