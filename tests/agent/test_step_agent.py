@@ -79,6 +79,15 @@ async def test_a_state_that_is_solved_needs_no_call():
         ("take 0", "not valid"),
         ("", "nothing matches"),
         (Reply(message=AssistantMessage(content="take 1"), finish_reason="length"), "cut off"),
+        *(
+            (Reply(message=AssistantMessage(content="take 2"), finish_reason=reason), shown)
+            for reason, shown in [
+                ("insufficient_system_resource", "insufficient_system_resource"),
+                ("function_call_filter: MALFORMED_FUNCTION_CALL", "MALFORMED_FUNCTION_CALL"),
+                ("SAFETY", "SAFETY"),
+                ("tool_calls", "holds none"),
+            ]
+        ),
     ],
 )
 async def test_an_invalid_step_is_explained_and_never_applied(invalid, reason):

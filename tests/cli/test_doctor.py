@@ -49,6 +49,11 @@ def test_a_model_passes_when_it_calls_a_tool_and_reads_the_result(mode, first, t
         (["Hello!"], "called no tool. It said: 'Hello!'. Try --tool-calling text"),
         ([call("get_code", '{"do')], "wrong tool call"),
         ([Say("", finish_reason="length")], "Raise --max-tokens"),
+        (
+            [Fail(400, "No 'door'", code="tool_use_failed")],
+            "could not parse the model's tool call: No 'door'",
+        ),
+        ([Say("", finish_reason="abort")], "ended the reply early: abort"),
         ([ASK, "It is 7."], "did not repeat its result"),
         ([ASK, Fail(400, "No role 'tool'")], "No role 'tool'"),
         ([Fail(401)], "API key"),

@@ -338,5 +338,5 @@ async def test_one_damaged_image_does_not_blind_the_client(server):
     server.script += [Fail(400, "You uploaded an unsupported image."), "Hi"]
     client = server.client()
     await client.generate(Request([UserMessage(content="Look", images=[Image(data=b"x")])]))
-    assert "could not read it" in server.requests[1]["messages"][0]["content"]
+    assert "the server refused it" in server.requests[1]["messages"][0]["content"]
     assert client.supports_images

@@ -18,6 +18,7 @@ from roundpen import (
     Image,
     ModelError,
     Request,
+    RoundpenWarning,
     SystemMessage,
     ToolMessage,
     ToolSpec,
@@ -26,6 +27,7 @@ from roundpen import (
 from tests.support.anthropic_server import AnthropicServer
 from tests.support.model_server import Fail, ModelServer, Say, call, usage
 from tests.support.responses_server import ResponsesServer
+from tests.support.waiting import until
 
 KEY = "sk-planted-0123456789"
 HELLO = [SystemMessage(content="Be brief."), UserMessage(content="Hello")]
@@ -157,8 +159,7 @@ async def test_the_sdk_adds_no_retries_of_its_own(client, server):
 
 async def test_retry_after_replaces_the_delay(route, server):
     server.script += [Fail(429, headers={"Retry-After": "0.05"}), "Hi"]
-    with anyio.fail_after(60):
-        reply = await route.client(server, retry_delays=[1000]).generate(Request(HELLO))
+    reply = await route.client(server, retry_delays=[1000]).generate(Request(HELLO))
     assert reply.latency >= 0.05
 
 
@@ -196,6 +197,28 @@ async def test_headers_are_sent_and_never_shown(route, server):
     assert KEY not in "".join(shown) + json.dumps(server.requests)
 
 
+@pytest.mark.parametrize(
+    ("value", "echoed"), [("abc123", "abc123"), (f"sid={KEY}; theme=dark", KEY), (f"Bearer {KEY}", KEY)]
+)
+async def test_no_part_of_a_secret_header_is_shown(value, echoed):
+    with ModelServer([Fail(401, f"bad token {echoed}")]) as server, pytest.raises(ModelError) as caught:
+        await server.client(headers={"X-Gateway-Key": value}).generate(Request(HELLO))
+    assert "bad token [key]." in str(caught.value)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "model", [*(route.model for route in ROUTES.values()), "litellm/groq/m", "litellm/together_ai/m"]
+)
+async def test_keys_and_headers_follow_a_redirect_only_within_their_server(model, stream):
+    route = next((each for each in ROUTES.values() if each.model == model), Route(model, ModelServer, {}))
+    with route.server_type() as first, route.server_type(["Hi"]) as second:
+        first.script += [Fail(307, headers={"Location": to + first.route}) for to in ("", second.origin)]
+        client = route.client(first, api_key=KEY, headers={"X-Team": KEY}, stream=stream)
+        assert (await client.generate(Request(HELLO))).message.content == "Hi"
+    assert [str(headers).count(KEY) for headers in first.headers + second.headers] == [2, 2, 0]
+
+
 async def test_a_reply_names_its_model_and_provider(route, server):
     server.default = "Hi"
     client = route.client(server)
@@ -208,7 +231,8 @@ async def test_a_description_has_the_settings_and_outlasts_what_the_client_learn
     server.script += [Fail(400, "This model does not support image input"), "Hi"]
     client = route.client(server, temperature=0, api_key=KEY)
     before = client.describe()
-    await client.generate(Request([UserMessage(content="Look", images=[Image(data=b"picture")])]))
+    with pytest.warns(RoundpenWarning):
+        await client.generate(Request([UserMessage(content="Look", images=[Image(data=b"picture")])]))
     assert client.describe() == before != route.client(server, temperature=1).describe()
     assert KEY not in json.dumps([before, route.client(server, extra_body={"api_key": KEY}).describe()])
 
@@ -253,7 +277,9 @@ async def test_images_are_sent_until_the_server_refuses_them(route, server):
     client = route.client(server)
     message = (await client.generate(Request(HELLO, tools=[SHELL]))).message
     request = Request([*HELLO, message, *results(message, images=[Image(data=b"picture")])], tools=[SHELL])
-    assert [(await client.generate(request)).message.content for _ in range(2)] == ["A", "B"]
+    with pytest.warns(RoundpenWarning, match="takes no images.*does not support image input"):
+        assert (await client.generate(request)).message.content == "A"
+    assert (await client.generate(request)).message.content == "B"
     assert ["cGljdHVyZQ==" in json.dumps(body) for body in server.requests[1:]] == [True, False, False]
     assert "cannot see images" in json.dumps(server.requests[-1])
     assert not client.supports_images
@@ -274,8 +300,7 @@ async def test_a_call_can_be_cancelled(client, server):
     async with client.connected():
         async with anyio.create_task_group() as group:
             group.start_soon(client.generate, Request(HELLO))
-            while not server.requests:
-                await anyio.sleep(0.01)
+            await until(lambda: server.requests)
             group.cancel_scope.cancel()
         assert (await client.generate(Request(HELLO))).message.content == "Hi"
 

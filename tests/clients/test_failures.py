@@ -5,7 +5,7 @@ import pytest
 
 from roundpen import ContextOverflowError, ModelError, Request, UserMessage
 from roundpen.clients.failures import Failure, ServerError
-from tests.support.model_server import Fail, ModelServer
+from tests.support.model_server import Fail, ModelServer, Raw
 from tests.support.providers import Anthropic, Gemini, Mistral, OpenAI, OpenRouter
 
 
@@ -129,6 +129,9 @@ def test_a_wait_in_the_body_replaces_the_delay(error, seconds):
         (Anthropic, Fail(404, "model: claude-x"), "404: model: claude-x. Check the model's name against"),
         (OpenAI, Fail(400, "No such thing.", code="model_not_found"), "Check the model's name against"),
         (OpenAI, Fail(400, "'reasoning.effort' does not support 'minimal'."), "Leave out reasoning_effort"),
+        (OpenAI, Fail(429, "Request too large: Limit 30000, Requested 40000."), "context_window below 30000"),
+        (OpenAI, Fail(400, "The prompt was filtered.", code="content_filter"), "Reword the task"),
+        (Anthropic, Fail(400, "Your credit balance is too low."), "Add credit"),
         (Mistral, Fail(400, "Invalid model: big"), "Check the model's name against"),
         (OpenRouter, Fail(402, "Credit is too low"), "Anthropic says: Credit is too low. Add credit"),
     ],
@@ -139,3 +142,18 @@ async def test_a_lasting_failure_gives_its_reason_and_its_cure(stand_in, answer,
         await server.connect(api_key_env="MY_KEY").generate(Request([UserMessage(content="Hello")]))
     assert expected in str(caught.value)
     assert len(server.requests) == 1
+
+
+async def test_a_rate_limit_that_the_request_fits_is_retried():
+    assert (await failure_of(Fail(429, "Limit 30000, Used 29000, Requested 4000.")))[1] == 3
+
+
+async def test_a_response_with_no_reply_is_retried_and_given_no_status():
+    error, requests = await failure_of(Raw(b'{"choices": []}'))
+    assert (requests, "failed after 3 attempts: the response holds no message" in str(error)) == (3, True)
+
+
+async def test_a_setting_that_litellm_refuses_gets_our_advice_and_not_its_own():
+    with Anthropic() as server, pytest.raises(ModelError, match="Leave out temperature") as caught:
+        await server.connect(temperature=0.2).generate(Request([UserMessage(content="Hello")]))
+    assert "drop_params" not in str(caught.value)

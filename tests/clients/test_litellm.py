@@ -1,6 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 
 from roundpen import LiteLLMClient, Request, SetupError, SystemMessage, ToolMessage, ToolSpec, UserMessage
+from roundpen.clients.litellm import _import_litellm
 from tests.support.anthropic_server import AnthropicServer
 from tests.support.model_server import Say, call, usage
 
@@ -38,3 +42,31 @@ async def test_a_beta_that_litellm_does_not_know_reaches_anthropic():
         client = LiteLLMClient("anthropic/claude-sonnet-5-5", base_url=server.origin, headers=headers)
         await client.generate(Request([UserMessage(content="Go")]))
     assert server.headers[0].get_all("anthropic-beta") == ["brand-new-2027-01-01"]
+
+
+def test_an_import_that_was_cut_short_starts_afresh(tmp_path):
+    """The package here stands in for LiteLLM, and is interrupted after it has loaded a part of itself."""
+    (tmp_path / "litellm").mkdir()
+    (tmp_path / "litellm/part.py").write_text("print('loaded')")
+    (tmp_path / "litellm/__init__.py").write_text("import litellm.part\nraise KeyboardInterrupt")
+    program = """
+from contextlib import suppress
+from roundpen.clients.litellm import _import_litellm
+for _ in range(2):
+    with suppress(KeyboardInterrupt):
+        _import_litellm()
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed.split() == ["loaded", "loaded"]
+
+
+async def test_a_failure_of_litellms_own_is_not_reported_as_an_unknown_provider(monkeypatch):
+    sdk = _import_litellm()
+
+    def fail(model):
+        raise sdk.BadRequestError("GetLLMProvider Exception - no attribute 'utils'", model, "")
+
+    monkeypatch.setattr(sdk, "get_llm_provider", fail)
+    with pytest.raises(SetupError, match=r"LiteLLM failed to set up .*no attribute 'utils'"):
+        async with LiteLLMClient("groq/m").connected():
+            pass

@@ -1,7 +1,10 @@
+import inspect
 import sys
+import typing
 
 import pytest
 
+import roundpen
 from roundpen import Request, SetupError, UserMessage, create_client, list_providers, parse_model_name
 from tests.support.model_server import ModelServer
 from tests.support.plugins import install_plugin
@@ -81,7 +84,7 @@ def test_a_plugin_is_listed_without_being_imported_and_then_used(tmp_path, monke
     assert "acme" in list_providers()
     assert parse_model_name("acme/big/v2") == ("acme", "big/v2")
     assert module not in sys.modules
-    assert create_client("acme/big/v2", temperature=0, top_p=None) == ("big/v2", {"temperature": 0})
+    assert create_client("acme/big/v2", region="eu", top_p=None) == ("big/v2", {"region": "eu"})
 
 
 @pytest.mark.parametrize(
@@ -102,3 +105,19 @@ def test_a_bare_name_goes_to_its_maker_unless_a_server_is_given(name, provider, 
     assert parse_model_name(name, base_url="http://127.0.0.1:1/v1") == ("openai", name)
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
     assert parse_model_name(name) == ("openai", name)
+
+
+def test_an_unknown_provider_is_pointed_to_litellm():
+    with pytest.raises(SetupError, match="litellm/PROVIDER/MODEL"):
+        create_client("groq/llama")
+
+
+def test_the_type_hints_of_the_clients_and_the_step_agent_resolve():
+    def is_here(value):
+        return str(getattr(value, "__module__", "")).startswith(("roundpen.clients.", "roundpen.agent.step_"))
+
+    for each in filter(is_here, (getattr(roundpen, name) for name in roundpen.__all__)):
+        public = [value for name, value in inspect.getmembers(each) if name == "__init__" or name[0] != "_"]
+        for function in [each, *filter(is_here, public)]:
+            typing.get_type_hints(function)
+    assert typing.get_type_hints(create_client)["options"] == typing.Unpack[roundpen.ClientOptions]

@@ -2,9 +2,11 @@ import json
 
 import pytest
 
-from roundpen import Agent, AssistantMessage, Reply, Request, UserMessage, tool
-from tests.support.model_server import Raw, Say, call, usage
+from roundpen import Agent, AssistantMessage, Reply, Request, RoundpenWarning, UserMessage, tool
+from tests.support.model_server import Fail, Raw, Say, call, usage
 from tests.support.providers import Anthropic, Gemini, Groq, Mistral, OpenRouter, Strict
+
+HELLO = Request([UserMessage(content="Hi")])
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
@@ -102,6 +104,90 @@ async def test_the_model_is_not_asked_again_for_ever(reply):
     assert (result.status, len(server.requests)) == ("error", 5)
 
 
+@pytest.mark.parametrize(
+    ("stand_in", "reason"),
+    [(Strict, "tool_calls"), (Strict, "function_call"), (Groq, "tool_calls"), (Anthropic, "tool_use")],
+)
+async def test_a_reply_whose_call_was_dropped_is_not_the_answer(stand_in, reason, stream):
+    server = stand_in([Say("Let me load the file.", finish_reason=reason), "42"])
+    result, _ = await run(server, stream=stream)
+    assert result.answer == "42"
+    assert "holds none" in json.dumps(server.requests[1])
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        Say('<tool_call>{"name": "step", "arguments": {"n": 1}}</tool_call>', finish_reason="tool_calls"),
+        Say(
+            extra={"function_call": {"name": "step", "arguments": '{"n": 1}'}}, finish_reason="function_call"
+        ),
+    ],
+)
+async def test_a_call_outside_the_usual_field_is_run(first, stream):
+    result, ran = await run(Strict([first, "42"]), stream=stream)
+    assert (result.answer, ran) == ("42", [1])
+
+
+@pytest.mark.parametrize("stand_in", [Strict, Groq])
+async def test_the_models_words_in_a_parse_failure_are_not_taken_for_the_servers(stand_in):
+    failure = Fail(500, "Failed to parse input at pos 0: The prompt is too long to read <tool_call>{")
+    with stand_in([failure]) as server:
+        reply = await server.connect().generate(HELLO)
+    assert (reply.finish_reason, "<tool_call>{" in reply.finish_detail) == ("bad_call", True)
+
+
+class Terse(Strict):
+    """The finish reason "omitted" is sent as null."""
+
+    def whole(self, say, body):
+        whole = super().whole(say, body)
+        if say.finish_reason == "omitted":
+            whole["choices"][0]["finish_reason"] = None
+        return whole
+
+
+@pytest.mark.parametrize(("name", "streamed"), [("mock", False), ("mock", True), ("litellm/groq/m", True)])
+async def test_a_missing_finish_reason_is_a_fault_only_at_a_server_that_states_them(name, streamed):
+    text = Say("The total is 1", finish_reason="omitted")
+    calls = Say(calls=[call("step")], finish_reason="omitted")
+    with Terse([text, call("step"), text, "Stated", text, calls]) as server:
+        client = server.connect(name, stream=streamed)
+        reasons = [(await client.generate(HELLO)).finish_reason for _ in range(6)]
+    assert reasons == ["stop", "tool_calls", "stop", "stop", "missing", "tool_calls"]
+
+
+async def test_a_server_may_state_finish_reasons_only_outside_streams():
+    with Terse(["Stated", Say("Hi", finish_reason="omitted")]) as server:
+        client = server.connect()
+        await client.generate(HELLO)
+        assert (await client.generate(Request(HELLO.messages, on_text=lambda _: None))).is_complete
+
+
+async def test_a_reply_with_no_finish_reason_that_reaches_max_tokens_was_cut_off(stream):
+    with Terse([Say("The total is 1", finish_reason="omitted")]) as server:
+        reply = await server.connect(max_tokens=20, stream=stream).generate(HELLO)
+    assert reply.finish_reason == "length"
+
+
+def chunks(*choices):
+    events = [json.dumps({"choices": [choice]}) for choice in choices]
+    return Raw("".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]).encode(), "text/event-stream")
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        (chunks({"delta": {"content": "1"}, "finish_reason": "length"}, {"finish_reason": "stop"}), "length"),
+        (chunks({"finish_reason": "stop", "native_finish_reason": "MAX_TOKENS"}), "length"),
+        (Raw(b'{"choices": [{"finish_reason": "OTHER"}]}'), "OTHER"),
+    ],
+)
+async def test_any_sign_of_a_fault_decides_the_finish_reason(answer, reason):
+    with Strict([answer]) as server:
+        assert (await server.connect().generate(HELLO)).finish_reason == reason
+
+
 MARKED = "step<|channel|>commentary"
 
 
@@ -139,7 +225,7 @@ async def test_a_custom_clients_replies_are_judged_and_keep_their_model():
 
 async def usage_of(server, **options):
     with server:
-        return (await server.connect(**options).generate(Request([UserMessage(content="Hi")]))).usage
+        return (await server.connect(**options).generate(HELLO)).usage
 
 
 @pytest.mark.parametrize(
@@ -147,6 +233,7 @@ async def usage_of(server, **options):
     [
         ({"total_tokens": 3400}, (1000, 2400, 2300)),
         ({"total_tokens": 3400, "prompt_tokens_details": {"cached_tokens": 500}}, (1000, 2400, 2300)),
+        ({"total_tokens": 1600, "prompt_tokens_details": {"cached_tokens": 500}}, (1000, 600, 500)),
         ({"total_tokens": 1600, "cache_read_input_tokens": 500}, (1500, 100, 0)),
         ({"completion_tokens_details": {"reasoning_tokens": 60}}, (1000, 100, 60)),
     ],
@@ -166,3 +253,23 @@ async def test_the_providers_bill_is_added_to_openrouters_only_with_the_users_ow
 
 async def test_a_price_that_litellm_lacks_is_unknown_and_not_zero(stream):
     assert (await usage_of(Groq(["Hi"]), name="litellm/groq/unlisted", stream=stream)).cost is None
+
+
+async def test_litellm_passes_on_the_servers_bill_and_never_its_own_estimate(stream):
+    billed = usage(80, 20, cost=0.00002, is_byok=True, cost_details={"upstream_inference_cost": 0.0004})
+    server = Strict([Say("Hi", usage=billed)])
+    used = await usage_of(server, name="litellm/openrouter/qwen/qwen3-8b", stream=stream)
+    assert used.cost == pytest.approx(0.00042)
+    assert (await usage_of(Groq(["Hi"]), stream=stream)).cost is None
+
+
+async def test_the_user_is_warned_when_litellm_estimates_tokens():
+    with pytest.warns(RoundpenWarning, match="estimates"):
+        await usage_of(Groq([Say("Hi", usage=None)]), stream=True)
+
+
+async def test_the_user_is_warned_when_a_tier_is_counted_at_the_standard_price():
+    options = {"name": "gpt-4.1", "extra_body": {"service_tier": "priority"}}
+    await usage_of(Strict(["Hi"]), prices={"input": 1, "output": 1}, **options)
+    with pytest.warns(RoundpenWarning, match="standard price"):
+        await usage_of(Strict(["Hi"]), **options)

@@ -13,6 +13,7 @@ from roundpen import (
     Image,
     ModelError,
     Request,
+    RoundpenWarning,
     SystemMessage,
     ToolCall,
     ToolMessage,
@@ -152,6 +153,9 @@ async def test_only_a_damaged_image_is_left_out():
         Fail(400, "Failed.", failed_generation="An image is not supported."),
         Fail(400, "Invalid schema for function 'view_image': 'not' is not allowed."),
         Fail(400, "temperature is not supported with llama-vision. See the image guide."),
+        Fail(400, "temperature is not supported by this vision model"),
+        Fail(500, "Failed to parse input at pos 0: Images are not supported."),
+        Fail(500, 'Bad generation: <tool_call>{"code": "# Note: images are not supported."'),
     ],
 )
 async def test_an_unrelated_error_leaves_images_on(refusal):
@@ -163,6 +167,59 @@ async def test_an_unrelated_error_leaves_images_on(refusal):
             assert len(server.requests) == 1
         await show(client, picture(2))
     assert (client.supports_images, sizes_of(server.requests[-1])) == (True, [(2, 20)])
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Your input image may contain content that is not allowed by our safety system.",
+        "Unsupported image format: webp. Only png is supported.",
+        "Animated images are not supported",
+        "This model does not support images with transparency.",
+        "Image must have at least 2 pixels in each dimension",
+    ],
+)
+async def test_a_refusal_of_one_image_leaves_out_only_that_image(message):
+    with ModelServer(["Hi", Fail(400, message)], default="Hi") as server:
+        await show(server.client(), picture(1), picture(1500), picture(1600))
+    assert sizes_of(server.requests[-1]) == [(1, 20), (1600, 20)]
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        Fail(503, "The vision service deadline exceeded"),
+        Fail(500, "The image service deadline exceeded"),
+        Fail(502, "Could not process image"),
+    ],
+)
+async def test_an_outage_teaches_nothing_about_images(failure):
+    with ModelServer([failure], default="Hi") as server:
+        await show(server.client(), picture(1500), picture(1600))
+    assert sizes_of(server.requests[-1]) == [(1500, 20), (1600, 20)]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Fail(500, "image input is not supported - hint: you may need to provide the mmproj"),
+        Fail(400, "Invalid content type. image_url is only supported by certain models."),
+        Fail(404, "No endpoints found that support image input"),
+        Fail(400, "Qwen/Qwen3-8B is not a multimodal model"),
+        Fail(400, "messages[1]: unknown variant `image_url`, expected `text`"),
+        Fail(400, "messages[1].content must be a string"),
+        Fail(400, "Model does not support images. Please use a model that does."),
+        Fail(400, "At most 0 image(s) may be provided in one request."),
+    ],
+)
+async def test_the_user_is_warned_once_when_a_model_cannot_see(refusal):
+    with ModelServer([refusal], default="Hi") as server, pytest.warns(RoundpenWarning) as caught:
+        await show(client := server.client(), picture(1), picture(2))
+    assert [len(images_of(body)) for body in server.requests] == [1, 0, 0]
+    assert (client.supports_images, ["takes no images" in str(each.message) for each in caught]) == (
+        False,
+        [True],
+    )
 
 
 @pytest.mark.parametrize(
@@ -254,3 +311,10 @@ def test_a_schema_becomes_a_plain_object_that_keeps_its_fields(schema, propertie
     for keyword in {"anyOf", "oneOf", "allOf"} & set(schema):
         assert keyword not in sent.parameters
         assert json.dumps(schema[keyword]) in sent.description
+
+
+@pytest.mark.parametrize("keyword", ["if", "then", "else", "contains", "unevaluatedProperties"])
+def test_an_array_gets_items_under_any_keyword(keyword):
+    schema = {"properties": {"a": {keyword: {"type": "array"}}}}
+    sent = portable(ToolSpec(name="f", description="", parameters=schema))
+    assert sent.parameters["properties"]["a"][keyword] == {"type": "array", "items": {}}

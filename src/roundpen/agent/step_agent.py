@@ -28,9 +28,18 @@ StepStatus = Literal["finished", "max_steps", "invalid_step", "budget_exceeded",
 
 @dataclass(kw_only=True)
 class StepTrace(Sequence[State]):
-    """The states that one `execute` went through, the initial one first. `steps[i]` led from `trace[i]`.
+    """The result of `StepAgent.execute`: the sequence of states that it went through, the initial one first.
 
-    `rejected` has the reason for each reply that was not applied, and `usage` counts those calls too.
+    However the execution ended, the states that it reached are here.
+
+    Attributes:
+        states: The states. Indexing the trace or iterating over it gives the same.
+        steps: The steps that were applied. `steps[i]` led from `states[i]` to `states[i + 1]`.
+        rejected: The reason for each reply that was not a valid step.
+        status: "finished", "max_steps", "invalid_step", "budget_exceeded", or "error" if a model call failed.
+            More values may be added.
+        error: Why the execution did not finish, or None if it did.
+        usage: The calls, tokens and cost, including those of invalid steps.
     """
 
     states: list[State]
@@ -52,13 +61,55 @@ class StepTrace(Sequence[State]):
 
 
 class StepAgent(ABC, Generic[State]):
-    """A subclass describes a state machine, and the model chooses each step from the current state alone.
+    """An agent for work that is a state machine and needs no tools. Subclass it to give the states and rules.
 
-    `client` is a client, or a config as for `Agent.from_config`. After an invalid step the model is told why
-    and asked again, `max_retries` times in a row at most. Any number of executions can run at once.
+    The model chooses each step from the current state alone, so the prompt does not grow with the number of steps.
+    Any number of executions can run at once. Your methods run on the event loop, so keep them quick.
+
+    A step is invalid if the reply is incomplete, if `validate_step_result` refuses it, or if parsing or validation
+    raises `ValueError`, as the extractors do. It is never applied: the model is told why and asked again.
+
+    Args:
+        client: The model, as `create_client` returns it, or a config as for `from_config`.
+        system_prompt: Instructions that are sent with every step.
+        max_steps: The most steps in one execution. The default is 30, or a config's `max_turns`.
+        max_retries: How often the model is asked again for one step.
+        budget: Limits on the tokens, cost and time of each execution.
+
+    Raises:
+        SetupError: A limit or the config is wrong.
+
+    Example:
+        ```python
+        from roundpen import StepAgent, create_client, extract_fields
+
+
+        class Countdown(StepAgent[int]):
+            def create_initial_state(self, stones):
+                return stones
+
+            def generate_step_prompt(self, state):
+                return f"{state} stones are left. Reply 'take N', with N from 1 to 3."
+
+            def parse_response(self, reply):
+                return extract_fields(reply, {"n": r"take ([0-9]+)"}, types={"n": int})["n"]
+
+            def validate_step_result(self, state, step):
+                return 1 <= step <= min(3, state) or f"You cannot take {step}."
+
+            def update_state(self, state, step):
+                return state - step
+
+            def is_solved(self, state):
+                return state == 0
+
+
+        trace = Countdown(create_client("openai/gpt-6.1-sol")).execute_sync(7)
+        print(trace.status, trace.states)
+        ```
     """
 
-    #: Set this to have the model answer in JSON, and each step parsed from that.
+    #: Set this to "json", a JSON schema or a pydantic model to have the model give each step as JSON.
     response_format: ResponseFormat | None = None
 
     def __init__(
@@ -87,7 +138,21 @@ class StepAgent(ABC, Generic[State]):
     def from_config(
         cls, source: "StrPath | Mapping[str, Any] | roundpen.AgentConfig", /, **overrides: Any
     ) -> Self:
-        """`overrides` are keys of the config, `max_steps` and `max_retries`."""
+        """Make a step agent from a config.
+
+        The config's `model`, `system_prompt` and `budget` apply, and `max_turns` is the limit on steps. Its other
+        keys are not used.
+
+        Args:
+            source: A YAML, JSON or TOML file, a mapping or an `AgentConfig`.
+            **overrides: Keys of the config, which win over its own. Also `max_steps` and `max_retries`.
+
+        Returns:
+            An instance of this class.
+
+        Raises:
+            SetupError: The config cannot be read, or is wrong.
+        """
         from roundpen.agent.config import load_config
 
         own = {name: overrides.pop(name) for name in ("max_steps", "max_retries") if name in overrides}
@@ -95,34 +160,105 @@ class StepAgent(ABC, Generic[State]):
 
     @abstractmethod
     def create_initial_state(self, *args: Any, **kwargs: Any) -> State:
-        """The first state, from the arguments of `execute`. States have to survive `copy.deepcopy`."""
+        """Create the first state of an execution.
+
+        Args:
+            *args: The positional arguments of `execute`.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The state, which can be any value that `copy.deepcopy` can copy.
+        """
 
     @abstractmethod
     def generate_step_prompt(self, state: State) -> str:
-        """All that the model needs to choose the next step. It sees no earlier ones."""
+        """Write the prompt that asks the model for the next step.
+
+        Args:
+            state: The current state.
+
+        Returns:
+            All that the model needs to choose the step. It sees no earlier prompts or steps.
+        """
 
     @abstractmethod
     def update_state(self, state: State, step: Any) -> State:
-        """The state after a valid step. `state` is a copy, which may be changed and returned."""
+        """Apply a valid step to a state.
+
+        Args:
+            state: A deep copy of the current state, which you may change and return.
+            step: The step, as `parse_response` returned it.
+
+        Returns:
+            The next state, which must not be None.
+        """
 
     @abstractmethod
-    def is_solved(self, state: State) -> bool: ...
+    def is_solved(self, state: State) -> bool:
+        """Decide whether the work is done. This is asked of every state, including the first.
+
+        Args:
+            state: The current state.
+
+        Returns:
+            True to end the execution with the status "finished".
+        """
 
     def get_system_prompt(self) -> str | None:
+        """Give the system prompt for the next model call.
+
+        Returns:
+            The prompt, or None to send none. The default is the `system_prompt` setting.
+        """
         return self.system_prompt
 
     def parse_response(self, reply: Reply) -> Any:
-        """The step in a reply. A `ValueError`, such as an extractor's, makes it invalid."""
+        """Read the step from the model's reply.
+
+        Args:
+            reply: A complete reply.
+
+        Returns:
+            The step. The default is the reply's text, or its JSON if there is a `response_format`.
+
+        Raises:
+            ValueError: The reply holds no valid step. The model is shown the message and asked again.
+        """
         if self.response_format is None:
             return extract_text(reply)
         return extract_json(reply, None if self.response_format == "json" else self.response_format)
 
     def validate_step_result(self, state: State, step: Any) -> bool | str:
-        """True allows the step. A string or a `ValueError` is the reason for refusing it."""
+        """Check a step before it is applied. By default every step is allowed.
+
+        Args:
+            state: A deep copy of the current state.
+            step: The step, as `parse_response` returned it.
+
+        Returns:
+            True to allow the step. False refuses it, and so does a string, which the model gets as the reason.
+
+        Raises:
+            ValueError: Raise this as another way to refuse the step, with its message as the reason.
+        """
         return True
 
     async def execute(self, *args: Any, **kwargs: Any) -> StepTrace[State]:
-        """Take steps until the state is solved or a limit is reached. The trace's `status` says which."""
+        """Take steps until the state is solved, a limit is reached or a model call fails.
+
+        An exception from one of your methods comes out of this one, unless it only marks a step as invalid.
+
+        Args:
+            *args: Positional arguments for `create_initial_state`.
+            **kwargs: Keyword arguments for it.
+
+        Returns:
+            The trace of states and steps. Its `status` says how the execution ended.
+
+        Raises:
+            SetupError: The client cannot be set up.
+            TypeError: `update_state` returned None.
+        """
         trace = StepTrace(states=[self.create_initial_state(*args, **kwargs)])
         tracker = UsageTracker(self.budget)
         async with ClientAdapter(self.client).connected():
@@ -137,7 +273,19 @@ class StepAgent(ABC, Generic[State]):
         return trace
 
     def execute_sync(self, *args: Any, **kwargs: Any) -> StepTrace[State]:
-        """`execute` on an event loop of its own, so it works anywhere."""
+        """Run `execute` and wait for it. It has its own event loop, so it works in a script and in a notebook.
+
+        Args:
+            *args: Positional arguments for `create_initial_state`.
+            **kwargs: Keyword arguments for it.
+
+        Returns:
+            The trace of states and steps. Its `status` says how the execution ended.
+
+        Raises:
+            SetupError: The client cannot be set up.
+            TypeError: `update_state` returned None.
+        """
         with anyio.from_thread.start_blocking_portal() as portal:
             return portal.call(partial(self.execute, *args, **kwargs))
 
@@ -183,8 +331,12 @@ class StepAgent(ABC, Generic[State]):
         return reply
 
     def _valid_step(self, state: State, reply: Reply) -> Any:
-        if not reply.is_complete:
+        if reply.finish_reason == "length":
             raise ValueError("The reply was cut off.")
+        if not reply.is_complete:
+            raise ValueError(
+                f"The provider ended the reply early ({reply.finish_detail or reply.finish_reason})."
+            )
         step = self.parse_response(reply)
         verdict = self.validate_step_result(deepcopy(state), step)
         if isinstance(verdict, str) or not verdict:

@@ -2,11 +2,12 @@
 
 import secrets
 
+from roundpen.clients.replies import judge
 from roundpen.clients.text_calls import recover_calls
 from roundpen.core.client import ClientAdapter, LLMClient, Reply, Request, ToolSpec
 from roundpen.core.errors import ModelError
 from roundpen.core.messages import Message, SystemMessage, ToolMessage, UserMessage
-from roundpen.core.text import clip
+from roundpen.core.text import clip, printable
 from roundpen.core.usage import Usage
 
 TOOL = ToolSpec(
@@ -41,11 +42,19 @@ async def check_model(client: LLMClient) -> Usage:
 
 async def _ask(client: LLMClient, *messages: Message) -> Reply:
     """The reply is streamed and searched for calls as it is in a run, so that the same faults show."""
-    reply = await client.generate(Request(messages, tools=[TOOL], on_text=lambda _: None))
+    reply = judge(await client.generate(Request(messages, tools=[TOOL], on_text=lambda _: None)), [TOOL])
     if reply.finish_reason == "length":
         raise ModelError("The reply was cut off. Raise --max-tokens, or lower --reasoning-effort.")
     if reply.finish_reason == "content_filter":
         raise ModelError("The provider's content filter stopped a harmless request. Try another model.")
+    if not reply.is_complete:
+        fault = (
+            "could not parse the model's tool call"
+            if reply.finish_reason == "bad_call"
+            else "ended the reply early"
+        )
+        reason = printable(clip(reply.finish_detail or reply.finish_reason, 600))
+        raise ModelError(f"The server {fault}: {reason}. Try again, or try another model.")
     return reply.model_copy(update={"message": recover_calls(reply.message, [TOOL])})
 
 

@@ -14,6 +14,7 @@ from roundpen.clients.chat_format import Json, StreamedCompletion, read_completi
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
 from roundpen.clients.providers import provider_named
+from roundpen.clients.redirects import guarding_redirects
 from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.concurrency import in_own_thread
@@ -25,9 +26,26 @@ _CONFIGURABLE = (*_OPENAI_ROUTES, "anthropic", "groq", "cerebras")
 
 
 class AISuiteClient(BaseClient[Any]):
-    """A model by its aisuite name, as "provider:model" or "provider/model".
+    """A client for any provider that aisuite knows.
 
-    aisuite reads the provider's usual variable for a key, unless there is a `base_url`.
+    Install `roundpen[aisuite]` and the SDK that your provider needs, such as `anthropic`. Do not use aisuite's own
+    extras, which pin versions of `openai` and `mcp` that are too old.
+
+    aisuite reads the key from the provider's usual variable, unless you give a `base_url`. The options `base_url`,
+    `headers` and `timeout` work for openai, ollama, lmstudio, openrouter, anthropic, groq and cerebras, and
+    `base_url` also for azure. aisuite's own converters, such as Anthropic's, drop thinking blocks and set no cache
+    marks.
+
+    aisuite is called in a thread. A cancelled call returns at once, but its request runs on until the next
+    streamed chunk or the end of the reply.
+
+    Args:
+        model: The provider and the model, as "provider:model" or "provider/model".
+        **options: Any of `ClientOptions`.
+
+    Raises:
+        SetupError: The name or an option is wrong, or aisuite is not installed. An unknown provider or a missing
+            SDK is reported when the client first connects.
     """
 
     def __init__(self, model: str, **options: Unpack[ClientOptions]) -> None:
@@ -82,6 +100,10 @@ class AISuiteClient(BaseClient[Any]):
         return provider
 
     async def _call(self, link: Any, request: Request) -> Reply:
+        with guarding_redirects(self._endpoint):
+            return await self._complete(link, request)
+
+    async def _complete(self, link: Any, request: Request) -> Reply:
         arguments = request_body(request, self.model_slug) | self._sampling | self._extra_body
         if self._endpoint.headers:
             arguments["extra_headers"] = self._endpoint.headers

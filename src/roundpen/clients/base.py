@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -16,19 +17,19 @@ import anyio
 from pydantic_core import to_jsonable_python
 
 from roundpen.clients.endpoint import Endpoint, clean_url
-from roundpen.clients.failures import RETRY_DELAYS, Failure
+from roundpen.clients.failures import RETRY_DELAYS, Failure, ServerError
 from roundpen.clients.images import images_in
 from roundpen.clients.options import ClientOptions, check_options
 from roundpen.clients.prices import Listing, Prices, find_listing
 from roundpen.clients.providers import provider_at
 from roundpen.clients.rate_limit import MAX_CONCURRENT_CALLS, RateLimiter
-from roundpen.clients.replies import judge, may_hold_calls, reply_for_bad_call
+from roundpen.clients.replies import judge, known_reason, may_hold_calls, reply_for_bad_call
 from roundpen.clients.shaping import Rules
 from roundpen.clients.text_calls import read_text_calls
 from roundpen.clients.thinking import AnswerStream
 from roundpen.core.client import Reply, Request
 from roundpen.core.concurrency import in_own_thread
-from roundpen.core.errors import SetupError
+from roundpen.core.errors import RoundpenWarning, SetupError
 from roundpen.core.usage import Usage
 
 DEFAULT_CONTEXT_WINDOW = 128_000
@@ -37,6 +38,7 @@ MAX_ADAPTATIONS = 10
 SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "max_tokens", "reasoning_effort")
 
 _DESCRIBED = (*SAMPLING, "context_window", "tool_calling", "supports_images")
+_STANDARD_TIERS = (None, "auto", "default", "standard_only", "on_demand")
 _CREDENTIAL = re.compile(r"(api|access)_key|secret|password|credentials|headers|_token$", re.IGNORECASE)
 
 logger = logging.getLogger("roundpen")
@@ -84,6 +86,8 @@ class BaseClient(ABC, Generic[Link]):
         #: The service that is called, by its name in OpenTelemetry's conventions.
         self.provider = provider_at(self._endpoint.url)
         self._description = {name: given[name] for name in _DESCRIBED if name in given}
+        #: Whether the server has stated the finish reason "stop" in a stream (True), and outside one (False).
+        self._has_stated_stop = {True: False, False: False}
         self._shared: dict[asyncio.AbstractEventLoop, _Shared[Link]] = {}
 
     def __repr__(self) -> str:
@@ -95,16 +99,23 @@ class BaseClient(ABC, Generic[Link]):
 
     @property
     def context_window(self) -> int:
-        """As given, or else as the server or the price table has it."""
+        """How many tokens the model can read.
+
+        This is the option `context_window` if you set it. Otherwise it is the figure in the server's list of
+        models, which is read when the client first connects, or else the price table's, or else 128,000.
+        """
         return (
             self._window or (self._listing and self._listing.model.context_window) or DEFAULT_CONTEXT_WINDOW
         )
 
     def describe(self) -> dict[str, Any]:
-        """Return the settings that affect the model's replies, as JSON values.
+        """Describe the settings that affect the model's replies.
 
-        The result has no keys and no header values. It does not change with what the client learns from its
-        server, so two clients that were made alike are described alike.
+        The result does not change with what the client learns from its server, so two clients that were made
+        alike are described alike.
+
+        Returns:
+            The settings as JSON values, with no keys and no header values.
         """
         description = {
             "client": type(self).__name__,
@@ -118,20 +129,56 @@ class BaseClient(ABC, Generic[Link]):
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        """Keep connections open between calls. Any number of tasks and event loops may hold this at once."""
+        """Keep the client's connections open between calls. Use it with `async with`.
+
+        A session does this for you. Without it, each call opens and closes its own connection. Any number of
+        tasks and event loops may hold it at once.
+
+        Raises:
+            SetupError: The client cannot be set up, for example because it has no key.
+        """
         async with self._linked():
             yield
 
     async def generate(self, request: Request) -> Reply:
-        """Call the model, again if the failure is of a kind that passes."""
+        """Call the model, and retry if the failure is temporary.
+
+        The request is adjusted to what the server accepts, and your messages are not changed. If the server
+        refuses the order of roles, the size or number of images, or signed thinking that is out of date, the
+        client sends a corrected request and keeps to that rule from then on.
+
+        HTTP 408, 409, 429 and 5xx (except 501), timeouts and broken connections are retried after each of
+        `retry_delays`, varied by up to 25%. A wait that the server states replaces the delay, and one above
+        120 seconds fails the call at once. After a 429, every session that shares the client waits. Retries
+        are logged to the logger `roundpen` at level INFO. A retried stream starts again, so `on_text` may get
+        the start of a reply twice.
+
+        Some servers never state a finish reason, and their replies count as complete. If a server has stated
+        one before, a text reply without one gets the reason "missing" and counts as incomplete.
+
+        Args:
+            request: The messages, the tools and the format of the answer.
+
+        Returns:
+            The reply. Its `latency` includes retries, and its `usage` includes failed attempts that the server
+            billed. Leading `<think>` text is in `message.reasoning`. Signed thinking and other fields of the
+            provider's are in `message.provider_data`, and go back unchanged to a model of the same name.
+
+        Raises:
+            ContextOverflowError: The request does not fit in the model's context window.
+            ModelError: The server refused the request, or the retries ran out.
+            SetupError: The client cannot be set up, for example because it has no key.
+        """
+        failed: list[Usage] = []
         async with self._linked() as shared:
             started = time.perf_counter()
-            reply = await self._call_with_retries(shared, request)
+            reply = await self._call_with_retries(shared, request, failed)
             latency = time.perf_counter() - started
         if not self.supports_tools and may_hold_calls(reply):
             reply = reply.model_copy(update={"message": read_text_calls(reply.message, request.tools)})
         facts = {"latency": latency, "model": self.model_slug, "provider": self.provider}
-        return judge(reply).model_copy(update={"usage": self._priced(reply.usage), **facts})
+        usage = sum(map(self._priced, failed), self._priced(reply.usage))
+        return judge(reply, request.tools).model_copy(update={"usage": usage, **facts})
 
     @abstractmethod
     def _open(self) -> AbstractAsyncContextManager[Link]:
@@ -175,7 +222,8 @@ class BaseClient(ABC, Generic[Link]):
                 with anyio.CancelScope(shield=True):
                     await shared.stack.aclose()
 
-    async def _call_with_retries(self, shared: _Shared[Link], request: Request) -> Reply:
+    async def _call_with_retries(self, shared: _Shared[Link], request: Request, failed: list[Usage]) -> Reply:
+        """Return the reply, and add to `failed` what the server billed for each attempt before it."""
         assert shared.link is not None
         retries = adaptations = 0
         while True:
@@ -183,7 +231,7 @@ class BaseClient(ABC, Generic[Link]):
                 rules = self._rules
                 sent = await self._shaped(request, rules)
                 try:
-                    reply = await self._call(shared.link, sent)
+                    reply = self._with_finish_reason(await self._call(shared.link, sent), sent)
                     return reply.model_copy(update={"message": rules.with_prefix(reply.message, sent)})
                 except _CallbackError as wrapper:
                     raise wrapper.error from None
@@ -192,6 +240,8 @@ class BaseClient(ABC, Generic[Link]):
                 except Exception as error:
                     raised = error
                 failure = Failure.of(raised)
+                if isinstance(raised, ServerError) and raised.usage and raised.usage.total_tokens:
+                    failed.append(raised.usage)
                 delay = failure.delay(self._retry_delays, retries)
                 if failure.status == 429:
                     self._limiter.refused(call, delay or 0)
@@ -210,6 +260,23 @@ class BaseClient(ABC, Generic[Link]):
             await anyio.sleep(delay)
             retries += 1
 
+    def _with_finish_reason(self, reply: Reply, sent: Request) -> Reply:
+        """Decide what a missing finish reason means.
+
+        Some servers never state one, so its absence is a fault only at a server that has stated one before.
+        """
+        is_streamed = sent.on_text is not None
+        if reply.finish_reason:
+            self._has_stated_stop[is_streamed] |= known_reason(reply.finish_reason) == "stop"
+            return reply
+        if reply.usage.output_tokens == self._sampling.get("max_tokens"):
+            reason = "length"
+        elif self._has_stated_stop[is_streamed] and not reply.message.tool_calls:
+            reason = "missing"
+        else:
+            reason = "stop"
+        return reply.model_copy(update={"finish_reason": reason})
+
     async def _shaped(self, request: Request, rules: Rules) -> Request:
         streams = self.supports_streaming and (self._always_stream or request.on_text is not None)
         request = replace(request, on_text=AnswerStream(_guarded(request.on_text)) if streams else None)
@@ -225,7 +292,14 @@ class BaseClient(ABC, Generic[Link]):
             return not failure.overflow and self._adapt(failure, sent)
         if self._rules is rules:
             self._rules = stricter
-            self.supports_images = self.supports_images and stricter.images.count > 0
+            if self.supports_images and not stricter.images.count:
+                self.supports_images = False
+                warnings.warn(
+                    f"{self._who()} takes no images, so this client sends it no more: "
+                    f"{failure.explanation(self._hidden())}. Use a model that can see, or set supports_images=False.",
+                    RoundpenWarning,
+                    stacklevel=1,
+                )
         return True
 
     def _key_source(self) -> str | None:
@@ -239,12 +313,14 @@ class BaseClient(ABC, Generic[Link]):
         return [
             *(value for value in self._endpoint.headers.values() if len(value) > 6),
             *self._secrets_to_redact(),
+            *(secret for secret in self._endpoint.header_secrets if len(secret) > 3),
         ]
 
     def _secrets_to_redact(self) -> list[str]:
         """The endpoint's keys, and any that an SDK may have read by itself, but no placeholder such as "none"."""
         keys = [
-            *self._endpoint.secrets,
+            self._endpoint.key or "",
+            *self._endpoint.header_secrets,
             *(key for name, key in os.environ.items() if name.endswith("_API_KEY")),
         ]
         return [key.strip() for key in keys if len(key.strip()) > 6]
@@ -254,6 +330,13 @@ class BaseClient(ABC, Generic[Link]):
         table = self._prices or (self._listing if usage.cost is None else None)
         if table is None or not usage.total_tokens:
             return usage
+        if not self._prices and (tier := self._extra_body.get("service_tier")) not in _STANDARD_TIERS:
+            warnings.warn(
+                f"The cost of {self.model_slug} is counted at its standard price, though service_tier is {tier!r}. "
+                "Set prices to those of that tier.",
+                RoundpenWarning,
+                stacklevel=1,
+            )
         return usage.model_copy(update={"cost": table.cost(usage)})
 
 

@@ -16,12 +16,31 @@ if TYPE_CHECKING:
 
 
 class ChatCompletionsClient(OpenAIClient):
-    """A model at OpenAI, or at the compatible server that `base_url` names, such as vLLM or llama.cpp.
+    """A client for OpenAI, or for any server with a compatible API, such as vLLM, llama.cpp or Ollama.
 
-    OPENAI_API_KEY goes only to OpenAI, or to OPENAI_BASE_URL. Any other server gets `api_key`, or the
-    variable that `api_key_env` names.
+    One client serves any number of sessions, event loops and threads, and can be pickled. Making one is cheap,
+    because the SDK is imported when the client first connects.
 
-    OpenAI's newer models take tools only through the Responses API, so their calls go there.
+    `OPENAI_API_KEY` is sent only to OpenAI, or to `OPENAI_BASE_URL`. Any other server gets `api_key`, the
+    variable that `api_key_env` names, or the placeholder "none".
+
+    GPT 5.6 and later take tools only through OpenAI's Responses API, so the client sends those calls there. If a
+    server refuses streaming, `stream_options` or the name `max_tokens`, the client adapts and remembers.
+
+    Args:
+        model: The server's name for the model, with no provider in front.
+        **options: Any of `ClientOptions`.
+
+    Raises:
+        SetupError: An option is wrong, or the server is OpenAI's and there is no key.
+
+    Example:
+        ```python
+        from roundpen import Agent, ChatCompletionsClient
+
+        client = ChatCompletionsClient("gpt-6.1-sol", reasoning_effort="low")
+        print(Agent(client, "analyst").run_sync("What is the 100th prime?").answer)
+        ```
     """
 
     def __init__(self, model: str, **options: Unpack[ClientOptions]) -> None:
@@ -35,14 +54,7 @@ class ChatCompletionsClient(OpenAIClient):
         if self._was_sent_to_responses or (request.tools and self._is_known_to_refuse_tools()):
             return await ResponsesRoute(self.model_slug, self._sampling, self._extra_body).call(link, request)
         stream = StreamedCompletion(request.on_text)
-
-        def on_event(chunk: Json | None) -> None:
-            if chunk is None:
-                stream.finish_reason = stream.finish_reason or "stop"
-            else:
-                stream.add(chunk)
-
-        completion = await post(link, "/chat/completions", self._body(request), on_event)
+        completion = await post(link, "/chat/completions", self._body(request), stream.add)
         return read_completion(
             stream.completion() if completion is None else completion, request, self.model_slug
         )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from roundpen.clients.failures import ServerError
-from roundpen.clients.replies import known_reason
+from roundpen.clients.replies import is_known_fault, known_reason
 from roundpen.clients.thinking import split_thinking
 from roundpen.core.client import Reply, Request, ResponseFormat
 from roundpen.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
@@ -73,31 +73,31 @@ def _write_call(call: ToolCall, model: str) -> Json:
 
 
 def read_completion(completion: Any, request: Request, model: str) -> Reply:
-    """The reply in a completion. `request` is what it answers."""
+    """The reply in a completion. `request` is what it answers. The finish reason is "" if none was stated."""
+    usage = read_usage(completion.get("usage") if isinstance(completion, dict) else None)
     if isinstance(completion, dict) and completion.get("error"):
-        raise ServerError(completion["error"])
+        raise ServerError(completion["error"], usage)
     try:
         choice = completion["choices"][0]
         reason = _finish_reason(choice)
-        is_stopped = known_reason(reason) in ("content_filter", "bad_call", "length")
-        raw = (choice.get("message") or {}) if is_stopped else dict(choice["message"])
+        raw = dict(choice["message"]) if known_reason(reason) == "stop" else choice.get("message") or {}
     except (LookupError, TypeError, AttributeError):
-        raise ServerError(f"the response holds no message: {completion}") from None
+        raise ServerError(f"the response holds no message: {completion}", usage) from None
     if choice.get("error") or reason == "error":
-        raise ServerError(choice.get("error") or "the provider failed in the middle of its reply")
+        raise ServerError(choice.get("error") or "the provider failed in the middle of its reply", usage)
+    legacy_call = raw.get("function_call") or {}
+    calls = raw.get("tool_calls") or ([{"function": legacy_call}] if legacy_call.get("name") else [])
     tagged, content = split_thinking(_text(raw.get("content")) or raw.get("refusal") or "")
     thoughts = (raw.get("reasoning_content"), raw.get("reasoning"), _thinking(raw.get("content")), tagged)
     message = AssistantMessage(
         content=content,
-        tool_calls=with_unique_ids(
-            [_read_call(c, model) for c in raw.get("tool_calls") or ()], request.messages
-        ),
+        tool_calls=with_unique_ids([_read_call(call, model) for call in calls], request.messages),
         reasoning=next((thought for thought in thoughts if thought and isinstance(thought, str)), None),
         provider_data=_extras(raw, _MESSAGE_FIELDS, model),
     )
     return Reply(
         message=message,
-        usage=read_usage(completion.get("usage")),
+        usage=usage,
         finish_reason="content_filter" if raw.get("refusal") else reason,
     )
 
@@ -105,8 +105,7 @@ def read_completion(completion: Any, request: Request, model: str) -> Reply:
 def _finish_reason(choice: Json) -> str:
     """A gateway passes on the provider's own reason too, which may show a fault that the gateway's hides."""
     native = str(choice.get("native_finish_reason") or "")
-    is_fault = known_reason(native) in ("content_filter", "bad_call")
-    return native if is_fault else str(choice.get("finish_reason") or "stop")
+    return native if is_known_fault(native) else str(choice.get("finish_reason") or "")
 
 
 def _text(content: Any) -> str:
@@ -185,7 +184,7 @@ def read_usage(usage: Mapping[str, Any] | None) -> Usage:
     )
     output = count("completion_tokens", "output_tokens")
     uncounted = count("total_tokens") - read - output if read else 0
-    if uncounted == cached + written != reasoning:
+    if uncounted == read_apart + written_apart != reasoning:
         read += uncounted
     elif uncounted > 0:  # xAI and Google leave thinking out of the output, and Google does not itemise it
         output, reasoning = output + uncounted, max(reasoning, uncounted)
@@ -216,15 +215,19 @@ class StreamedCompletion:
         self._message: Json = {}
         self._calls: list[Json] = []
         self._usage: Json | None = None
-        self.finish_reason: str | None = None
+        self._finish_reason: str | None = None
 
-    def add(self, chunk: Json) -> None:
+    def add(self, chunk: Json | None) -> None:
+        """Take in a chunk, or None for the [DONE] that ends a stream."""
+        if chunk is None:
+            self._finish_reason = self._finish_reason or ""
+            return
         self._usage = chunk.get("usage") or (chunk.get("x_groq") or {}).get("usage") or self._usage
         choice = (chunk.get("choices") or [{}])[0]
         if error := chunk.get("error") or choice.get("error"):
-            raise ServerError(error)
-        if choice.get("finish_reason"):
-            self.finish_reason = _finish_reason(choice)
+            raise ServerError(error, read_usage(self._usage))
+        if choice.get("finish_reason") and not is_known_fault(self._finish_reason or ""):
+            self._finish_reason = _finish_reason(choice)
         delta = dict(choice.get("delta") or {})
         for call in delta.pop("tool_calls", None) or ():
             _merge(self._call_for(call), call)
@@ -247,13 +250,13 @@ class StreamedCompletion:
         return call
 
     def completion(self) -> Json:
-        if self.finish_reason is None:
+        if self._finish_reason is None:
             raise ConnectionError("the stream ended before the reply did")
         message = _joined({**self._message, "tool_calls": self._calls})
         if thinking := message.pop("content_thinking", None):
             parts = [{"type": "thinking", "thinking": "".join(thinking)}]
             message["content"] = [*parts, {"type": "text", "text": message.get("content")}]
-        return {"choices": [{"message": message, "finish_reason": self.finish_reason}], "usage": self._usage}
+        return {"choices": [{"message": message, "finish_reason": self._finish_reason}], "usage": self._usage}
 
 
 class _Pieces(list[str]):

@@ -9,6 +9,7 @@ from roundpen.core.errors import SetupError
 
 _KEY_HEADER = re.compile(r"key|token|secret|auth|password|credential|cookie|signature", re.IGNORECASE)
 _SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
+_VALUE_OF_PAIR = re.compile(r'="?([^\s;,"=]{7,})')
 _LONG_TOKEN = re.compile(r"(?!https?://)\S{20,}")
 
 
@@ -35,8 +36,8 @@ class Endpoint:
         return self.key or ("none" if self.url else None)
 
     @property
-    def secrets(self) -> list[str]:
-        """The key, and each header's value that looks like one, with no scheme such as "Bearer".
+    def header_secrets(self) -> list[str]:
+        """Each header's value that looks like a key, with no scheme such as "Bearer", and the values within it.
 
         A record replaces these wherever they occur, so a label such as a team's name must not be among them.
         """
@@ -45,7 +46,11 @@ class Endpoint:
             for name, value in self.headers.items()
             if _KEY_HEADER.search(name) or _SCHEME.match(value) or _LONG_TOKEN.fullmatch(value)
         ]
-        return [self.key or "", *tokens]
+        return [*tokens, *_VALUE_OF_PAIR.findall(" ".join(tokens))]
+
+    def is_secret_header(self, name: str) -> bool:
+        """Whether a request's header is one that the user gave, or one in which an SDK sends a key."""
+        return name.lower() in map(str.lower, self.headers) or _KEY_HEADER.search(name) is not None
 
     @property
     def public_url(self) -> str | None:

@@ -28,12 +28,28 @@ class ExtractionError(RoundpenError, ValueError):
 
 
 class Thinking(NamedTuple):
+    """A reply split into the model's thinking and its answer, as `extract_thinking` returns it.
+
+    Attributes:
+        thinking: The thinking, or None if the reply has none.
+        answer: The rest of the text, which may be empty.
+    """
+
     thinking: str | None
     answer: str
 
 
 def extract_thinking(source: Source) -> Thinking:
-    """The thinking, from the reasoning field and from `<think>` or `<thinking>` tags, and the answer."""
+    """Split a reply into the model's thinking and its answer.
+
+    Thinking is taken from the message's `reasoning`, and from `<think>` or `<thinking>` tags that start a line.
+
+    Args:
+        source: A reply, its message, or text.
+
+    Returns:
+        The pair `(thinking, answer)`.
+    """
     message = _message(source)
     leading, rest = split_thinking(message.content.removeprefix("\ufeff"))
     thoughts = [message.reasoning, leading, *(found[2].strip() for found in _THINKING.finditer(rest))]
@@ -41,7 +57,17 @@ def extract_thinking(source: Source) -> Thinking:
 
 
 def extract_text(source: Source) -> str:
-    """The answer, without any thinking."""
+    """Extract the answer from a reply, without the model's thinking.
+
+    Args:
+        source: A reply, its message, or text.
+
+    Returns:
+        The answer, with no white space around it.
+
+    Raises:
+        ExtractionError: The reply has no text apart from thinking.
+    """
     if answer := extract_thinking(source).answer:
         return answer
     raise ExtractionError("The reply holds no text.")
@@ -52,9 +78,35 @@ def extract_json(source: Source, schema: type[Model]) -> Model: ...
 @overload
 def extract_json(source: Source, schema: Mapping[str, Any] | None = None) -> Any: ...
 def extract_json(source: Source, schema: type[BaseModel] | Mapping[str, Any] | None = None) -> Any:
-    """The JSON in a reply that fits `schema`, a pydantic model or a JSON schema.
+    """Extract a JSON value from a reply, and check it against a schema.
 
-    That is the whole reply, or else the first fenced block that fits, or else the longest value in the prose.
+    If the whole answer is JSON, that is the value. Otherwise it is the first fenced block that fits the schema,
+    or else the longest object or array in the prose. The model's thinking is not searched.
+
+    Args:
+        source: A reply, its message, or text.
+        schema: A pydantic model or a JSON schema that the value must fit. The default accepts any JSON.
+
+    Returns:
+        An instance of `schema` if that is a pydantic model, and otherwise the parsed value.
+
+    Raises:
+        ExtractionError: The reply holds no valid JSON that fits. The message says what did not match.
+        SetupError: The JSON schema is not valid.
+
+    Example:
+        ```python
+        from pydantic import BaseModel
+
+        from roundpen import extract_json
+
+
+        class Verdict(BaseModel):
+            score: int
+
+
+        print(extract_json('I would say {"score": 4}.', Verdict).score)  # 4
+        ```
     """
     problems = []
     for candidate in _json_candidates(extract_text(source)):
@@ -66,7 +118,19 @@ def extract_json(source: Source, schema: type[BaseModel] | Mapping[str, Any] | N
 
 
 def extract_tool_calls(source: Source, tools: Sequence[ToolSpec] = ()) -> tuple[ToolCall, ...]:
-    """A reply's calls, with parsed arguments. Given `tools`, calls that were written as text count too."""
+    """Extract the tool calls from a reply.
+
+    Args:
+        source: A reply, its message, or text.
+        tools: The tools that the model was offered. With these, calls that it wrote as text are found too, and
+            each call's name is checked.
+
+    Returns:
+        The calls in order, with their arguments parsed. A reply with no calls gives an empty tuple.
+
+    Raises:
+        ExtractionError: A call's arguments are not a JSON object, or it names a tool that is not in `tools`.
+    """
     calls = recover_calls(_message(source), tools).tool_calls
     names = [tool.name for tool in tools]
     for call in calls:
@@ -85,9 +149,21 @@ def extract_fields(
     *,
     types: Mapping[str, type | str] | None = None,
 ) -> dict[str, Any]:
-    """What each pattern first matches: the group of the field's name, the first group, or the whole match.
+    """Extract named values from a reply with regular expressions. The model's thinking is not searched.
 
-    `types` gives a field the type str (the default), int, float, bool or "json".
+    Args:
+        source: A reply, its message, or text.
+        patterns: A pattern for each field. The value comes from its first match: the group that has the field's
+            name, or else the first group, or else the whole match. A string is compiled with `re.MULTILINE`.
+        types: The type of any field: `str` (the default), `int`, `float`, `bool` or "json". A number may have
+            commas between its thousands.
+
+    Returns:
+        The value of each field, by its name.
+
+    Raises:
+        ExtractionError: A pattern does not match, or a value is not of its type. The message names each such field.
+        SetupError: `types` has an unknown type, or a field that has no pattern.
     """
     kinds = dict.fromkeys(patterns, "str") | {
         k: getattr(t, "__name__", str(t)) for k, t in (types or {}).items()

@@ -12,6 +12,7 @@ from typing import Any
 
 from roundpen.core.errors import ContextOverflowError, ModelError, describe
 from roundpen.core.text import clip, printable
+from roundpen.core.usage import Usage
 
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 LONGEST_RETRY_AFTER = 120.0
@@ -34,11 +35,15 @@ _PROMPT = re.compile(
     r"|request (?:has|contains) )(\d[\d,]*)|(\d[\d,]*) (?:in the messages|of text input)"
 )
 _NO_CREDIT = re.compile(
-    r"insufficient_quota|exceeded your current quota, please check your plan.*openai", re.DOTALL
+    r"insufficient_quota|credit balance|exceeded your current quota, please check your plan.*openai",
+    re.DOTALL,
 )
 _DAILY_QUOTA = re.compile(r"quotaId\W+[\w-]*PerDay")
+_LIMIT_AND_REQUEST = re.compile(r"Limit:? (\d+).{0,30}?Requested:? (\d+)")
 _BAD_CALL = re.compile(
-    r"tool_use_failed|output_parse_failed|error parsing tool call|failed to parse tool call", re.IGNORECASE
+    r"tool_use_failed|output_parse_failed"
+    r"|(?:error parsing|failed to parse) (?:the |model )*(?:tool.call|output|input at pos)",
+    re.IGNORECASE,
 )
 _BAD_KEY = re.compile(
     r"API_KEY_INVALID|(?:invalid|incorrect|a valid).api.key|api key not valid", re.IGNORECASE
@@ -55,6 +60,10 @@ _STATED_WAIT = re.compile(
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 # These fields of an error quote the model or the request, so they say nothing about the server's rules.
 _QUOTING_FIELDS = ("failed_generation", "input")
+# So does the rest of any text, from where a tool call starts in it.
+_QUOTED_CALL = re.compile(r'(?:<tool_call>|<function=|\{\s*"name"\s*:).*', re.DOTALL)
+# LiteLLM's advice is about settings of its own, which a user of Roundpen does not have.
+_LITELLM_ADVICE = re.compile(r"\s*To drop (?:these|unsupported).*", re.DOTALL)
 _NO_TOOLS = re.compile(r"support tool|--jinja|--enable-auto-tool-choice|tools? (?:\w+ ){1,2}not supported")
 # By name, since each SDK brings its own HTTP library.
 _NETWORK_ERRORS = {
@@ -73,12 +82,12 @@ _STATUS_OF_CODE = {
 
 
 class ServerError(Exception):
-    """An error that a server put in the body of a successful response."""
+    """An error that a server put in the body of a successful response. `usage` is what it billed all the same."""
 
-    def __init__(self, body: Any) -> None:
+    def __init__(self, body: Any, usage: Usage | None = None) -> None:
         super().__init__(body)
-        self.body = body
-        self.status_code = _status_in(_error_in(body)) or 500
+        self.body, self.usage = body, usage
+        self.status_code = _status_in(_error_in(body))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +103,8 @@ class Failure:
     network: bool
     retry_after: float | None
     failed_generation: str = ""
+    #: The error came in a successful response, and states no status of its own.
+    unexplained: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -109,20 +120,22 @@ class Failure:
         said = _without_quotes(body)
         texts = [*(type(e).__name__ for e in chain), str(said)] if body else map(describe, chain)
         details = " ".join(texts)[:20_000]
+        quoted = _QUOTED_CALL.search(_message(body))
         waits = (*map(_retry_after, chain), _stated_wait(details))
         return cls(
             message=describe(lost)
             if lost
             else _message(said)
             if body
-            else str(error)
+            else _LITELLM_ADVICE.sub("", str(error))
             if status
             else describe(error),
             details=details,
             status=None if lost else status,
             network=lost is not None,
             retry_after=next((wait for wait in waits if wait is not None), None),
-            failed_generation=str(fields.get("failed_generation") or ""),
+            failed_generation=str(fields.get("failed_generation") or (quoted[0] if quoted else "")),
+            unexplained=isinstance(error, ServerError) and status is None,
         )
 
     @property
@@ -140,11 +153,18 @@ class Failure:
         return (self.status == 413 or "request_too_large" in self.details) and "token" not in self.message
 
     @property
+    def exceeded_rate_limit(self) -> int | None:
+        """The limit of tokens for a minute, if this one request is above it, so that no wait can help."""
+        found = _LIMIT_AND_REQUEST.search(self.message)
+        return int(found[1]) if found and 0 < int(found[1]) < int(found[2]) else None
+
+    @property
     def transient(self) -> bool:
         if self.overflow or any(each.search(self.details) for each in (_NO_CREDIT, _DAILY_QUOTA, _NO_TOOLS)):
             return False
         status = self.status or 0
-        return self.network or status in (408, 409, 429) or (status >= 500 and status != 501)
+        may_pass = status in (408, 409, 429) or (status >= 500 and status != 501)
+        return self.network or self.unexplained or (may_pass and not self.exceeded_rate_limit)
 
     def delay(self, delays: Sequence[float], retries: int) -> float | None:
         """How long to wait after `retries` retries, or None to give up."""
@@ -195,6 +215,10 @@ class Failure:
             return " The quota for today is used up, so use another model or wait until it is renewed."
         if self.status == 402 or _NO_CREDIT.search(self.details):
             return " Add credit to the account, or use another provider."
+        if limit := self.exceeded_rate_limit:
+            return f" One request is above your rate limit. Set context_window below {limit}, or lower max_tokens."
+        if re.search(r"content_(?:filter|policy)", self.details):
+            return " Reword the task, or use another model."
         if (self.retry_after or 0) > LONGEST_RETRY_AFTER:
             return f" The server asks for a wait of {self.retry_after:.0f} s."
         if self.status == 429:
@@ -244,6 +268,8 @@ def _error_in(body: Any) -> dict[str, Any]:
 def _without_quotes(body: Any) -> Any:
     if isinstance(body, dict):
         return {name: _without_quotes(value) for name, value in body.items() if name not in _QUOTING_FIELDS}
+    if isinstance(body, str):
+        return _QUOTED_CALL.sub("", body)
     return list(map(_without_quotes, body)) if isinstance(body, list) else body
 
 

@@ -22,8 +22,15 @@ class FallbackClient:
     Args:
         clients: The clients, in the order in which they are asked.
 
+    Raises:
+        SetupError: `clients` is empty, or holds something that is not a client.
+
     Example:
+        ```python
+        from roundpen import FallbackClient, create_client
+
         client = FallbackClient([create_client("ollama/qwen3"), create_client("ollama/llama3.2")])
+        ```
     """
 
     def __init__(self, clients: Iterable[LLMClient]) -> None:
@@ -49,18 +56,25 @@ class FallbackClient:
 
     @property
     def supports_tools(self) -> bool:
+        """Whether the first model takes native tool calls."""
         return ClientAdapter(self.clients[0]).supports("tools")
 
     @property
     def supports_images(self) -> bool:
+        """Whether any of the models can see images. One that cannot gets a note in place of each image."""
         return any(ClientAdapter(client).supports("images") for client in self.clients)
 
     @property
     def supports_streaming(self) -> bool:
+        """Whether any of the models streams its replies."""
         return any(ClientAdapter(client).supports("streaming") for client in self.clients)
 
     def describe(self) -> dict[str, Any]:
-        """Return the first client's settings, with those of the others under `fallbacks`."""
+        """Describe the settings that affect the models' replies.
+
+        Returns:
+            The first client's settings, with a list of those of the others under `fallbacks`.
+        """
         first, *others = (
             ClientAdapter(client).describe() or {"model": client.model_slug} for client in self.clients
         )
@@ -68,7 +82,11 @@ class FallbackClient:
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        """Open every client, so that one that is set up wrongly is found before it is needed."""
+        """Keep the connections of every client open between calls. Use it with `async with`.
+
+        Raises:
+            SetupError: One of the clients cannot be set up. This shows at once, before that client is needed.
+        """
         async with AsyncExitStack() as stack:
             for client in self.clients:
                 await stack.enter_async_context(ClientAdapter(client).connected())
@@ -76,6 +94,9 @@ class FallbackClient:
 
     async def generate(self, request: Request) -> Reply:
         """Ask each model in turn until one answers.
+
+        Args:
+            request: The messages, the tools and the format of the answer.
 
         Returns:
             The first reply that the provider did not stop, or else the last that it did. Its usage includes

@@ -18,18 +18,29 @@ if TYPE_CHECKING:
 LARGEST_FILE = 3_750_000
 SMALLEST_SIDE = 128
 
-_ABOUT_IMAGES = re.compile(r"(?<![\w/-])(?:image|vision|multi-?modal)", re.IGNORECASE)
+_ABOUT_IMAGES = re.compile(r"(?<![\w/-])(?:image|(?:vision|multi-?modal)(?! model))", re.IGNORECASE)
 _TOO_MANY = re.compile(
     r"too many|number of images|(?:\b\d+|\bone|single|multiple) image|images? (?:count|per)", re.IGNORECASE
 )
 _STATED_COUNT = re.compile(
     r"(?:at most|up to|more than|only|max\w*|limit\w*)\D{0,30}?(?<![\w.])(\d+)", re.IGNORECASE
 )
-_TOO_LARGE = re.compile(r"exceed|too (?:large|big)|dimension|pixels|resolution", re.IGNORECASE)
+_TOO_LARGE = re.compile(r"exceed|too (?:large|big|high)|(?:larg|great)er than|at most|\bmax", re.IGNORECASE)
 _STATED_SIDE = re.compile(r"(\d+) ?(?:pixels|px)")
-_DAMAGED = re.compile(r"(?:an unsupported|invalid|process|load|decode) image", re.IGNORECASE)
-_UNSUPPORTED = re.compile(
-    r"(?:not |n't |un|only )support|not allowed|not a multimodal|no endpoints|unknown variant", re.IGNORECASE
+_REFUSED = re.compile(
+    r"(?:invalid|process|load|decode) image|(?:not |n't |un|only )support|not allowed|dimension|pixels|resolution",
+    re.IGNORECASE,
+)
+# Only a statement about all images shows that a model cannot see. "Animated images" are not all images, and
+# nor are "images in this format", so nothing but the model may qualify the word.
+_ALL_IMAGES = r"[`'\"]?(?:images|image_url|image inputs?|(?:vision|multi-?modal)(?: inputs?)?)[`'\"]?"
+_UNQUALIFIED = r"(?: yet| (?:by|for|with|on|in) (?:\S+ ){0,2}models?\b.*)?\s*(?:[.,;:!-]|$)"
+_NO_VISION = re.compile(
+    rf"(?:not|n't|found that) support {_ALL_IMAGES}{_UNQUALIFIED}"
+    rf"|(?:^|[.:] ){_ALL_IMAGES} (?:is |are )?(?:not |un|only )(?:supported|enabled){_UNQUALIFIED}"
+    r"|(?:not an?|only supported (?:by|for|with)) (?:vision|multi-?modal)"
+    r"|unknown variant .image_url|content must be a string",
+    re.IGNORECASE,
 )
 
 # Each picture is scaled once, and its small copy lives as long as the picture does.
@@ -43,8 +54,8 @@ class ImageLimits:
     count: int = 100
     side: int = 2000
     total_bytes: int = 15_000_000
-    #: Digests of the images that the server could not read.
-    unreadable: frozenset[str] = frozenset()
+    #: Digests of the images that the server has refused.
+    refused: frozenset[str] = frozenset()
 
     def apply(self, messages: Sequence[Message]) -> list[Message]:
         """Scale the images down, and put a note in place of the oldest where there are too many."""
@@ -63,8 +74,8 @@ class ImageLimits:
                     reasons["the request has room only for newer ones"] = None
                 elif (small := _fit(image, self.side)) is None:
                     reasons["it is too large to be scaled down"] = None
-                elif self.unreadable and _digest(small) in self.unreadable:
-                    reasons["the server could not read it"] = None
+                elif self.refused and _digest(small) in self.refused:
+                    reasons["the server refused it"] = None
                 elif (size := size + len(small.data)) > self.total_bytes and count:
                     reasons["the request has room only for newer ones"] = None
                 else:
@@ -88,12 +99,12 @@ class ImageLimits:
         said = " ".join(filter(_ABOUT_IMAGES.search, sentences))
         if _TOO_MANY.search(said) and (count := _allowed_count(failure.message, len(images))) is not None:
             return replace(self, count=min(self.count, count))
-        if _TOO_LARGE.search(said) and not failure.overflow:
+        if _TOO_LARGE.search(said) and not (failure.overflow or failure.transient):
             return self._smaller(said, images)
-        if _DAMAGED.search(said):
-            return replace(self, unreadable=self.unreadable | set(map(_digest, _suspects(sent))))
-        if _UNSUPPORTED.search(said) or "content must be a string" in failure.message:
+        if _NO_VISION.search(failure.message):
             return replace(self, count=0)
+        if _REFUSED.search(said):
+            return replace(self, refused=self.refused | set(map(_digest, _suspects(sent))))
         return self
 
     def _smaller(self, said: str, images: Sequence[Image]) -> Self:
@@ -102,7 +113,7 @@ class ImageLimits:
         if (side := max(stated, default=max(sides) // 2)) >= SMALLEST_SIDE:
             return replace(self, side=min(self.side, side))
         largest = max(images, key=lambda image: len(image.data))
-        return replace(self, unreadable=self.unreadable | {_digest(largest)})
+        return replace(self, refused=self.refused | {_digest(largest)})
 
 
 def images_in(messages: Sequence[Message]) -> list[Image]:

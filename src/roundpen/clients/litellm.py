@@ -15,16 +15,17 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple, Unpack
 
 from roundpen.clients.base import BaseClient
-from roundpen.clients.chat_format import Json, read_completion, request_body
+from roundpen.clients.chat_format import Json, read_completion, read_usage, request_body
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.prices import Listing, find_listing
 from roundpen.clients.providers import provider_named
+from roundpen.clients.redirects import guarding_redirects
 from roundpen.clients.replies import known_reason
 from roundpen.clients.shaping import mark_for_cache
 from roundpen.clients.threaded import stream_in_thread
 from roundpen.core.client import Reply, Request
 from roundpen.core.concurrency import in_own_thread
-from roundpen.core.errors import SetupError, missing_extra
+from roundpen.core.errors import RoundpenWarning, SetupError, missing_extra
 from roundpen.core.text import well_formed
 
 # Without these, importing LiteLLM downloads files and loads whatever .env it finds.
@@ -46,9 +47,25 @@ class _Link(NamedTuple):
 
 
 class LiteLLMClient(BaseClient[_Link]):
-    """A model by its LiteLLM name, such as "anthropic/claude-sonnet-5-5".
+    """A client for any provider that LiteLLM knows. It needs the extra `roundpen[litellm]`.
 
-    LiteLLM reads the provider's usual variable for a key, unless there is a `base_url`.
+    LiteLLM reads the key from the provider's usual variable, unless you give a `base_url`. Prompts for Claude get
+    cache marks. If a stream has no token counts, LiteLLM estimates them and you get a `RoundpenWarning`.
+
+    LiteLLM is called in a thread. A cancelled call returns at once, but its request runs on until the next
+    streamed chunk or the end of the reply.
+
+    Importing LiteLLM takes seconds, and happens when the client first connects. Unless you have set them, the
+    client first sets `LITELLM_MODE` and the `LITELLM_LOCAL_*` variables, so that the import downloads nothing and
+    loads no `.env` file.
+
+    Args:
+        model: LiteLLM's name for the model, such as "anthropic/claude-sonnet-5-5".
+        **options: Any of `ClientOptions`.
+
+    Raises:
+        SetupError: An option is wrong, or LiteLLM is not installed. An unknown provider or a missing key is
+            reported when the client first connects.
     """
 
     def __init__(self, model: str, **options: Unpack[ClientOptions]) -> None:
@@ -109,41 +126,56 @@ class LiteLLMClient(BaseClient[_Link]):
         reasons: list[str] = []
         token = _stated_reasons.set(reasons)
         try:
-            completion = await self._complete(link, request, reasons)
+            with guarding_redirects(self._endpoint):
+                reply = await self._complete(link, request, reasons)
         finally:
             _stated_reasons.reset(token)
-        reply = read_completion(
-            completion and completion.model_dump(warnings=False), request, self.model_slug
-        )
         # LiteLLM turns into "stop" any reason that it does not know, and several that mean a failure.
         faults = [each for each in reasons if known_reason(each) not in ("stop", "tool_calls")]
-        if faults and (reply.finish_reason in ("stop", "tool_calls") or known_reason(faults[0])):
+        if faults and (reply.finish_reason in ("", "stop", "tool_calls") or known_reason(faults[0])):
             return reply.model_copy(update={"finish_reason": faults[0]})
         return reply
 
-    async def _complete(self, link: _Link, request: Request, reasons: list[str]) -> Any:
-        """Return LiteLLM's completion, and add to `reasons` the provider's own finish reason if it is kept."""
+    async def _complete(self, link: _Link, request: Request, reasons: list[str]) -> Reply:
+        """Return LiteLLM's reply, and add to `reasons` the provider's own finish reason if it is kept."""
 
         def complete(**more: Any) -> Any:
             return link.sdk.completion(client=link.http, **self._arguments(request), **more)
 
+        def read(completion: Any) -> Reply:
+            return read_completion(
+                completion and completion.model_dump(warnings=False), request, self.model_slug
+            )
+
         if (on_text := request.on_text) is None:
             completion = await in_own_thread(complete)
             reasons += _native_reasons(completion)
-        else:
-            chunks = []
+            return read(completion)
+        chunks = []
 
-            def on_chunk(chunk: Any) -> None:
-                chunks.append(chunk)
-                reasons.extend(_native_reasons(chunk))
-                if chunk.choices and (piece := chunk.choices[0].delta.content):
-                    on_text(well_formed(piece))
+        def on_chunk(chunk: Any) -> None:
+            chunks.append(chunk)
+            reasons.extend(_native_reasons(chunk))
+            if chunk.choices and (piece := chunk.choices[0].delta.content):
+                on_text(well_formed(piece))
 
-            await stream_in_thread(
-                lambda: complete(stream=True, stream_options={"include_usage": True}), on_chunk
+        stream = await in_own_thread(lambda: complete(stream=True, stream_options={"include_usage": True}))
+        await stream_in_thread(lambda: stream, on_chunk)
+        return self._as_stated(read(await in_own_thread(link.sdk.stream_chunk_builder, chunks)), stream)
+
+    def _as_stated(self, reply: Reply, stream: Any) -> Reply:
+        """Undo what LiteLLM adds at the end of a stream: a cost from its own table, and a missing finish reason."""
+        stated = [chunk.usage.model_dump() for chunk in stream.chunks if getattr(chunk, "usage", None)]
+        if not stated:
+            warnings.warn(
+                f"LiteLLM found no token counts in the stream from {self._who()}, so tokens and cost are "
+                "estimates. Set stream=False to get the server's own counts.",
+                RoundpenWarning,
+                stacklevel=1,
             )
-            completion = await in_own_thread(lambda: link.sdk.stream_chunk_builder(chunks))
-        return completion
+        usage = reply.usage.model_copy(update={"cost": read_usage(stated[-1]).cost if stated else None})
+        is_made_up = reply.finish_reason == "stop" and not getattr(stream, "received_any_finish_reason", True)
+        return reply.model_copy(update={"usage": usage} | ({"finish_reason": ""} if is_made_up else {}))
 
     def _arguments(self, request: Request) -> Json:
         body = request_body(request, self.model_slug)

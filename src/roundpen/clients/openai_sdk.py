@@ -16,6 +16,7 @@ from roundpen.clients.endpoint import Endpoint, clean_url
 from roundpen.clients.failures import Failure
 from roundpen.clients.options import ClientOptions
 from roundpen.clients.providers import provider_at
+from roundpen.clients.redirects import drop_secrets_on_redirect
 from roundpen.core.client import Request
 from roundpen.core.errors import SetupError
 
@@ -71,6 +72,10 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
         # The SDK replaces a header of its own only if the name has the same case.
         spelling = {name.lower(): name for name in ("Authorization", "User-Agent", *headers)}
         headers |= {spelling.get(name.lower(), name): value for name, value in endpoint.headers.items()}
+
+        async def on_response(response: Any) -> None:
+            drop_secrets_on_redirect(endpoint, response)
+
         return openai.AsyncOpenAI(
             base_url=url._replace(query="").geturl(),
             api_key=endpoint.key_for_sdk,
@@ -79,7 +84,9 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
             default_query=dict(parse_qsl(url.query)),
             timeout=timeout,
             max_retries=0,
-            http_client=openai.DefaultAsyncHttpxClient(trust_env=not direct),
+            http_client=openai.DefaultAsyncHttpxClient(
+                trust_env=not direct, event_hooks={"response": [on_response]}
+            ),
         )
 
     async def _ask_for_window(self, sdk: "AsyncOpenAI") -> int | None:

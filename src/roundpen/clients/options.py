@@ -18,27 +18,34 @@ class ClientOptions(TypedDict, total=False):
     """The options that every built-in client takes, by keyword. None means the default.
 
     Attributes:
-        base_url: Another server than the provider's own.
-        api_key: The key.
-        api_key_env: The name of the variable that holds the key.
-        headers: More HTTP headers for each request. Their values are kept as secret as a key.
+        base_url: The address of a server to call in place of the provider's own. The key in the provider's
+            usual variable is not sent there.
+        api_key: The API key. It is left out of `repr` and of error messages, and does not follow a redirect to
+            another server.
+        api_key_env: The name of the environment variable that holds the key. Such a key is never pickled.
+        headers: More HTTP headers for each request. They do not follow a redirect to another server. Error
+            messages leave out any value of over 6 characters, or of over 3 if the header is named like a key.
         context_window: How many tokens the model can read. The default is the server's figure, or the price
-            table's, or 128,000.
+            table's, or 128,000. Ollama gives no figure, so set it there.
         tool_calling: "native", the default, or "text" for a model that writes its calls as code blocks.
-        stream: Always or never stream. By default a request streams if it has `on_text`.
-        supports_images: False puts a short note in place of each image. By default images are sent until the
-            server refuses one.
-        temperature: Sent as it is. This and the next five are not sent by default.
-        top_p: Sent as it is.
-        frequency_penalty: Sent as it is.
-        presence_penalty: Sent as it is.
+        stream: True streams every reply, and False none. By default a request streams if it has `on_text`.
+        supports_images: False puts a short note in place of each image. By default images are sent, and a
+            note replaces only one that the server refuses. If the server says that the model takes no images,
+            the client sends no more and you get a `RoundpenWarning`.
+        temperature: How random the sampling is. This and the next five are sent only if you set them.
+        top_p: The share of probability that the model samples from.
+        frequency_penalty: The penalty on a token for each time that it has appeared.
+        presence_penalty: The penalty on a token that has appeared at all.
         max_tokens: The longest reply, in tokens.
         reasoning_effort: How much a reasoning model thinks, such as "low" or "high".
         extra_body: More fields for each request. For LiteLLM and aisuite, more arguments of the call.
         timeout: Seconds that the server may stay silent. The default is 600.
         retry_delays: Seconds before each retry. The default is `[0.5, 1, 2, 4, 8]`, and `[]` turns retries off.
         max_concurrent_calls: Calls in flight, across all sessions that share the client. The default is 256.
-        prices: `Prices`, or a dict of its fields, in place of the price table's.
+        prices: `Prices`, or a dict of its fields, to compute each reply's cost. The default is the server's
+            bill, or else the standard price in the table that genai-prices bundles. The cost is None for a
+            model that the table lacks, and for a reply with no token counts. At a server that the table does
+            not know, only models that cannot be self-hosted, such as GPT and Claude, get their list price.
     """
 
     base_url: str | None

@@ -18,7 +18,17 @@ _CLOSED_WEIGHTS = re.compile(r"gpt-\d|o\d(-|$)|claude-|gemini-|grok-", re.IGNORE
 
 @dataclass(frozen=True, kw_only=True)
 class Prices:
-    """US dollars for a million tokens. Cached and cache-write tokens cost as much as input unless set."""
+    """What a model costs, in US dollars for a million tokens. Give it to a client as `prices`.
+
+    Args:
+        input: The price of input tokens.
+        output: The price of output tokens, which include thinking.
+        cached: The price of input tokens that are read from the provider's cache. The default is `input`.
+        cache_write: The price of input tokens that are written to that cache. The default is `input`.
+
+    Raises:
+        SetupError: A price is not a finite number of 0 or more.
+    """
 
     input: float
     output: float
@@ -33,6 +43,14 @@ class Prices:
                 raise SetupError(f"The {name} price must be a number of 0 or more. It is {price!r}.")
 
     def cost(self, usage: Usage) -> float:
+        """Compute what some tokens cost at these prices. Each token is priced once.
+
+        Args:
+            usage: The token counts. Cached and cache-write tokens are part of its `input_tokens`.
+
+        Returns:
+            The cost in US dollars.
+        """
         fresh = usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens
         return (
             fresh * self.input

@@ -12,8 +12,11 @@ from typing import Any
 import anyio
 
 MAX_CONCURRENT_CALLS = 256
-#: A server refuses at once, so a call that has run for this many seconds counts as accepted.
+#: Most servers refuse at once, so a call that has run for this many seconds counts as accepted.
 ACCEPTED_AFTER = 0.2
+#: Some take up to this many seconds to refuse. A client's first calls get that long, before any more start.
+SLOWEST_REFUSAL = 1.0
+FIRST_CALLS = 8
 LONGEST_INTERVAL = 1.0
 POLL_INTERVAL = 0.005
 
@@ -23,6 +26,7 @@ class Call:
     """One attempt that is in flight."""
 
     started: float
+    has_ended: bool = False
 
 
 class RateLimiter:
@@ -31,6 +35,8 @@ class RateLimiter:
     - At most `max_calls` are in flight.
     - Only a few calls at a time may still be refused, and more as the server goes on accepting them. So many
       sessions that start together do not all run into a limit that nobody knows yet.
+    - A refusal may be slow to arrive, so there is one pause after the first calls, until they have ended or have
+      run for a second.
     - After a refusal nobody starts until the wait is over. The calls that have queued up then start at the rate
       that the server has been accepting, and that rate rises again while none is refused.
 
@@ -42,7 +48,9 @@ class RateLimiter:
         self._lock = threading.Lock()
         self._waiting = self._in_flight = self._accepted_in_a_row = 0
         self._undecided: list[Call] = []
-        self._accepted: deque[float] = deque(maxlen=100)
+        self._first: list[Call] = []
+        self._accepted: deque[Call] = deque(maxlen=100)
+        self._accepted_after = ACCEPTED_AFTER
         self._paused_until = self._last_start = -math.inf
         self._interval = 0.0
 
@@ -71,6 +79,7 @@ class RateLimiter:
         finally:
             with self._lock:
                 self._in_flight -= 1
+                call.has_ended = True
                 if call in self._undecided:
                     self._accept(call)
 
@@ -80,16 +89,19 @@ class RateLimiter:
             now = time.monotonic()
             if call in self._undecided:
                 self._undecided.remove(call)
+            if call in self._accepted:
+                self._accepted.remove(call)
+            self._accepted_after = min(ACCEPTED_AFTER + now - call.started, SLOWEST_REFUSAL)
             self._accepted_in_a_row = 0
             self._paused_until = max(self._paused_until, now + wait)
-            if recent := [started for started in self._accepted if started > now - 60]:
+            if recent := [each.started for each in self._accepted if each.started > now - 60]:
                 self._interval = min((self._paused_until - min(recent)) / len(recent), LONGEST_INTERVAL)
 
     def _try_to_start(self, is_queued: bool) -> Call | float:
         """Start a call, or return the seconds to wait before asking again."""
         with self._lock:
             now = time.monotonic()
-            while self._undecided and now - self._undecided[0].started > ACCEPTED_AFTER:
+            while self._undecided and now - self._undecided[0].started > self._accepted_after:
                 self._accept(self._undecided[0])
             # The rate stays near the known one at first, and has doubled after 100 accepted calls.
             interval = self._interval / (1 + (self._accepted_in_a_row / 100) ** 2) if is_queued else 0
@@ -98,12 +110,18 @@ class RateLimiter:
             most_undecided = max(2, self._accepted_in_a_row - 5)  # doubles with each round that is accepted
             if self._in_flight >= self._max_calls or len(self._undecided) >= most_undecided:
                 return POLL_INTERVAL
+            if len(self._first) == FIRST_CALLS and any(
+                not each.has_ended and now - each.started < SLOWEST_REFUSAL for each in self._first
+            ):
+                return POLL_INTERVAL
             self._in_flight += 1
             self._last_start = now
             self._undecided.append(call := Call(now))
+            if len(self._first) < FIRST_CALLS:
+                self._first.append(call)
             return call
 
     def _accept(self, call: Call) -> None:
         self._undecided.remove(call)
-        self._accepted.append(call.started)
+        self._accepted.append(call)
         self._accepted_in_a_row += 1

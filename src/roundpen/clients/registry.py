@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, Unpack
 
+from roundpen.clients.options import ClientOptions
 from roundpen.clients.providers import provider_named
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError
@@ -68,12 +69,28 @@ _PROVIDERS = {
 
 
 def list_providers() -> list[str]:
-    """What may stand before the slash in a model's name, plug-ins included. Nothing is imported or built."""
+    """List the providers that can stand before the slash in a model's name. No plug-in is imported.
+
+    Returns:
+        The names of the built-in providers and of installed plug-ins, in alphabetical order.
+    """
     return sorted({*_PROVIDERS, *find_plugins(PLUGIN_GROUP)})
 
 
 def parse_model_name(name: str, *, base_url: str | None = None) -> tuple[str, str]:
-    """Check a name, and return its provider and model. Nothing is imported or built."""
+    """Split a model's name into its provider and model, as `create_client` does, without making a client.
+
+    Args:
+        name: The name, such as "openrouter/qwen/qwen3-8b".
+        base_url: The server that the client would call. With one, a name that starts with no known provider is
+            that server's own name for a model.
+
+    Returns:
+        The provider and the model, such as `("openrouter", "qwen/qwen3-8b")`.
+
+    Raises:
+        SetupError: The provider is unknown, or the name has no model.
+    """
     name = name.strip()
     provider, slash, model = name.partition("/")
     if not slash:
@@ -84,7 +101,8 @@ def parse_model_name(name: str, *, base_url: str | None = None) -> tuple[str, st
         if not (base_url or os.environ.get("OPENAI_BASE_URL")):
             raise SetupError(
                 f"Unknown provider {provider!r} in {name!r}. Use one of {', '.join(known)}, "
-                "or give the base URL of an OpenAI-compatible server."
+                "or give the base URL of an OpenAI-compatible server. For a provider that LiteLLM knows, "
+                "such as groq or mistral, write litellm/PROVIDER/MODEL."
             )
         provider, model = "openai", name
     if not model:
@@ -110,23 +128,58 @@ def _maker_of(name: str) -> str | None:
     return next((provider for provider, known in _PROVIDERS.items() if known.family == family), None)
 
 
-def create_client(name: str, **options: Any) -> LLMClient:
-    """The client for "PROVIDER/MODEL". Options that are None are left out.
+def create_client(name: str, **options: Unpack[ClientOptions]) -> LLMClient:
+    """Make the client for a model's name.
 
-    A name with no provider is a model at `base_url` or OPENAI_BASE_URL. With neither, `claude-...` is a model
-    at Anthropic, `gemini-...` one at Google, and any other name one at OpenAI.
+    | Name | Client | Key |
+    |---|---|---|
+    | `openai/MODEL` | `ChatCompletionsClient` | `OPENAI_API_KEY` |
+    | `responses/MODEL` | `ResponsesClient` | `OPENAI_API_KEY` |
+    | `anthropic/MODEL` | `LiteLLMClient` | `ANTHROPIC_API_KEY` |
+    | `gemini/MODEL` | `ChatCompletionsClient` | `GEMINI_API_KEY` |
+    | `openrouter/MAKER/MODEL` | `ChatCompletionsClient` | `OPENROUTER_API_KEY` |
+    | `ollama/MODEL` | `ChatCompletionsClient`, at `OLLAMA_HOST` or `localhost:11434` | none |
+    | `gguf/PATH`, `gguf/HUB_REPO:FILE` | llama.cpp, which the client starts on this machine | none |
+    | `litellm/PROVIDER/MODEL` | `LiteLLMClient` | the provider's |
+    | `aisuite/PROVIDER:MODEL` | `AISuiteClient` | the provider's |
+
+    With `base_url` or `OPENAI_BASE_URL`, a name that starts with no known provider goes to that server whole,
+    slashes included. If the server's own name for a model starts with a provider's, put `openai/` in front, as in
+    `openai/openai/gpt-oss-20b`. With no base URL, a bare `claude-...` goes to Anthropic, a bare `gemini-...` to
+    Google, and any other bare name to OpenAI.
+
+    A plug-in adds a provider with an entry point in the group `roundpen.clients`. It is called with the model's
+    name and the options, and cannot replace a built-in provider.
+
+    Args:
+        name: The model, as "PROVIDER/MODEL".
+        **options: Any of `ClientOptions`, or a plug-in's own options. One that is None counts as not given.
+
+    Returns:
+        The client. It has not connected yet, and any number of agents and sessions can share it.
+
+    Raises:
+        SetupError: The name or an option is wrong, a key or an extra is missing, or a plug-in fails to load.
+
+    Example:
+        ```python
+        from roundpen import Agent, create_client
+
+        client = create_client("openai/gpt-6.1-sol", reasoning_effort="low")
+        print(Agent(client, "analyst").run_sync("What is the 100th prime?").answer)
+        ```
     """
-    options = {option: value for option, value in options.items() if value is not None}
-    provider, model = parse_model_name(name, base_url=options.get("base_url"))
+    given: dict[str, Any] = {option: value for option, value in options.items() if value is not None}
+    provider, model = parse_model_name(name, base_url=given.get("base_url"))
     if known := _PROVIDERS.get(provider):
         factory = getattr(import_module(f"roundpen.clients.{known.module}"), known.client)
         url = _ollama_url() if provider == "ollama" else known.url
-        if url and str(options.setdefault("base_url", url)).rstrip("/") == url and "api_key" not in options:
-            options.setdefault("api_key_env", known.key_variable)
+        if url and str(given.setdefault("base_url", url)).rstrip("/") == url and "api_key" not in given:
+            given.setdefault("api_key_env", known.key_variable)
         model = known.model_prefix + model
     else:
         factory = load_plugin(find_plugins(PLUGIN_GROUP)[provider])
-    client: LLMClient = factory(model, **options)
+    client: LLMClient = factory(model, **given)
     if provider in _PROVIDERS and (_PROVIDERS[provider].url or provider == "ollama"):
         client.provider = provider_named(provider)  # type: ignore[attr-defined]  # also behind a gateway's URL
     return client

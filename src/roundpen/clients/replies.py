@@ -28,18 +28,29 @@ def known_reason(stated: str) -> str | None:
     return _REASONS.get(stated.partition(":")[0].strip().lower() or "stop")
 
 
+def is_known_fault(stated: str) -> bool:
+    """Whether a finish reason is known to mean an incomplete reply. It then outweighs any other that is stated."""
+    return known_reason(stated) in ("length", "content_filter", "bad_call")
+
+
 def may_hold_calls(reply: Reply) -> bool:
     """Whether calls in the reply may be run. Of a reply that is cut off, the agent runs all but the last."""
     return known_reason(reply.finish_reason) in ("stop", "tool_calls", "length")
 
 
-def judge(reply: Reply) -> Reply:
+def judge(reply: Reply, tools: Sequence[ToolSpec] = ()) -> Reply:
     """Give the reply one of Roundpen's finish reasons, and keep only the calls that may be run.
 
     A reason that is not known stays as the provider stated it, and the reply then counts as incomplete.
+    A reply that ended for a call and has none is a bad call, unless its text holds a call of one of `tools`.
     """
     stated, message = reply.finish_reason, reply.message
     reason = known_reason(stated) or stated
+    if reason == "tool_calls" and not message.tool_calls:
+        if (message := recover_calls(message, tools)).tool_calls:
+            return judge(reply.model_copy(update={"message": message}))
+        detail = "the reply announces a tool call, but holds none"
+        return reply.model_copy(update={"finish_reason": "bad_call", "finish_detail": detail})
     calls = tuple(map(_without_marker, message.tool_calls)) if may_hold_calls(reply) else ()
     if calls and reason == "stop":
         reason = "tool_calls"

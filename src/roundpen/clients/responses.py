@@ -24,7 +24,19 @@ if TYPE_CHECKING:
 
 
 class ResponsesClient(OpenAIClient):
-    """A model behind the Responses API. Keys and `base_url` work as for `ChatCompletionsClient`."""
+    """A client for OpenAI's Responses API, or for a server that has the same API.
+
+    The server is asked to store nothing, so each call carries the whole conversation and the model's encrypted
+    reasoning. Messages that the model marks as commentary are not part of its answer. Keys and `base_url` work as
+    they do for `ChatCompletionsClient`.
+
+    Args:
+        model: The server's name for the model, such as "gpt-6.1-sol".
+        **options: Any of `ClientOptions`.
+
+    Raises:
+        SetupError: An option is wrong, or the server is OpenAI's and there is no key.
+    """
 
     async def _call(self, link: "AsyncOpenAI", request: Request) -> Reply:
         return await ResponsesRoute(self.model_slug, self._sampling, self._extra_body).call(link, request)
@@ -41,15 +53,19 @@ class ResponsesRoute:
     async def call(self, link: "AsyncOpenAI", request: Request) -> Reply:
         items: list[Json] = []
         final: Json = {}
+        separator = ""
 
         def on_event(event: Json | None) -> None:
+            nonlocal separator
             if event is None:
                 return
             match event:
                 case {"type": "response.output_text.delta", "delta": piece} if request.on_text:
-                    request.on_text(well_formed(piece))
+                    request.on_text(separator + well_formed(piece))
+                    separator = ""
                 case {"type": "response.output_item.done", "item": item}:
                     items.append(item)  # only here is a reasoning item's encrypted content complete
+                    separator = "\n\n" if item.get("type") == "message" else separator
                 case {"type": "response.completed" | "response.incomplete" | "response.failed"}:
                     final.update(event["response"], **({"output": items} if items else {}))
                 case {"type": "error"} | {"error": dict()}:
@@ -116,9 +132,10 @@ def _write_assistant(message: AssistantMessage, items: list[Json]) -> Iterator[J
 
 
 def _read(response: Any, history: Sequence[Message], origin: str) -> Reply:
+    usage = read_usage(response.get("usage") if isinstance(response, dict) else None)
     if not isinstance(response, dict) or response.get("error") or "output" not in response:
         error = response.get("error") if isinstance(response, dict) else None
-        raise ServerError(error or f"the response holds no output: {response}")
+        raise ServerError(error or f"the response holds no output: {response}", usage)
     items = list(response["output"] or ())
     calls = [
         ToolCall.parse(item.get("name") or "unknown", item.get("arguments"), id=item.get("call_id") or "")
@@ -143,9 +160,9 @@ def _read(response: Any, history: Sequence[Message], origin: str) -> Reply:
         reason = "content_filter"
     elif response.get("status") == "incomplete":
         reason = reason or "length"
-    else:
-        reason = response.get("status") or "stop"
-    return Reply(message=message, usage=read_usage(response.get("usage")), finish_reason=reason)
+    elif (reason := response.get("status") or "completed") == "completed" and content and not _answers(items):
+        reason = "tool_calls"  # commentary leads up to a call, and is never the answer
+    return Reply(message=message, usage=usage, finish_reason=reason)
 
 
 def _of_type(items: list[Json], kind: str) -> list[Json]:
@@ -156,5 +173,14 @@ def _parts(items: list[Json]) -> list[Json]:
     return [part for item in _of_type(items, "message") for part in item.get("content") or ()]
 
 
+def _answers(items: list[Json]) -> list[Json]:
+    return [item for item in _of_type(items, "message") if item.get("phase") != "commentary"]
+
+
 def _text(items: list[Json]) -> str:
-    return "".join(part.get("text") or part.get("refusal") or "" for part in _parts(items))
+    """The answer, or else the commentary, with a blank line between messages."""
+    texts = (
+        "".join(part.get("text") or part.get("refusal") or "" for part in _parts([item]))
+        for item in _answers(items) or items
+    )
+    return "\n\n".join(filter(None, texts))

@@ -76,7 +76,8 @@ class Rules:
 
     def after(self, failure: Failure, sent: Request) -> Self:
         """These rules, with any other that the server's refusal of `sent` shows."""
-        if failure.network or failure.status == 429:
+        # llama.cpp refuses with 500 and 501. A higher status is an outage, whatever its words are.
+        if failure.network or failure.status == 429 or (failure.status or 0) > 501:
             return self
         if _STALE_THINKING.search(failure.message):
             if not self.thinking_is_bound:
