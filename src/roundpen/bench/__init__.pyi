@@ -5,6 +5,6 @@ from .results.job import load_job as load_job
 from .results.stats import Summary as Summary
 from .results.trial import Trial as Trial
 from .run.runner import run_job as run_job
-from .solvers.script import CommandAgent as CommandAgent
+from .solvers.command import CommandAgent as CommandAgent
 from .tasks.load import load_tasks as load_tasks
 from .tasks.questions import Question as Question

@@ -20,9 +20,8 @@ from roundpen.core.text import printable
 
 if TYPE_CHECKING:
     from roundpen.backends.provider import CodeExecToolProvider
-    from roundpen.bench.base import Task
+    from roundpen.bench.base import Solver, Task
     from roundpen.bench.results.job import Job
-    from roundpen.bench.solvers.script import Solver
 
 Names = list[str] | None
 
@@ -85,7 +84,7 @@ def bench(
 ) -> None:
     """Run agents over tasks and score them. Options that name something can be repeated."""
     from roundpen.bench import load_job, load_tasks, run_job
-    from roundpen.bench.results.job import PLAN
+    from roundpen.bench.results.folder import PLAN
     from roundpen.bench.results.views.console import JobProgress
 
     tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit)
@@ -120,13 +119,13 @@ def bench(
             interrupted = anyio.run(until_interrupted, work, view)
     if interrupted and not (job_dir.expanduser() / PLAN).exists():
         raise typer.Exit(INTERRUPTED)
-    _conclude(job := load_job(job_dir), as_json=as_json)
+    _print_results(job := load_job(job_dir), as_json=as_json)
     raise typer.Exit(INTERRUPTED if interrupted else DID_NOT_FINISH if job.summary().errors else FINISHED)
 
 
 def _without_models(agents: Sequence[str], commands: Sequence[str], env: Sequence[str]) -> list["Solver"]:
+    from roundpen.bench.solvers.command import CommandAgent
     from roundpen.bench.solvers.load import load_solvers
-    from roundpen.bench.solvers.script import CommandAgent
 
     names = [f"command-{number}" if number > 1 else "command" for number in range(1, len(commands) + 1)]
     given: list[str | Solver] = [
@@ -163,7 +162,7 @@ def _with_models(
 def _sandbox(
     name: str | None, overrides: dict[str, Any], tasks: Sequence["Task"], solvers: Sequence["Solver"]
 ) -> "CodeExecToolProvider | None":
-    """The one for all questions, if the flags ask for one. No flag goes unheeded."""
+    """Make the sandbox for all questions, if the flags ask for one. A flag that would have no effect is refused."""
     from roundpen.backends.profiles import load_sandbox
     from roundpen.bench.tasks.harbor.task import OWN_SANDBOX, HarborTask
 
@@ -178,7 +177,7 @@ def _sandbox(
     return load_sandbox(name or {}, **overrides)
 
 
-def _conclude(job: "Job", *, as_json: bool) -> None:
+def _print_results(job: "Job", *, as_json: bool) -> None:
     from roundpen.bench.results.views import tables
     from roundpen.bench.results.views.console import render_summary
 

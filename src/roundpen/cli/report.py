@@ -22,7 +22,8 @@ def report(
 
 
 def write_report(run: Path, output: Path | None = None) -> Path:
-    from roundpen.bench.results.job import PLAN, load_job
+    from roundpen.bench import load_job
+    from roundpen.bench.results.folder import PLAN
 
     is_job = run.name == PLAN or (run.expanduser() / PLAN).exists()
     return (load_job(run) if is_job else roundpen.load_run(run)).write_report(output)

@@ -1,4 +1,4 @@
-"""Reading settings from YAML, JSON and TOML. Errors leave it to the caller to name the file."""
+"""Reads text files, and parses settings in YAML, JSON and TOML. The caller says which file an error is about."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from roundpen.core.text import format_size
 
 MAX_EXPANDED = 2**20
 MAX_DEPTH = 64
-#: What pasting and typing leave in a file, and parsers do not name: a pattern, its languages and the fix.
+#: Common mistakes that the parsers report badly. Each has a pattern, the languages it breaks, and advice.
 _SLIPS = (
     (r"^```", "YAML JSON TOML", "has a Markdown fence. Remove it"),
     ("\u00a0", "YAML JSON TOML", "has a no-break space. Type a plain one"),
@@ -24,21 +24,22 @@ _SLIPS = (
 
 
 def read_text(path: Path, what: str, limit: int) -> str:
-    """A UTF-8 file of at most `limit` bytes. `what` is the word for it, such as "profile"."""
+    """Read a UTF-8 file of at most `limit` bytes. Errors call it "the `what`", such as "the profile"."""
     try:
         with path.open("rb") as file:
             content = file.read(limit + 1)
         if len(content) > limit:
-            raise SetupError(f"A {what} can be {format_size(limit).replace('.0', '')} at most.")
+            raise SetupError(f"The {what} can be {format_size(limit).replace('.0', '')} at most.")
         return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise SetupError(f"Cannot read the {what}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise SetupError(f"The {what} is not UTF-8 text. Save it as UTF-8.") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"The {what} is not UTF-8 text, at line {line}. Save it as UTF-8.") from error
 
 
 def parse_table(text: str, language: str, what: str) -> dict[str, Any]:
-    """The keys and values in "YAML", "JSON" or "TOML" text. A key that is given twice is an error."""
+    """Parse "YAML", "JSON" or "TOML" text into keys and values. A key that is given twice is an error."""
     parsers: dict[str, Callable[[str], Any]] = {"YAML": _yaml, "JSON": _json, "TOML": tomllib.loads}
     try:
         table = text.strip() and parsers[language](text)
@@ -73,7 +74,7 @@ def _json(text: str) -> Any:
 
 
 def _yaml(text: str) -> Any:
-    """YAML 1.2, in which `no` and `22:30` are text. Errors quote no value, since it may be a secret."""
+    """Parse YAML 1.2, in which `no` and `22:30` are text. Errors quote no value, since it may be a secret."""
     from ruamel.yaml import YAML
     from ruamel.yaml.composer import MaxDepthExceededError
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -97,7 +98,7 @@ def _yaml(text: str) -> Any:
 
 
 def _check_nodes(root: Any) -> None:
-    """Walk the document as its aliases would expand it, before anything is built."""
+    """Refuse repeated keys, and aliases that expand too far. This runs before any value is built."""
     pending, size = [root], 0
     while pending:
         node = pending.pop()

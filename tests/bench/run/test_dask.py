@@ -15,10 +15,11 @@ from roundpen import Agent, ChatCompletionsClient, SetupError
 from roundpen.bench import CommandAgent, Question, load_tasks, run_job
 from roundpen.bench.base import JobOptions
 from roundpen.bench.run.attempt import TrialSpec
-from roundpen.bench.run.payload import pack_trial, pickle_without_keys
+from roundpen.bench.run.dask import pack_trial, pickle_without_keys
 from roundpen.bench.solvers.load import load_solvers
 from roundpen.runs.bundle import RunBundle
 from tests.support.model_server import ModelServer, call
+from tests.support.waiting import until
 
 distributed = pytest.importorskip("distributed")
 
@@ -59,17 +60,15 @@ async def test_a_harbor_task_travels_out_and_its_bundle_comes_back(cluster, harb
 
 
 async def test_a_stopped_job_stops_its_trials_on_the_workers(cluster, tmp_path):
-    async def until_trials_running(count):
-        while len(list(cluster.folder.glob("roundpen-trial-*"))) != count:
-            await anyio.sleep(0.05)
+    def running():
+        return list(cluster.folder.glob("roundpen-trial-*"))
 
-    with anyio.fail_after(60):
-        async with anyio.create_task_group() as group:
-            job = Question("q", "?", "a"), CommandAgent("sleep 600"), tmp_path
-            group.start_soon(lambda: run_job(*job, scheduler=cluster.address))
-            await until_trials_running(1)
-            group.cancel_scope.cancel()
-        await until_trials_running(0)
+    async with anyio.create_task_group() as group:
+        job = Question("q", "?", "a"), CommandAgent("sleep 600"), tmp_path
+        group.start_soon(lambda: run_job(*job, scheduler=cluster.address))
+        await until(running, 60)
+        group.cancel_scope.cancel()
+    await until(lambda: not running())
 
 
 async def test_a_killed_worker_costs_a_retry_and_every_trial_is_there_once(cluster, questions, tmp_path):
@@ -109,7 +108,7 @@ async def test_a_killed_worker_costs_a_retry_and_every_trial_is_there_once(clust
         assert bundle.manifest.inputs[0].source.startswith(str(cluster.folder))
 
 
-async def test_an_order_needs_none_of_the_senders_files_and_takes_no_secrets(tmp_path):
+async def test_a_payload_needs_none_of_the_senders_files_and_takes_no_secrets(tmp_path):
     (data := tmp_path / "sender/data").mkdir(parents=True)
     (data / "a.csv").write_text("1")
     (data / ".env").write_text(KEY)
@@ -117,9 +116,9 @@ async def test_an_order_needs_none_of_the_senders_files_and_takes_no_secrets(tmp
     [solver] = load_solvers({"model": "m", "tools": [f"{tools}:ping"]})
     payload = await pack_trial(TrialSpec(Question("q", "?", "a", files=[data]), solver, 1, JobOptions()))
     shutil.rmtree(data.parent)
-    order = payload.unpack(tmp_path / "worker")
-    assert [path.name for path in order.task.files[0].iterdir()] == ["a.csv"]
-    assert "pong" in order.solver.sources()[0].read_text()
+    spec = payload.unpack(tmp_path / "worker")
+    assert [path.name for path in spec.task.files[0].iterdir()] == ["a.csv"]
+    assert "pong" in spec.solver.sources()[0].read_text()
 
 
 def test_a_key_in_an_agent_is_not_sent():

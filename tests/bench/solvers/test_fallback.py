@@ -2,7 +2,7 @@ import pytest
 
 from roundpen import Agent, FallbackClient, RoundpenWarning, SetupError, load_config
 from roundpen.bench import load_tasks, run_job
-from roundpen.bench.run.payload import pickle_without_keys
+from roundpen.bench.run.dask import pickle_without_keys
 from tests.support.model_server import Fail, ModelServer
 
 

@@ -211,7 +211,11 @@ async def test_services_last_through_shared_grading_and_not_through_strict(harbo
 @docker
 async def test_an_agent_cannot_write_its_own_reward(harbor_task, run):
     forge = """echo 1 >/logs/verifier/reward.txt; echo '{"reward": 1}' >/logs/verifier/reward.json"""
-    persists = {"solve": f"while :; do {forge}; sleep 0.01; done 2>/dev/null &", "test": "fail; sleep 0.3"}
+    # The forging loop holds a lock, so the tests can wait until it has either forged a reward or been ended.
+    persists = {
+        "solve": f"exec 9>/tmp/lock; flock 9; while :; do {forge}; sleep 0.01; done 2>/dev/null &",
+        "test": "fail; until flock -n /tmp/lock true || [ -s /logs/verifier/reward.json ]; do sleep 0.01; done",
+    }
     tasks = [
         harbor_task("loop", **persists),
         harbor_task("once", solve=forge, test="fail"),

@@ -47,7 +47,7 @@ def test_json_lines_keep_numbers_as_they_were_written(tmp_path):
     [
         ("s.csv", b"prompt,answer\n\nSum, please,3\n", "line 3: 3 cells under 2 headers"),
         ("s.csv", b'prompt,answer\na,1\n"open,2\nb,3\n', "line 3: not valid CSV"),
-        ("s.csv", b"prompt,answer\na,1\ncaf\xe9,2\n", "line 3: this is not UTF-8"),
+        ("s.csv", b"prompt,answer\na,1\ncaf\xe9,2\n", "s.csv is not UTF-8 text, at line 3"),
         ("s.csv", b"task,answer\na,1\n", "line 1: no header has a column 'prompt'"),
         ("s.csv", b"prompt;answer;scorer\na;1,5;numeric\n", "line 2: the answer '1,5'"),
         ("s.csv", b"id,prompt,answer\nx,a,1\nx,b,2\n", "line 3: the id 'x' is on line 2 too"),
@@ -73,10 +73,10 @@ def test_a_faulty_set_is_refused_with_the_line_and_the_cause(tmp_path, name, con
         load_tasks(tmp_path / name)
 
 
-def test_a_set_past_the_limit_is_refused_unread(tmp_path):
+def test_a_set_past_the_limit_is_refused(tmp_path):
     with (tmp_path / "big.csv").open("wb") as file:
         file.truncate(2**28 + 1)
-    with pytest.raises(SetupError, match="over the limit"):
+    with pytest.raises(SetupError, match=r"big\.csv can be 256 MiB at most"):
         load_tasks(tmp_path / "big.csv")
 
 

@@ -1,4 +1,4 @@
-"""Two agents on the same tasks."""
+"""Compares two agents on the same tasks."""
 
 from statistics import fmean
 
@@ -10,9 +10,20 @@ from roundpen.core.validation import StrPath
 
 
 class Comparison(Record):
-    """Over the `tasks` that both had graded. `difference` is the second mean less the first.
+    """How two agents did on the same tasks, as `compare` returns it.
 
-    `better` and `worse` have the two rewards of each task that moved, and `left_out` says why a task is no pair.
+    Attributes:
+        first: The first agent's name.
+        second: The second agent's name.
+        tasks: The number of paired tasks: those that are the same in both jobs and have a grade in both.
+        first_mean: The first agent's score on the paired tasks.
+        second_mean: The second agent's score on them.
+        difference: The second score minus the first.
+        interval: The difference's 95% interval, which is Bonett and Price's for paired proportions. Means outside
+            0 to 1 get Student's, which needs two tasks. If it includes 0, the tasks do not tell the agents apart.
+        better: The first and the second mean reward of each task on which the second agent did better.
+        worse: The same for each task on which it did worse.
+        left_out: The reason for each task that is not paired.
     """
 
     first: str
@@ -34,7 +45,30 @@ def compare(
     first_agent: str | None = None,
     second_agent: str | None = None,
 ) -> Comparison:
-    """A job with several agents needs one named. A job of two, given twice, compares those."""
+    """Compare two agents task by task, on the tasks that both had graded and that did not change in between.
+
+    To compare the two agents of one job, give that job twice.
+
+    Args:
+        first: The first job, or its folder.
+        second: The second job, or its folder.
+        first_agent: The agent's name, if the first job has several.
+        second_agent: The agent's name, if the second job has several.
+
+    Returns:
+        Both scores, their difference with its interval, and the tasks that got better or worse.
+
+    Raises:
+        SetupError: A folder is not a job, an agent has to be named, or the jobs have no graded task in common.
+
+    Example:
+        ```python
+        from roundpen.bench import compare
+
+        comparison = compare("jobs/before", "jobs/after")
+        print(comparison.difference, comparison.interval, list(comparison.worse))
+        ```
+    """
     one, other = (job if isinstance(job, Job) else load_job(job) for job in (first, second))
     if one.path == other.path and len(one.agents) == 2 and not (first_agent or second_agent):
         first_agent, second_agent = one.agents

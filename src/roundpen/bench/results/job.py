@@ -1,101 +1,31 @@
-"""A job's folder: what was asked for, and a run bundle for each trial that has ended.
+"""The public way to read a job."""
 
-job.json                    the plan
-trials/AGENT/TASK/EPOCH/    a run bundle, with trial.json; it appears whole or not at all
-"""
-
-import fcntl
-import json
 import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import cast
 
-from pydantic import Field, PositiveInt
-
-from roundpen.bench.base import digest_of
-from roundpen.bench.results.stats import Summary, summarise
-from roundpen.bench.results.trial import Trial
+from roundpen.bench.results.folder import PLAN, JobResults, read_plan
 from roundpen.core.errors import SetupError
-from roundpen.core.record import Record
-from roundpen.core.validation import StrPath
+from roundpen.core.validation import StrPath, check_arguments
 from roundpen.report.saving import PAGE, destination, save_page
-from roundpen.runs.bundle import MANIFEST
-from roundpen.runs.writer import replace_file
-from roundpen.sandbox.files.ignore import IGNORE_FILE
-
-FORMAT_VERSION = 1
-PLAN, TRIAL, PARTIAL, LOCK = "job.json", "trial.json", ".partial", ".lock"
-
-
-class JobPlan(Record):
-    """`tasks` has each task's digest, and the other tables all else that could change a score."""
-
-    format_version: int = FORMAT_VERSION
-    agents: dict[str, dict[str, Any]] = Field(min_length=1)
-    conditions: dict[str, Any]
-    model_variables: dict[str, str] = Field(default_factory=dict)
-    epochs: PositiveInt
-    warnings: tuple[str, ...] = ()
-    tasks: dict[str, str] = Field(min_length=1)
-
-    def trials(self) -> Iterator[tuple[str, str, int]]:
-        """Task, agent and epoch, in an order that leaves a job fair to its agents wherever it is stopped."""
-        for epoch, task, agent in product(range(1, self.epochs + 1), self.tasks, self.agents):
-            yield task, agent, epoch
-
-    def objection_to(self, new: Self) -> str | None:
-        """A job may gain tasks, agents and epochs. Any other change would mix results that do not belong together."""
-        for name, settings in self.agents.items():
-            if name not in new.agents:
-                return f"it has the agent {name}, and this has {', '.join(new.agents)}"
-            if change := _first_change(settings, new.agents[name]):
-                return f"the agent {name} has changed: {change}"
-        for text, model in self.model_variables.items():
-            if change := _first_change(model, new.model_variables.get(text), text):
-                return f"a model has changed: {change}"
-        for name, digest in self.tasks.items():
-            if new.tasks.get(name) != digest:
-                return f"the task {name} has changed" if name in new.tasks else f"its task {name} is left out"
-        if new.epochs < self.epochs:
-            return f"it has {self.epochs} epochs, and this has {new.epochs}"
-        return _first_change(self.conditions, new.conditions)
 
 
 @dataclass(frozen=True)
-class Job:
-    """The results in a job's folder, whether or not all its trials have run."""
+class Job(JobResults):
+    """The results in a job's folder, whether or not all its trials have run.
 
-    path: Path
-    plan: JobPlan
+    `run_job` and `load_job` return one. Load the job again to see trials that have ended since.
 
-    @cached_property
-    def trials(self) -> list[Trial]:
-        return [trial for key in self.plan.trials() if (trial := read_trial(self.path, *key))]
-
-    @property
-    def agents(self) -> list[str]:
-        return list(self.plan.agents)
-
-    @property
-    def missing(self) -> int:
-        """How many trials have yet to run."""
-        return len(self.plan.tasks) * len(self.plan.agents) * self.plan.epochs - len(self.trials)
-
-    @property
-    def warnings(self) -> list[str]:
-        """Reasons to doubt the score."""
-        found = (f"{trial.task}: {warning}" for trial in self.trials for warning in trial.warnings)
-        return list(dict.fromkeys([*self.plan.warnings, *found]))
+    Attributes:
+        path: The job's folder, as an absolute path.
+    """
 
     def write_report(self, output: StrPath | None = None) -> Path:
         """Write the job as an HTML page, and a page for each trial that has none.
+
+        The page has the scores, score against cost, a grid of tasks and agents that links to each trial, and
+        the wrong answers. It can be written while the job runs.
 
         Args:
             output: The file, or a folder for it. The default is `report.html` in the job's folder.
@@ -114,104 +44,28 @@ class Job:
         job_folder = os.path.relpath(self.path, chosen.parent if chosen else self.path)
         return save_page(render_job(self, job_folder=job_folder), self.path, chosen)
 
-    def summary(self, agent: str | None = None) -> Summary:
-        """Of one agent's trials, or of all."""
-        if agent is not None and agent not in self.plan.agents:
-            raise SetupError(f"{self.path} has no agent {agent!r}. It has {', '.join(self.agents)}.")
-        return summarise([trial for trial in self.trials if agent in (None, trial.agent)])
-
 
 def load_job(path: StrPath) -> Job:
+    """Open a stored job, which may be finished, stopped or still running.
+
+    Args:
+        path: The job's folder, or the job.json in it.
+
+    Returns:
+        The job.
+
+    Raises:
+        SetupError: The folder is not a job, or its job.json is damaged or from a newer Roundpen.
+
+    Example:
+        ```python
+        from roundpen.bench import load_job
+
+        for trial in load_job("jobs/sums").trials:
+            print(trial.task, trial.agent, trial.status)
+        ```
+    """
+    check_arguments(cast(type, load_job), {"path": path})
     folder = Path(os.path.abspath(os.path.expanduser(path)))
     folder = folder.parent if folder.name == PLAN else folder
-    try:
-        fields = json.loads((folder / PLAN).read_bytes())
-        if (version := fields["format_version"]) <= FORMAT_VERSION:
-            return Job(folder, JobPlan.model_validate(fields))
-    except (FileNotFoundError, NotADirectoryError):
-        raise SetupError(f"{folder} is not a job: it has no {PLAN}.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise SetupError(f"{folder / PLAN} is damaged, so nothing says what its trials were.") from None
-    raise SetupError(f"{folder} has format version {version}, which this Roundpen cannot read. Upgrade it.")
-
-
-def read_trial(job: Path, task: str, agent: str, epoch: int) -> Trial | None:
-    """None if it is missing or damaged."""
-    place = _place(task, agent, epoch)
-    try:
-        trial = Trial.model_validate_json((job / place / TRIAL).read_bytes())
-        if trial.status != "error":
-            json.loads((job / place / MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return (
-        trial if (trial.task, trial.agent, trial.epoch, trial.path) == (task, agent, epoch, place) else None
-    )
-
-
-class JobWriter:
-    """Holds a job's folder for one process, until it is closed. Its methods block."""
-
-    def __init__(self, path: Path, plan: JobPlan) -> None:
-        self.path = path
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if not (path / PLAN).exists() and any(not each.name.startswith(".") for each in path.iterdir()):
-                raise SetupError(f"{path} holds other files, and is not a job. Choose a new or empty folder.")
-            self._lock = os.open(path / LOCK, os.O_CREAT | os.O_RDWR, 0o600)
-        except OSError as error:
-            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise SetupError(f"Cannot use {path} as the job's folder: {reason}.") from None
-        try:
-            self._claim(plan)
-        except BaseException:
-            os.close(self._lock)
-            raise
-
-    def new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.path / PARTIAL))
-
-    def keep(self, trial: Trial, folder: Path) -> Trial:
-        """Make `folder` the trial's, in place of any earlier one."""
-        trial = trial.model_copy(update={"path": _place(trial.task, trial.agent, trial.epoch)})
-        (folder / TRIAL).write_text(trial.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        final, earlier = self.path / trial.path, folder.with_suffix(".earlier")
-        final.parent.mkdir(parents=True, exist_ok=True)
-        if final.exists():
-            final.rename(earlier)
-        folder.rename(final)
-        shutil.rmtree(earlier, ignore_errors=True)
-        return trial
-
-    def close(self) -> None:
-        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
-        os.close(self._lock)
-
-    def _claim(self, plan: JobPlan) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"Another process is running {self.path}. Wait for it, or stop it.") from None
-        if (self.path / PLAN).exists() and (objection := load_job(self.path).plan.objection_to(plan)):
-            raise SetupError(f"{self.path} is another job: {objection}. Undo that, or choose a new folder.")
-        replace_file(self.path / PLAN, plan.model_dump_json(indent=2).encode() + b"\n")
-        (self.path / IGNORE_FILE).write_text("*\n")
-        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
-        (self.path / PARTIAL).mkdir(exist_ok=True)
-
-
-def _place(task: str, agent: str, epoch: int) -> str:
-    return f"trials/{_folder_name(agent)}/{_folder_name(task)}/{epoch}"
-
-
-def _folder_name(name: str) -> str:
-    """Different for different names, on a file system that ignores case too."""
-    plain = re.sub(r"[^a-z0-9._-]+", "-", name.lower())[:80].strip(".-")
-    return plain if plain == name else f"{plain}_{digest_of(name)[:8]}"
-
-
-def _first_change(old: Any, new: Any, key: str = "") -> str | None:
-    if isinstance(old, dict) and isinstance(new, dict):
-        changes = (_first_change(old.get(k), new.get(k), f"{key}.{k}".lstrip(".")) for k in {**old, **new})
-        return next(filter(None, changes), None)
-    return None if old == new else f"{key} was {json.dumps(old)[:80]}, and is {json.dumps(new)[:80]}"
+    return Job(folder, read_plan(folder))

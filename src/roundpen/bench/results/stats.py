@@ -1,4 +1,4 @@
-"""Scores and how far to trust them. The task is the unit: its repeats are not independent of each other."""
+"""Scores and their intervals. The unit is the task, because trials of one task are not independent."""
 
 import math
 from collections import Counter
@@ -16,11 +16,28 @@ Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
 class Summary(Record):
-    """Of some trials.
+    """The score and other statistics of a set of trials, as `Job.summary` returns them.
 
-    `mean_reward` averages the `tasks` that have a graded trial, and `interval` is its 95% interval. Errors
-    are in neither; `mean_with_errors` counts each as 0. `retried` counts the graded trials that took more
-    than one attempt, and `usage` includes all attempts.
+    Attributes:
+        trials: The number of trials that have ended.
+        passed: How many have a reward of 1 or more.
+        failed: How many have a lower reward.
+        errors: How many have no reward because the infrastructure failed.
+        mean_reward: The score: each task's mean reward, averaged over the tasks that have a grade. Errors are
+            left out. It is None if no trial has a grade.
+        interval: The score's 95% interval. It is Wilson's with the task as the unit, so epochs narrow it only as
+            far as they steady the tasks' means. Means outside 0 to 1 get Student's, which needs two tasks.
+        mean_with_errors: The score with each error counted as 0. An agent can cause an error itself, for example
+            by leaving code that hangs the tests.
+        tasks: The number of tasks that have a grade.
+        pass_at: For some values of k, the unbiased estimate of the chance of at least one pass in k tries, over
+            the tasks with at least k graded epochs.
+        errors_by_phase: The number of errors in each `Trial.phase`.
+        retried: How many trials got a grade only after a retry.
+        endings: The number of graded trials with each `Trial.ending`.
+        grading: The number of graded trials with each `Trial.grading`.
+        usage: Tokens and cost. They include attempts that were retried, but not one that was lost with its process.
+        seconds: The sum of the trials' times.
     """
 
     trials: int
@@ -67,7 +84,7 @@ def summarise(trials: Sequence[Trial]) -> Summary:
 
 
 def rewards_by_task(trials: Iterable[Trial]) -> dict[str, list[float]]:
-    """An error counts as 0, so leave it out if it should not."""
+    """Group rewards by task. An error counts as 0, so pass only graded trials to leave errors out."""
     rewards: dict[str, list[float]] = {}
     for trial in trials:
         rewards.setdefault(trial.task, []).append(trial.reward or 0.0)
@@ -75,23 +92,24 @@ def rewards_by_task(trials: Iterable[Trial]) -> dict[str, list[float]]:
 
 
 def pass_at(k: int, by_task: Sequence[Sequence[float]]) -> float:
-    """The chance that at least one of k tries passes, without bias, over the tasks that had as many."""
+    """Estimate the chance that at least one of k tries passes, over the tasks with at least k tries."""
     counts = [(len(each), sum(reward < 1 for reward in each)) for each in by_task if len(each) >= k]
     return fmean(1 - math.comb(failures, k) / math.comb(tries, k) for tries, failures in counts)
 
 
 def mean_interval(by_task: Sequence[Sequence[float]]) -> Interval | None:
-    """Wilson's interval, for as many coin flips as would vary like the tasks' means do.
+    """Compute Wilson's interval for the mean of the tasks' mean rewards.
 
-    With one pass or fail for each task, that is the number of tasks. Repeats raise it only as far as they
-    steady those means. Rewards outside 0 to 1 get Student's interval.
+    Its sample size `n` is the number of pass-or-fail results whose mean would vary as much as this one does. With
+    one such result for each task, that is the number of tasks. Repeated trials raise it only as far as they steady
+    the tasks' means. Means outside 0 to 1 get Student's interval.
     """
     means = [fmean(each) for each in by_task]
     if not means or not all(0 <= mean <= 1 for mean in means):
         return _student(means)
     tasks, p = len(means), fmean(means)
     widest = p * (1 - p)
-    # One imagined task of the widest spread keeps a few that happen to agree from promising too much.
+    # Add one task with the largest possible variance, or a few tasks that agree by chance would look certain.
     spread = (tasks * pvariance(means) + widest) / (tasks + 1)
     n = tasks * widest / spread if spread else tasks
     n = min(n, sum(map(len, by_task)))
@@ -101,7 +119,7 @@ def mean_interval(by_task: Sequence[Sequence[float]]) -> Interval | None:
 
 
 def difference_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None:
-    """For the mean of second less first. As Bonett and Price do, it imagines one more flip each way."""
+    """Compute Bonett and Price's interval for the mean of second minus first. It adds one difference each way."""
     differences = [second - first for first, second in pairs]
     if not pairs or not all(0 <= reward <= 1 for pair in pairs for reward in pair):
         return _student(differences)
@@ -118,7 +136,10 @@ def _student(values: Sequence[float]) -> Interval | None:
 
 
 def _t_quantile(freedom: int, steps: int = 100_000) -> float:
-    """With t = sqrt(freedom) * tan(angle), the angle's density goes as cos(angle) ** (freedom - 1)."""
+    """Compute the two-sided quantile of Student's t distribution by numerical integration.
+
+    With t = sqrt(freedom) * tan(angle), the angle's density is proportional to cos(angle) ** (freedom - 1).
+    """
     width = math.pi / 2 / steps
     scale = 2 * math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
     angle = mass = 0.0

@@ -1,23 +1,29 @@
-"""One attempt at a trial, here on this machine."""
+"""One attempt at a trial, on the machine that runs it. A trial takes several attempts if some end in errors."""
 
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import anyio
 
 from roundpen.backends.docker.engine import open_engine
 from roundpen.backends.docker.images import ContainerImage, Images
 from roundpen.backends.provider import CodeExecToolProvider
-from roundpen.bench.base import Grade, JobOptions, Task, TaskEnvironment, TrialError
+from roundpen.bench.base import (
+    JobOptions,
+    Solver,
+    SolverResult,
+    Task,
+    TaskEnvironment,
+    TrialContext,
+    TrialError,
+)
 from roundpen.bench.results.trial import Phase, Trial
-from roundpen.bench.solvers.script import Solver, SolverResult
 from roundpen.core.errors import RoundpenError, SandboxStartError, SetupError, describe
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
-from roundpen.runs.bundle import ARTIFACTS
 from roundpen.runs.redaction import Redactor
 
 MAX_TEXT = 4000
@@ -27,30 +33,30 @@ BASE_ARGUMENT = re.compile(rb"^ARG ROUNDPEN_BASE\b", re.MULTILINE)
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """A trial that is to be run. `retries` counts its attempts so far."""
+    """A trial to run. `retries` is the number of its attempts that have failed so far."""
 
     task: Task
     solver: Solver
     epoch: int
-    conditions: JobOptions
+    options: JobOptions
     retries: int = 0
 
 
 @dataclass(frozen=True)
-class Result:
-    """`final` says that another attempt would change nothing."""
+class AttemptResult:
+    """The result of one attempt. It is `final` if another attempt would change nothing."""
 
     trial: Trial
     final: bool
 
     @classmethod
-    def of(cls, order: TrialSpec, *, final: bool = True, **facts: object) -> "Result":
-        who = {"task": order.task.id, "agent": order.solver.name, "epoch": order.epoch}
-        return cls(Trial.model_validate(who | facts), final)
+    def of(cls, spec: TrialSpec, *, final: bool = True, **fields: object) -> Self:
+        key = {"task": spec.task.id, "agent": spec.solver.name, "epoch": spec.epoch}
+        return cls(Trial.model_validate(key | fields), final)
 
 
-class Builds:
-    """Each image is made once. One that fails is tried once for each round of retries, however many wait for it."""
+class ImageCache:
+    """Gets each image once. After a failure, the next try is made by the first trial that is retried."""
 
     def __init__(self) -> None:
         self._locks: dict[object, anyio.Lock] = {}
@@ -64,14 +70,14 @@ class Builds:
             if failure := self._failures.get((source, retries)):
                 raise SandboxStartError(failure)
             try:
-                image = self._images[source] = await _make(source, timeout)
+                image = self._images[source] = await _get_image(source, timeout)
             except SandboxStartError as error:
                 self._failures[source, retries] = str(error)
                 raise
             return image
 
 
-async def _make(source: str | Path, timeout: float) -> ContainerImage:
+async def _get_image(source: str | Path, timeout: float) -> ContainerImage:
     async with open_engine() as api:
         images = Images(api, timeout)
         if isinstance(source, str):
@@ -81,83 +87,67 @@ async def _make(source: str | Path, timeout: float) -> ContainerImage:
         return await images.built(source, arguments)
 
 
-@dataclass
-class Attempt:
-    """What a task uses to run itself, and what is known of how far it got. `folder` becomes the trial's."""
+class Attempt(TrialContext):
+    """Runs a task once, and keeps track of the phase so that an error can say where it happened."""
 
-    order: TrialSpec
-    folder: Path
-    builds: Builds
-    phase: Phase = "setup"
-    outcome: SolverResult | None = None
-    usage: Usage = field(default_factory=Usage)
-    agent_seconds: float = 0
-    warnings: list[str] = field(default_factory=list)
-    #: That of the agent's own record, since the trial's result lies in the same folder.
-    redactor: Redactor = field(default_factory=lambda: Redactor("none"))
+    def __init__(self, spec: TrialSpec, folder: Path, images: ImageCache) -> None:
+        self.options, self.folder = spec.options, folder
+        self.warnings, self.usage, self.redactor = [], Usage(), Redactor("none")
+        self._spec, self._images = spec, images
+        self._phase: Phase = "setup"
+        self._solved: SolverResult | None = None
+        self._agent_seconds = 0.0
 
-    @property
-    def conditions(self) -> JobOptions:
-        return self.order.conditions
-
-    @property
-    def solver(self) -> Solver:
-        return self.order.solver
-
-    @property
-    def outputs(self) -> Path:
-        return self.folder / ARTIFACTS
+    async def provider(self) -> CodeExecToolProvider | None:
+        if provider := self.options.sandbox or await self._spec.solver.sandbox():
+            self._phase = "build"
+            await provider.prepare()
+            self._phase = "setup"
+        return provider
 
     async def image(self, source: str | Path, timeout: float) -> ContainerImage:
-        """By its name, or from a folder with a Dockerfile."""
-        self.phase = "build"
-        image = await self.builds.get(source, timeout, self.order.retries)
-        self.phase = "setup"
+        self._phase = "build"
+        image = await self._images.get(source, timeout, self._spec.retries)
+        self._phase = "setup"
         return image
 
-    async def prepare(self, provider: CodeExecToolProvider) -> None:
-        self.phase = "build"
-        await provider.prepare()
-        self.phase = "setup"
+    async def solve(self, environment: TaskEnvironment) -> SolverResult:
+        self._phase, started = "agent", time.monotonic()
+        timeout = self.options.timeout or environment.timeout
+        self._solved = await self._spec.solver.solve(environment, self, timeout)
+        self._phase, self._agent_seconds = "verify", time.monotonic() - started
+        return self._solved
 
-    async def play(self, stage: TaskEnvironment) -> SolverResult:
-        self.phase, started = "agent", time.monotonic()
-        self.outcome = await self.solver.play(stage, self, self.conditions.timeout or stage.timeout)
-        self.phase, self.agent_seconds = "verify", time.monotonic() - started
-        return self.outcome
-
-    async def run(self) -> Result:
+    async def run(self) -> AttemptResult:
         started = time.monotonic()
+        fields: dict[str, Any]
         try:
-            verdict = _verdict(grade := await self.order.task.run(self))
+            grade = await self._spec.task.run(self)
+            fields = asdict(grade) | {"status": "passed" if grade.reward >= 1 else "failed", "expected": None}
             if grade.expected and self.redactor.mode == "none":
-                verdict["expected"] = self._for_record(grade.expected)
+                fields["expected"] = self._for_record(grade.expected)
         except Exception as error:
-            verdict = failure_facts(self.phase, error)
-            verdict["error"] = self._for_record(verdict["error"])
-        outcome = self.outcome
-        return Result.of(
-            self.order,
-            **verdict,
-            ending=outcome and outcome.ending,
-            answer=self._for_record(outcome.answer) if outcome and outcome.answer else None,
+            fields = error_fields(self._phase, error)
+            fields["error"] = self._for_record(fields["error"])
+        solved = self._solved
+        return AttemptResult.of(
+            self._spec,
+            **fields,
+            ending=solved and solved.ending,
+            answer=self._for_record(solved.answer) if solved and solved.answer else None,
             usage=self.usage,
             warnings=self.warnings,
             seconds=round(time.monotonic() - started, 3),
-            agent_seconds=round(self.agent_seconds, 3),
+            agent_seconds=round(self._agent_seconds, 3),
         )
 
     def _for_record(self, text: str) -> str:
         return clip(self.redactor.without_keys(self.redactor.redact(text)), MAX_TEXT)
 
 
-def _verdict(grade: Grade) -> dict[str, Any]:
-    status = "passed" if grade.reward >= 1 else "failed"
-    return {"status": status, "reward": grade.reward, "rewards": grade.rewards, "grading": grade.grading}
-
-
-def failure_facts(phase: Phase, error: BaseException) -> dict[str, Any]:
-    is_misset = isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
+def error_fields(phase: Phase, error: BaseException) -> dict[str, Any]:
+    """Describe an error for `AttemptResult.of`. A wrong setting is final, since a retry would meet it again."""
+    is_wrong_setting = isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
     text = str(error) if isinstance(error, RoundpenError) else describe(error)
-    final = error.final if isinstance(error, TrialError) else is_misset
+    final = error.final if isinstance(error, TrialError) else is_wrong_setting
     return {"status": "error", "phase": phase, "error": clip(text, MAX_TEXT), "final": final}

@@ -1,76 +1,100 @@
-"""Attempts on the workers of a Dask cluster.
+"""Runs attempts on the workers of a Dask cluster.
 
-Only the process that holds the job's folder stores results, one for each order. So when Dask runs an attempt
-again because its worker was lost, that costs time and never makes a duplicate.
+The machines share no disk, so each trial is sent with the files that it reads, and its run bundle is sent back.
+Only the process that holds the job's folder stores results. So when Dask repeats an attempt because its worker
+was lost, that costs time but never stores a trial twice.
 """
 
+import io
 import logging
+import pickle
 import secrets
+import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import anyio
+import cloudpickle
 from anyio.to_thread import run_sync
 
-from roundpen.bench.run.attempt import Attempt, Builds, Result, TrialSpec, failure_facts
-from roundpen.bench.run.payload import (
-    TrialPayload,
-    pack_bundle,
-    pack_trial,
-    pickle_without_keys,
-    unpack_bundle,
-)
+from roundpen.agent.config import AgentConfig
+from roundpen.agent.config.headers import written_headers
+from roundpen.backends.provider import CodeExecToolProvider
+from roundpen.bench.base import TrialError
+from roundpen.bench.digests import list_source
+from roundpen.bench.run.attempt import Attempt, AttemptResult, ImageCache, TrialSpec, error_fields
+from roundpen.clients.endpoint import Endpoint
 from roundpen.core.concurrency import in_background
-from roundpen.core.errors import RoundpenError, SetupError, missing_extra
+from roundpen.core.errors import RoundpenError, SetupError, describe, missing_extra
+from roundpen.core.text import format_size
 
 CONNECT_WAIT = 10.0
 CANCEL_POLL = 0.5
+MAX_BYTES = 2**30
 
 logger = logging.getLogger("roundpen")
 
 
 @dataclass(frozen=True)
+class TrialPayload:
+    """A pickled `TrialSpec`, and an archive of the files that it reads. `places` has their names in the archive."""
+
+    spec: bytes
+    archive: bytes
+    places: dict[Path, str]
+
+    def unpack(self, folder: Path) -> TrialSpec:
+        with tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
+            # The sender is trusted in any case, since its pickle can run any code.
+            archive.extractall(folder, filter="fully_trusted")
+        spec: TrialSpec = pickle.loads(self.spec)
+        places = {source: folder / name for source, name in self.places.items()}
+        return replace(spec, task=spec.task.moved(places), solver=spec.solver.moved(places))
+
+
+@dataclass(frozen=True)
 class Cluster:
+    """A connection to a Dask scheduler. `threads` is how many trials its workers can run at once."""
+
     client: Any
     threads: int
 
-    async def execute(self, order: TrialSpec, folder: Path) -> Result:
+    async def execute(self, spec: TrialSpec, folder: Path) -> AttemptResult:
         try:
-            result, bundle = await self._submit(await pack_trial(order))
-            await run_sync(unpack_bundle, bundle, folder)
+            result, bundle = await self._submit(await pack_trial(spec))
+            await run_sync(_unpack_bundle, bundle, folder)
         except Exception as error:
             if self.client.status != "running":
                 raise RoundpenError(
                     "The scheduler was lost. The same command again goes on from here."
                 ) from error
-            return Result.of(order, **failure_facts("worker", error))
+            return AttemptResult.of(spec, **error_fields("worker", error))
         return result
 
-    async def _submit(self, payload: TrialPayload) -> tuple[Result, bytes]:
+    async def _submit(self, payload: TrialPayload) -> tuple[AttemptResult, bytes]:
         from dask import config
 
         with config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"}):
             future = self.client.submit(attempt_on_worker, payload, key=f"trial-{secrets.token_hex(8)}")
         try:
-            result, bundle = await future
-            return result, bundle
+            return cast(tuple[AttemptResult, bytes], await future)
         finally:
             future.release()
 
 
 @asynccontextmanager
-async def open_cluster(address: str, cargo: Iterable[object]) -> AsyncIterator[Cluster]:
-    """`cargo` is what has to travel, so that whatever cannot is refused before anything runs."""
+async def open_cluster(address: str, to_send: Iterable[object]) -> AsyncIterator[Cluster]:
+    """Connect to a scheduler. Before that, refuse anything in `to_send` that cannot be sent to a worker."""
     try:
         distributed = await run_sync(import_module, "distributed")
     except ImportError:
         raise missing_extra("A scheduler", "dask") from None
-    await run_sync(pickle_without_keys, list(cargo))
+    await run_sync(pickle_without_keys, list(to_send))
     client = distributed.Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_WAIT)
     try:
         try:
@@ -86,16 +110,16 @@ async def open_cluster(address: str, cargo: Iterable[object]) -> AsyncIterator[C
             await client.close()
 
 
-def attempt_on_worker(payload: TrialPayload) -> tuple[Result, bytes]:
-    """It has a thread and an event loop of its own, so nothing in it can hold up the worker's heartbeat."""
+def attempt_on_worker(payload: TrialPayload) -> tuple[AttemptResult, bytes]:
+    """Run an attempt in an event loop of its own, so that it cannot hold up the worker's heartbeat."""
     with tempfile.TemporaryDirectory(prefix="roundpen-trial-") as scratch:
-        order, folder = payload.unpack(Path(scratch, "files")), Path(scratch, "trial")
+        spec, folder = payload.unpack(Path(scratch, "files")), Path(scratch, "trial")
         folder.mkdir()
-        return anyio.run(_while_wanted, Attempt(order, folder, Builds())), pack_bundle(folder)
+        return anyio.run(_run_until_cancelled, spec, folder), _pack_bundle(folder)
 
 
-async def _while_wanted(attempt: Attempt) -> Result:
-    """Dask does not interrupt a task that nobody waits for any more, and this one may be spending money."""
+async def _run_until_cancelled(spec: TrialSpec, folder: Path) -> AttemptResult:
+    """Stop the attempt if the job is stopped. Dask would let it run on, and it may be spending money."""
     from distributed import get_worker
 
     async def watch() -> None:
@@ -107,6 +131,74 @@ async def _while_wanted(attempt: Attempt) -> Result:
     task = worker.state.tasks[worker.get_current_task()]
     async with in_background(watch):
         with scope:
-            async with attempt.solver.ready():
-                return await attempt.run()
+            async with spec.solver.ready():
+                return await Attempt(spec, folder, ImageCache()).run()
     raise RoundpenError("The job was stopped.")
+
+
+async def pack_trial(spec: TrialSpec) -> TrialPayload:
+    sources = {source: each.exact_copy for each in (spec.solver, spec.task) for source in each.sources()}
+    parents = list(dict.fromkeys(source.parent for source in sources))
+    places = {source: f"{parents.index(source.parent)}/{source.name}" for source in sources}
+    entries = [
+        (source, entry)
+        for source, exact in sources.items()
+        for entry in await list_source(source, exact=exact)
+    ]
+    _check_size("The task's files", sum(entry.size for _, entry in entries))
+
+    def pack() -> TrialPayload:
+        with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+            for source, entry in entries:
+                archive.dereference = entry.kind != "link"
+                name = f"{places[source]}/{entry.path}".rstrip("/")
+                archive.add(source / entry.path, name, recursive=False)
+        return TrialPayload(pickle_without_keys(spec), file.getvalue(), places)
+
+    return await run_sync(pack)
+
+
+def _pack_bundle(folder: Path) -> bytes:
+    _check_size("The trial's files", sum(path.lstat().st_size for path in folder.rglob("*")))
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        archive.add(folder, ".")
+    return file.getvalue()
+
+
+def _unpack_bundle(bundle: bytes, folder: Path) -> None:
+    with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
+        archive.extractall(folder, filter="data")
+
+
+def pickle_without_keys(value: object) -> bytes:
+    """Pickle a value for the workers, or raise `SetupError` if it holds a key or cannot be pickled."""
+    try:
+        _Pickler(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise SetupError(f"An agent or a task cannot be sent to a worker. {describe(error)}") from error
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if (isinstance(value, Endpoint) and value.given_key) or (
+            isinstance(value, CodeExecToolProvider) and getattr(value, "api_key", None)
+        ):
+            raise SetupError(
+                "An api_key would be sent through the cluster. Set it in the workers' environment instead, "
+                "and name the variable with api_key_env."
+            )
+        if (isinstance(value, Endpoint) and value.headers) or (
+            isinstance(value, AgentConfig) and any(written_headers(value.given()))
+        ):
+            raise SetupError(
+                "A header's value, which can be a key, would be sent through the cluster. Give the agent as a "
+                "config, write the value as ${VARIABLE}, and set that in the workers' environment."
+            )
+        return super().reducer_override(value)
+
+
+def _check_size(what: str, size: int) -> None:
+    if size > MAX_BYTES:
+        sizes = f"{format_size(size)}, and at most {format_size(MAX_BYTES)} travel"
+        raise TrialError(f"{what} hold {sizes} with a trial.", final=True)

@@ -1,32 +1,33 @@
-"""Running a job: every trial that its folder lacks, so many at a time."""
+"""Runs the trials that a job's folder lacks, several at a time, and retries those that end in an error."""
 
 import logging
-import math
 import os
 import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, cast
 
 import anyio
 from anyio.to_thread import run_sync
+from pydantic import Field
 
 from roundpen.backends.docker.engine import docker_problem
 from roundpen.backends.provider import CodeExecToolProvider
-from roundpen.bench.base import FileDigests, JobOptions, Task
-from roundpen.bench.results.job import Job, JobPlan, JobWriter, read_trial
+from roundpen.bench.base import JobOptions, Solver, Task
+from roundpen.bench.digests import FileDigests
+from roundpen.bench.results.folder import JobPlan, JobWriter, read_trial
+from roundpen.bench.results.job import Job
 from roundpen.bench.results.trial import Trial
-from roundpen.bench.results.views.tables import write_results
-from roundpen.bench.run.attempt import Attempt, Builds, Result, TrialSpec
+from roundpen.bench.results.views.tables import write_tables
+from roundpen.bench.run.attempt import Attempt, AttemptResult, ImageCache, TrialSpec
 from roundpen.bench.solvers.agent import describe_sandbox
 from roundpen.bench.solvers.load import AgentSource, load_solvers
-from roundpen.bench.solvers.script import Solver
-from roundpen.bench.tasks.harbor.task import HarborTask
 from roundpen.bench.tasks.load import load_tasks
 from roundpen.core.errors import SetupError
-from roundpen.core.validation import StrPath
+from roundpen.core.validation import Count, Positive, StrPath, check_arguments
 
 DEFAULT_CONCURRENCY = 4
 LISTED = 10
@@ -35,7 +36,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 logger = logging.getLogger("roundpen")
 
 #: Makes one attempt, and leaves its bundle in the folder.
-Execute = Callable[[TrialSpec, Path], Awaitable[Result]]
+Execute = Callable[[TrialSpec, Path], Awaitable[AttemptResult]]
 
 
 async def run_job(
@@ -43,72 +44,109 @@ async def run_job(
     agents: AgentSource | Iterable[AgentSource],
     job_dir: StrPath,
     *,
-    epochs: int = 1,
-    concurrency: int | None = None,
-    retries: int = 2,
+    epochs: Count = 1,
+    concurrency: Count | None = None,
+    retries: Annotated[int, Field(ge=0), "a whole number, 0 or more"] = 2,
     sandbox: CodeExecToolProvider | None = None,
     strict: bool = False,
-    timeout: float | None = None,
+    timeout: Positive | None = None,
     allow_env: Iterable[str] = (),
     scheduler: str | None = None,
     on_trial: Callable[[Trial], object] | None = None,
 ) -> Job:
-    """Try each agent on each task `epochs` times. Trials that `job_dir` has, other than errors, are kept.
+    """Run each agent on each task, grade the trials, and store them in a job's folder.
 
-    - `tasks`: tasks, or what `load_tasks` takes.
-    - `agents`: `Agent` and `CommandAgent` objects, configs, "oracle" and "nop".
-    - `concurrency`: the default is 4, or all the threads of the cluster at `scheduler`.
-    - `retries`: further attempts after a failure of the infrastructure.
-    - `sandbox`: where questions run, in place of each agent's own.
-    - `strict`: end the agent's processes before a Harbor task's tests run.
-    - `timeout`: seconds for the agent, in place of each task's own.
-    - `allow_env`: the host variables that tasks may read.
-    - `on_trial`: is given each trial, first those that are kept and then the others as they end.
+    A trial is one agent's try at one task, in a fresh sandbox. An agent that runs out of time, turns, budget or
+    context, or leaves an output incomplete, is graded on what it left. A failure of the infrastructure, such as a
+    model that stays down, is retried from the start. If it keeps failing, the trial is an error and is left out of
+    the score.
+
+    To go on with a job, make the same call again. Only the trials that are missing, damaged or errors are run.
+    The call may add tasks, agents or epochs, and change `concurrency`, `retries` or `scheduler`. A task, model,
+    prompt, budget or sandbox that has changed or is left out is refused.
+
+    Args:
+        tasks: One or several tasks, or files and folders as `load_tasks` takes them.
+        agents: One or several agents, each with a name of its own. An agent is an `Agent`, a `CommandAgent`, a
+            config as `load_config` takes it, "oracle" or "nop". The oracle runs each task's reference solution
+            and should score 1. "nop" does nothing and should score 0. An agent's budget holds for each attempt.
+        job_dir: The job's folder: a new or empty one, or that of a job to go on with.
+        epochs: How many trials each agent gets at each task.
+        concurrency: How many trials run at once. The default is 4, or on a cluster the number of its threads.
+        retries: How many more attempts a trial gets after a failure of the infrastructure.
+        sandbox: The sandbox for all questions, in place of each agent's own. A Harbor task runs in Docker as its
+            task.toml says, and takes no other sandbox.
+        strict: Before a Harbor task's tests run, end the agent's processes and undo its changes to files such
+            as conftest.py.
+        timeout: The seconds that an agent gets for each attempt, in place of the time that the task gives it.
+        allow_env: The names of the host variables that Harbor tasks may read as `${NAME}`.
+        scheduler: The address of a Dask scheduler, to run the trials on its workers. Keys and allowed variables
+            are read on the workers, and an agent that holds an `api_key` is refused.
+        on_trial: A sync function that gets each `Trial`: first those kept from before, and then the others as
+            they end. If it raises, the error is logged and the job goes on.
+
+    Returns:
+        The job, with all its trials. Some may be errors, so check `job.summary().errors`.
+
+    Raises:
+        SetupError: An argument is wrong, a task cannot be run, or the folder is in use or holds a different job.
+            No trial has started.
+        RoundpenError: The connection to the scheduler was lost. The trials that had ended are stored.
+
+    Example:
+        ```python
+        from roundpen import Agent, create_client
+        from roundpen.bench import Question, run_job
+
+        questions = [Question(f"times-{n}", f"What is 6 times {n}?", str(6 * n), scorer="numeric") for n in (7, 8)]
+        agent = Agent(create_client("openai/gpt-6.1-sol"), "analyst")
+
+        job = await run_job(questions, [agent, "oracle"], "jobs/sums", epochs=3)
+        print(job.summary("analyst").mean_reward)
+        print(job.write_report())
+        ```
     """
-    _check_numbers(epochs=epochs, concurrency=concurrency, retries=retries, timeout=timeout)
+    # `load_solvers` checks the agents, and Dask checks the scheduler.
+    given = {name: value for name, value in locals().items() if name not in ("agents", "scheduler")}
+    check_arguments(cast(type, run_job), given)
     allowed = (allow_env,) if isinstance(allow_env, str) else tuple(allow_env)
-    conditions = JobOptions(sandbox=sandbox, strict=strict, timeout=timeout, allow_env=allowed)
-    by_id = await run_sync(_checked_tasks, tasks, conditions)
+    options = JobOptions(sandbox=sandbox, strict=strict, timeout=timeout, allow_env=allowed)
+    by_id = await run_sync(_checked_tasks, tasks, options)
     solvers = {solver.name: solver for solver in await run_sync(load_solvers, agents)}
-    plan = await _plan(by_id.values(), solvers.values(), conditions, epochs)
+    plan = await _plan(by_id.values(), solvers.values(), options, epochs)
     path = Path(os.path.abspath(os.path.expanduser(job_dir)))  # noqa: ASYNC240
-
-    def orders() -> Iterator[TrialSpec]:
-        return (
-            TrialSpec(by_id[task], solvers[agent], epoch, conditions) for task, agent, epoch in plan.trials()
-        )
-
+    specs = (TrialSpec(by_id[task], solvers[agent], epoch, options) for task, agent, epoch in plan.trials())
     async with _executor(scheduler, by_id.values(), solvers.values(), sandbox) as (execute, capacity):
         with closing(await run_sync(JobWriter, path, plan)) as writer:
             try:
-                await _Run(writer, execute, retries, on_trial).all(orders(), concurrency or capacity)
+                await _Runner(writer, execute, retries, on_trial).run(specs, concurrency or capacity)
             finally:
                 with anyio.CancelScope(shield=True):
-                    await run_sync(write_results, job := Job(path, plan))
+                    await run_sync(write_tables, job := Job(path, plan))
     return job
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Runner:
     writer: JobWriter
     execute: Execute
     retries: int
     on_trial: Callable[[Trial], object] | None
 
-    async def all(self, orders: Iterable[TrialSpec], concurrency: int) -> None:
-        def earlier(order: TrialSpec) -> Trial | None:
-            return read_trial(self.writer.path, order.task.id, order.solver.name, order.epoch)
+    async def run(self, specs: Iterable[TrialSpec], concurrency: int) -> None:
+        def earlier(spec: TrialSpec) -> Trial | None:
+            return read_trial(self.writer.path, spec.task.id, spec.solver.name, spec.epoch)
 
         async def work() -> None:
-            for order, trial in queue:
-                self._tell(await self._one(order, trial))
+            for spec, trial in queue:
+                self._report(await self._run_trial(spec, trial))
 
-        wanted, found = [], await run_sync(lambda: [(each, earlier(each)) for each in orders])
-        for order, trial in found:
+        wanted, found = [], await run_sync(lambda: [(each, earlier(each)) for each in specs])
+        for spec, trial in found:
             if trial and trial.status != "error":
-                self._tell(trial)
+                self._report(trial)
             else:
-                wanted.append((order, trial))
+                wanted.append((spec, trial))
         if kept := len(found) - len(wanted):
             logger.info(
                 "Trials kept from before: %d of %d. A new folder would run them again.", kept, len(found)
@@ -121,20 +159,20 @@ class _Run:
         except ExceptionGroup as errors:  # such as a full disk
             raise errors.exceptions[0] from None
 
-    async def _one(self, order: TrialSpec, earlier: Trial | None) -> Trial:
+    async def _run_trial(self, spec: TrialSpec, earlier: Trial | None) -> Trial:
         while True:
             folder = await run_sync(self.writer.new_folder)
-            result = await self.execute(order, folder)
-            trial = _following(earlier, result.trial)
-            if result.final or order.retries >= self.retries:
+            result = await self.execute(spec, folder)
+            trial = _with_history(earlier, result.trial)
+            if result.final or spec.retries >= self.retries:
                 with anyio.CancelScope(shield=True):
                     return await run_sync(self.writer.keep, trial, folder)
             logger.info("Trying %s again with %s. %s", trial.task, trial.agent, _cause(trial))
             await run_sync(shutil.rmtree, folder, True)
-            await anyio.sleep(min(FIRST_PAUSE * 2**order.retries, LONGEST_PAUSE))
-            order, earlier = replace(order, retries=order.retries + 1), trial
+            await anyio.sleep(min(FIRST_PAUSE * 2**spec.retries, LONGEST_PAUSE))
+            spec, earlier = replace(spec, retries=spec.retries + 1), trial
 
-    def _tell(self, trial: Trial) -> None:
+    def _report(self, trial: Trial) -> None:
         try:
             if self.on_trial:
                 self.on_trial(trial)
@@ -142,14 +180,12 @@ class _Run:
             logger.exception("on_trial failed. The job goes on.")
 
 
-def _following(earlier: Trial | None, trial: Trial) -> Trial:
+def _with_history(earlier: Trial | None, trial: Trial) -> Trial:
+    """Add to a trial the errors and the usage of its earlier attempts."""
     if earlier is None:
         return trial
-    history = {
-        "retried": (*earlier.retried, _cause(earlier)),
-        "retried_usage": earlier.retried_usage + earlier.usage,
-    }
-    return trial.model_copy(update=history)
+    retried, usage = (*earlier.retried, _cause(earlier)), earlier.retried_usage + earlier.usage
+    return trial.model_copy(update={"retried": retried, "retried_usage": usage})
 
 
 def _cause(trial: Trial) -> str:
@@ -164,7 +200,7 @@ async def _executor(
     solvers: Iterable[Solver],
     sandbox: CodeExecToolProvider | None,
 ) -> AsyncIterator[tuple[Execute, int]]:
-    """With the number of trials that it runs at once, unless it is told."""
+    """Yield the function that makes an attempt, here or on a cluster, and the default concurrency for it."""
     async with AsyncExitStack() as stack:
         if scheduler:
             from roundpen.bench.run.dask import open_cluster
@@ -172,30 +208,16 @@ async def _executor(
             cluster = await stack.enter_async_context(open_cluster(scheduler, [*solvers, sandbox]))
             yield cluster.execute, cluster.threads
             return
-        needs_docker = any(isinstance(task, HarborTask) for task in tasks)
-        if needs_docker and (problem := await run_sync(docker_problem)):
-            raise SetupError(f"Harbor tasks need Docker. {problem}")
+        in_docker = [task.id for task in tasks if task.needs_docker]
+        if in_docker and (problem := await run_sync(docker_problem)):
+            raise SetupError(f"The task {in_docker[0]} needs Docker. {problem}")
         for solver in solvers:
             await stack.enter_async_context(solver.ready())
-        builds = Builds()
-        yield (lambda order, folder: Attempt(order, folder, builds).run()), DEFAULT_CONCURRENCY
+        images = ImageCache()
+        yield (lambda spec, folder: Attempt(spec, folder, images).run()), DEFAULT_CONCURRENCY
 
 
-def _check_numbers(*, epochs: int, concurrency: int | None, retries: int, timeout: float | None) -> None:
-    for name, value, least in (
-        ("epochs", epochs, 1),
-        ("concurrency", concurrency, 1),
-        ("retries", retries, 0),
-    ):
-        if value is not None and not (isinstance(value, int) and value >= least):
-            raise SetupError(f"{name} must be a whole number, {least} or more. It is {value!r}.")
-    if timeout is not None and not 0 < timeout < math.inf:
-        raise SetupError(f"timeout must be a number of seconds above 0. It is {timeout!r}.")
-
-
-def _checked_tasks(
-    given: StrPath | Task | Iterable[StrPath | Task], conditions: JobOptions
-) -> dict[str, Task]:
+def _checked_tasks(given: StrPath | Task | Iterable[StrPath | Task], options: JobOptions) -> dict[str, Task]:
     sources = [given] if isinstance(given, str | os.PathLike | Task) else given
     tasks = [task for each in sources for task in ([each] if isinstance(each, Task) else load_tasks(each))]
     if not tasks:
@@ -205,7 +227,7 @@ def _checked_tasks(
     refusals = []
     for task in tasks:
         try:
-            task.check(conditions)
+            task.check(options)
         except SetupError as error:
             refusals.append(f"Cannot run {task.id}. {error}")
     if len(refusals) > LISTED:
@@ -216,19 +238,16 @@ def _checked_tasks(
 
 
 async def _plan(
-    tasks: Collection[Task], solvers: Collection[Solver], conditions: JobOptions, epochs: int
+    tasks: Collection[Task], solvers: Collection[Solver], options: JobOptions, epochs: int
 ) -> JobPlan:
     files, agents = FileDigests(), {}
     for solver in solvers:
         read = {path.name: await files.of(path) for path in solver.sources()}
         agents[solver.name] = solver.describe() | ({"files": read} if read else {})
+    sandbox = describe_sandbox(options.sandbox)
     plan = JobPlan(
         agents=agents,
-        conditions={
-            "sandbox": describe_sandbox(conditions.sandbox),
-            "strict": conditions.strict,
-            "timeout": conditions.timeout,
-        },
+        conditions={"sandbox": sandbox, "strict": options.strict, "timeout": options.timeout},
         model_variables={text: value for each in solvers for text, value in each.model_variables().items()},
         epochs=epochs,
         warnings=await run_sync(lambda: tuple({each: None for task in tasks for each in task.warnings()})),
@@ -236,4 +255,5 @@ async def _plan(
     )
     for warning in plan.warnings:
         logger.warning("%s", warning)
-    return JobPlan.model_validate_json(plan.model_dump_json())  # as it will be read back
+    # The plan is compared with a stored one, so it has to pass through JSON too, where tuples become lists.
+    return JobPlan.model_validate_json(plan.model_dump_json())

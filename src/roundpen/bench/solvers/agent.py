@@ -1,5 +1,7 @@
-"""Roundpen's own agents in a job: given as objects, or as configs that each machine builds for itself."""
+"""Roundpen's own agents as solvers. They are given as objects, or as configs that each machine builds."""
 
+import errno
+import os
 import time
 from abc import abstractmethod
 from collections import Counter
@@ -19,9 +21,8 @@ from roundpen.agent.config.secrets import expand
 from roundpen.agent.sessions import build_session
 from roundpen.backends.description import backend_of, settings_of
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
-from roundpen.bench.base import TaskEnvironment, TrialError, digest_of
-from roundpen.bench.run.attempt import Attempt
-from roundpen.bench.solvers.script import Solver, SolverResult
+from roundpen.bench.base import Solver, SolverResult, TaskEnvironment, TrialContext, TrialError
+from roundpen.bench.digests import digest_of
 from roundpen.clients.fallback import FallbackClient
 from roundpen.core.budget import Budget
 from roundpen.core.client import ClientAdapter, LLMClient
@@ -41,15 +42,29 @@ from roundpen.session.state import AgentState
 from roundpen.session.subagents.tool import SubAgent
 from roundpen.tools.base import Tool, ToolResult
 
-#: Errors that are the agent's own doing, so that it is graded on what it left.
-OWN_FAULTS = (ModelStuckError, ContextOverflowError)
-#: Settings of a model that change how it is reached, and not what it says.
-PLUMBING = ("api_key_env", "headers", "timeout", "retry_delays", "max_concurrent_calls", "stream", "prices")
+#: The exceptions of a failed run that is the agent's own doing, so that it is graded and not retried.
+#: A run has no exception if the agent answered but left an output incomplete.
+AgentFault = ModelStuckError | ContextOverflowError | None
+#: The reasons for a missing output that are the host's doing.
+DISK_FAILURES = {os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EIO)}
+#: Settings that change how a model is reached and not what it says, so they may change while a job goes on.
+CONNECTION_SETTINGS = (
+    "api_key_env",
+    "headers",
+    "timeout",
+    "retry_delays",
+    "max_concurrent_calls",
+    "stream",
+    "prices",
+)
 
 
 class AgentSolver(Solver):
+    """Runs an `Agent` in one recorded session, in the sandbox that the task opened."""
+
     @abstractmethod
-    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent: ...
+    def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent:
+        """Return the agent, for a task that runs in this kind of sandbox. It may block."""
 
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[None]:
@@ -57,34 +72,39 @@ class AgentSolver(Solver):
         async with ClientAdapter(agent.client).connected():
             yield
 
-    async def play(self, stage: TaskEnvironment, attempt: Attempt, timeout: float | None) -> SolverResult:
-        agent = await anyio.to_thread.run_sync(
-            self.agent_in, provider_of(stage.sandbox) if stage.sandbox else None
-        )
+    async def solve(
+        self, environment: TaskEnvironment, context: TrialContext, timeout: float | None
+    ) -> SolverResult:
+        provider = provider_of(environment.sandbox) if environment.sandbox else None
+        agent = await anyio.to_thread.run_sync(self.agent_in, provider)
         budget = agent.budget or Budget()
         if timeout:
             agent = replace(agent, budget=replace(budget, seconds=min(timeout, budget.seconds or timeout)))
-        kind = BundleRecorder if stage.keeps_outputs else _WithoutOutputs
+        kind = BundleRecorder if environment.keeps_outputs else _RecorderWithoutOutputs
         options = SessionOptions(checkpoints=False, redaction=redaction_of(agent))
-        recorder = kind(attempt.folder, options, exact=True)
-        attempt.redactor = recorder.redactor
-        session = build_session(agent, options, (recorder, _OnStage(stage)))
+        recorder = kind(context.folder, options, exact=True)
+        context.redactor = recorder.redactor
+        session = build_session(agent, options, (recorder, _TaskIO(environment)))
         started = time.monotonic()
         try:
             async with session:
-                result = await session.run(stage.prompt)
+                result = await session.run(environment.prompt)
         finally:
-            attempt.usage = session.usage
+            context.usage = session.usage
         if _has_fallbacks(agent):
-            attempt.warnings += await anyio.to_thread.run_sync(_fallback_warnings, attempt.folder)
-        if result.status == "error" and not isinstance(result.exception, OWN_FAULTS):
+            context.warnings += await anyio.to_thread.run_sync(_fallback_warnings, context.folder)
+        if result.status == "error" and not isinstance(result.exception, AgentFault):
             raise TrialError(result.error or "The run failed.")
+        if failures := DISK_FAILURES.intersection(result.omitted.values()):
+            raise TrialError(f"The outputs were not saved: {min(failures)}.")
         is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
         return SolverResult("timeout" if is_late else result.status, result.answer)
 
 
 @dataclass(frozen=True)
 class ObjectSolver(AgentSolver):
+    """An agent that was given as an object."""
+
     name: str
     agent: Agent
 
@@ -95,30 +115,32 @@ class ObjectSolver(AgentSolver):
         return self.agent.sandbox
 
     def describe(self) -> dict[str, Any]:
-        return _for_plan(_describe_agent(self.agent), self.agent.redaction)
+        return _redacted(_describe_agent(self.agent), self.agent.redaction)
 
 
 @dataclass(frozen=True)
 class ConfigSolver(AgentSolver):
+    """An agent that was given as a config. Its keys are read on the machine that runs its trials."""
+
     name: str
     config: AgentConfig
 
     def agent_in(self, sandbox: CodeExecToolProvider | None) -> Agent:
-        """Sub-agents with no sandbox of their own in the config get one like the task's."""
+        """Build the agent. Sub-agents whose config names no sandbox get one like the task's."""
         return build_agent(Agent, self.config, client=self._client, sandbox=sandbox)
 
     async def sandbox(self) -> CodeExecToolProvider | None:
         return await anyio.to_thread.run_sync(lambda: self._sandbox)
 
     def describe(self) -> dict[str, Any]:
-        def without_plumbing(config: dict[str, Any]) -> dict[str, Any]:
-            model = _without_plumbing(config.get("model", {}))
-            children = [without_plumbing(child) for child in config.get("sub_agents", ())]
+        def scored_settings(config: dict[str, Any]) -> dict[str, Any]:
+            model = _model_settings(config.get("model", {}))
+            children = [scored_settings(child) for child in config.get("sub_agents", ())]
             settings = config | {"model": model, "sub_agents": children, "source": None}
             return {key: value for key, value in settings.items() if value not in (None, [], {})}
 
         names = {path: Path(path.name) for path in self.sources()}
-        return _for_plan(without_plumbing(self.moved(names).config.given()), strictest_redaction(self.config))
+        return _redacted(scored_settings(self.moved(names).config.given()), strictest_redaction(self.config))
 
     def model_variables(self) -> dict[str, str]:
         return dict(_model_variables(self.config))
@@ -150,47 +172,48 @@ class ConfigSolver(AgentSolver):
 
 
 @dataclass(frozen=True)
-class _OnStage:
-    """A session's exchange, for a sandbox that is open already and has to outlast the session."""
+class _TaskIO:
+    """The `SessionIO` that gives a session the task's sandbox, and leaves it open for the grading."""
 
-    stage: TaskEnvironment
+    environment: TaskEnvironment
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[PreparedSandbox]:
-        yield PreparedSandbox(self.stage.sandbox, self.stage.inputs)
+        yield PreparedSandbox(self.environment.sandbox, self.environment.inputs)
 
     async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
         return Transfer()
 
 
-class _WithoutOutputs(BundleRecorder):
-    """For a task that names its own artifacts. What else changed may be a whole system."""
+class _RecorderWithoutOutputs(BundleRecorder):
+    """Saves no changed files. It serves tasks that name their artifacts, where a whole system may change."""
 
     async def archive(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
         return Transfer()
 
     async def after_call(self, state: AgentState, call: ToolCall, result: ToolResult) -> None:
-        """With no outputs, there is no need to look for who wrote them."""
+        """Skip the search for the call that wrote each output, since no output is saved."""
 
 
 def describe_sandbox(provider: CodeExecToolProvider | None) -> dict[str, Any] | None:
     return {"backend": backend_of(provider), **settings_of(provider)} if provider else None
 
 
-def _for_plan(settings: dict[str, Any], redaction: str | None) -> dict[str, Any]:
-    """A redacted agent's prompts are stored as hashes, which still show that one has changed."""
+def _redacted(settings: dict[str, Any], redaction: str | None) -> dict[str, Any]:
+    """Replace a redacted agent's prompts with hashes, which still show whether one has changed."""
     return settings if redaction in (None, "none") else dict(Redactor("strict").redact(settings))
 
 
-def _without_plumbing(model: dict[str, Any]) -> dict[str, Any]:
+def _model_settings(model: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: [_without_plumbing(each) for each in value] if key == "fallbacks" else value
+        key: [_model_settings(each) for each in value] if key == "fallbacks" else value
         for key, value in model.items()
-        if key not in PLUMBING
+        if key not in CONNECTION_SETTINGS
     }
 
 
 def _describe_client(client: LLMClient) -> dict[str, Any]:
+    """Describe a client for `job.json`. Renaming the private members read here would make stored jobs look changed."""
     if isinstance(client, FallbackClient):
         first, *others = map(_describe_client, client.clients)
         return first | {"fallbacks": [*first.get("fallbacks", ()), *others]}
@@ -209,7 +232,7 @@ def _has_fallbacks(agent: AgentSettings) -> bool:
 
 
 def _fallback_warnings(folder: Path) -> list[str]:
-    """A warning for each model that, by a trial's journal, replied in place of an agent's own."""
+    """Read a trial's journal, and return a warning for each fallback model that replied."""
     models: dict[str, str] = {}
     replies: Counter[tuple[str, str]] = Counter()
     for event in RunBundle.open(folder).events():
@@ -227,17 +250,11 @@ def _describe_agent(agent: AgentSettings) -> dict[str, Any]:
     def describe_tool(tool: object) -> object:
         if isinstance(tool, SubAgent):
             return {"name": tool.name, "mode": tool.mode, **_describe_agent(tool.agent)}
-        return (
-            f"{tool.name} {digest_of(tool.spec.model_dump())}"
-            if isinstance(tool, Tool)
-            else type(tool).__name__
-        )
+        if isinstance(tool, Tool):
+            return f"{tool.name} {digest_of(tool.spec.model_dump())}"
+        return type(tool).__name__
 
-    tools = [
-        each
-        for each in (*(agent.tools or ()), *(agent.finish_tools if agent.finish_tool else ()))
-        if each is not agent.sandbox
-    ]
+    tools = (*(agent.tools or ()), *(agent.finish_tools if agent.finish_tool else ()))
     return {
         "model": _describe_client(agent.client),
         "system_prompt": agent.system_prompt,
@@ -245,7 +262,7 @@ def _describe_agent(agent: AgentSettings) -> dict[str, Any]:
         "budget": agent.budget and asdict(agent.budget),
         "context_summarization_cutoff": agent.context_summarization_cutoff,
         "sandbox": describe_sandbox(agent.sandbox),
-        "tools": [describe_tool(each) for each in tools],
+        "tools": [describe_tool(each) for each in tools if each is not agent.sandbox],
     }
 
 

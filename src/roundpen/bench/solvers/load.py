@@ -1,4 +1,4 @@
-"""From the ways in which a job's agents can be given, to solvers with names of their own."""
+"""Turns the `agents` of `run_job` into solvers, each with a name of its own."""
 
 import os
 from collections import Counter
@@ -7,17 +7,20 @@ from pathlib import Path
 
 from roundpen.agent.agent import Agent
 from roundpen.agent.config import AgentConfig, ConfigSource, load_config
+from roundpen.bench.base import Solver
 from roundpen.bench.solvers.agent import ConfigSolver, ObjectSolver
-from roundpen.bench.solvers.script import Nop, Oracle, Solver
+from roundpen.bench.solvers.script import Nop, Oracle
 from roundpen.clients.registry import EXAMPLE_MODEL
 from roundpen.core.errors import SetupError
 
 AgentSource = Agent | Solver | ConfigSource
+#: The solvers that can be given by name, as in `--agent oracle`.
+BY_NAME: dict[str, type[Solver]] = {Oracle.name: Oracle, Nop.name: Nop}
 
 
 def load_solvers(agents: AgentSource | Iterable[AgentSource]) -> list[Solver]:
     is_one = isinstance(agents, str | os.PathLike | Mapping | AgentConfig) or not isinstance(agents, Iterable)
-    solvers = [_player(each) for each in ([agents] if is_one else agents)]  # type: ignore[union-attr, arg-type]
+    solvers = [_load(each) for each in ([agents] if is_one else agents)]  # type: ignore[union-attr, arg-type]
     if not solvers:
         raise SetupError("A job needs an agent.")
     if twice := [name for name, count in Counter(solver.name for solver in solvers).items() if count > 1]:
@@ -25,15 +28,15 @@ def load_solvers(agents: AgentSource | Iterable[AgentSource]) -> list[Solver]:
     return solvers
 
 
-def _player(agent: AgentSource) -> Solver:
+def _load(agent: AgentSource) -> Solver:
     if isinstance(agent, Solver):
         return agent
     if isinstance(agent, Agent):
         return ObjectSolver(agent.name, agent)
-    if agent in ("oracle", "nop"):
-        return Oracle() if agent == "oracle" else Nop()
+    if isinstance(agent, str) and agent in BY_NAME:
+        return BY_NAME[agent]()
     if isinstance(agent, str) and not Path(agent).suffix:
-        raise SetupError(f"There is no agent {agent!r}. Use oracle, nop or the path of a config.")
+        raise SetupError(f"There is no agent {agent!r}. Use {', '.join(BY_NAME)} or the path of a config.")
     config = load_config(agent)
     if not config.model.name:
         raise SetupError(
@@ -43,7 +46,7 @@ def _player(agent: AgentSource) -> Solver:
 
 
 def name_of(config: AgentConfig) -> str:
-    """Its own name, or else its file's, or else its model's."""
+    """Return the name that a config gives its agent, or else the name of its file, or else that of its model."""
     if "name" in config.model_fields_set:
         return config.name
     return Path(config.source).stem if config.source else config.model.name or config.name

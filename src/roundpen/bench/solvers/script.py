@@ -1,92 +1,69 @@
-"""The agents of a job. Here are those with no model: the oracle, the one that does nothing, and commands."""
+"""Solvers that call no model: their base class, the oracle, and the one that does nothing.
+
+What they did is written as an ordinary run bundle, so that reports and other readers need no special case.
+"""
 
 import os
+import secrets
 import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import KW_ONLY, dataclass, replace
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import anyio
 
+import roundpen
+from roundpen.backends.description import backend_of
 from roundpen.backends.profiles import default_sandbox
-from roundpen.backends.provider import CodeExecToolProvider
-from roundpen.bench.base import TaskEnvironment, TrialError
-from roundpen.bench.solvers.script_record import record_script
-from roundpen.core.errors import SetupError
-from roundpen.runs.redaction import SHORTEST_KEY
+from roundpen.backends.provider import CodeExecToolProvider, provider_of
+from roundpen.bench.base import Solver, SolverResult, TaskEnvironment, TrialContext
+from roundpen.bench.digests import digest_of
+from roundpen.core import events
+from roundpen.core.client import Reply
+from roundpen.core.messages import AssistantMessage, ToolCall, ToolMessage, UserMessage
+from roundpen.core.text import clip
+from roundpen.core.usage import Usage
+from roundpen.runs.bundle import ARTIFACTS, JOURNAL, sha256_of
+from roundpen.runs.manifest import Manifest, OutputFile, new_run_id
+from roundpen.runs.redaction import Redactor
+from roundpen.runs.writer import BundleWriter
 from roundpen.sandbox.files.plans import plan_changes
 from roundpen.sandbox.files.transfer import deliver
-from roundpen.sandbox.results import CommandResult, Transfer
-from roundpen.sandbox.sandbox import Sandbox
+from roundpen.sandbox.results import Transfer
 
-if TYPE_CHECKING:
-    from roundpen.bench.run.attempt import Attempt
-
-#: A command needs some limit, where neither the task nor the user sets one.
+#: A command needs some timeout. This one holds when neither the task nor the job sets one.
 LONGEST_COMMAND = 24 * 3600.0
-MAX_PROMPT_VARIABLE = 100_000
-
-
-@dataclass(frozen=True)
-class SolverResult:
-    """How an agent stopped. `ran` is the command behind that, and its result, if there was one."""
-
-    ending: str
-    answer: str | None = None
-    ran: tuple[str, CommandResult] | None = None
-
-
-class Solver(ABC):
-    """Whatever can be set to a task."""
-
-    name: str
-
-    @abstractmethod
-    async def play(self, stage: TaskEnvironment, attempt: "Attempt", timeout: float | None) -> SolverResult:
-        """Work on the task, and leave a run bundle in the attempt's folder."""
-
-    @abstractmethod
-    async def sandbox(self) -> CodeExecToolProvider | None:
-        """Where it answers questions, unless the job says."""
-
-    def describe(self) -> dict[str, Any]:
-        """All that could change its score."""
-        return {"kind": type(self).__name__.lower()}
-
-    def model_variables(self) -> dict[str, str]:
-        """Each `${NAME}` that chooses one of its models, with what it stands for on this machine."""
-        return {}
-
-    @asynccontextmanager
-    async def ready(self) -> AsyncIterator[None]:
-        """Around its trials on this machine. What would fail them all is raised now."""
-        yield
-
-    def sources(self) -> Sequence[Path]:
-        """The files and folders that it reads on the host."""
-        return ()
-
-    def moved(self, places: Mapping[Path, Path]) -> Self:
-        return self
+MAX_OUTPUT = 200_000
+STATUSES: dict[str, events.Status] = {"finished": "finished", "timeout": "budget_exceeded", "error": "error"}
 
 
 class ScriptSolver(Solver):
-    async def play(self, stage: TaskEnvironment, attempt: "Attempt", timeout: float | None) -> SolverResult:
-        files = stage.sandbox.files if stage.sandbox and stage.keeps_outputs else None
+    """A solver that calls no model. A subclass writes `_act`, and this class saves the outputs and the record."""
+
+    async def solve(
+        self, environment: TaskEnvironment, context: TrialContext, timeout: float | None
+    ) -> SolverResult:
+        files = environment.sandbox.files if environment.sandbox and environment.keeps_outputs else None
         started, before = time.time(), await files.snapshot() if files else {}
-        outcome, outputs = await self.act(stage, timeout or LONGEST_COMMAND), Transfer()
-        if files and outcome.ran:
+        solved, outputs = await self._act(environment, timeout or LONGEST_COMMAND), Transfer()
+        if files and solved.ran:
             changes = plan_changes(before, await files.snapshot(), files.workspace)
-            outputs = await deliver(changes, files, str(attempt.outputs), None)
-        await anyio.to_thread.run_sync(record_script, attempt.folder, self, stage, outcome, outputs, started)
-        return outcome
+            outputs = await deliver(changes, files, str(context.folder / ARTIFACTS), None)
+        await anyio.to_thread.run_sync(
+            record_script, context.folder, self.name, self.describe(), environment, solved, outputs, started
+        )
+        return solved
 
     @abstractmethod
-    async def act(self, stage: TaskEnvironment, timeout: float) -> SolverResult: ...
+    async def _act(self, environment: TaskEnvironment, timeout: float) -> SolverResult:
+        """Work on the task for at most `timeout` seconds."""
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": self.name}
 
     async def sandbox(self) -> CodeExecToolProvider:
         return await anyio.to_thread.run_sync(lambda: self._default_sandbox)
@@ -96,74 +73,94 @@ class ScriptSolver(Solver):
         return default_sandbox()
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave the default sandbox out of a pickle, since a worker may have other backends than this machine."""
         return {name: value for name, value in vars(self).items() if name != "_default_sandbox"}
 
 
 class Oracle(ScriptSolver):
+    """Runs the task's reference solution. It should score 1."""
+
     name = "oracle"
 
-    async def act(self, stage: TaskEnvironment, timeout: float) -> SolverResult:
-        return await stage.solve(timeout)
+    async def _act(self, environment: TaskEnvironment, timeout: float) -> SolverResult:
+        return await environment.run_solution(timeout)
 
 
 class Nop(ScriptSolver):
+    """Does nothing. It should score 0."""
+
     name = "nop"
 
-    async def act(self, stage: TaskEnvironment, timeout: float) -> SolverResult:
+    async def _act(self, environment: TaskEnvironment, timeout: float) -> SolverResult:
         return SolverResult("finished")
 
 
-@dataclass(frozen=True)
-class CommandAgent(ScriptSolver):
-    """A shell command that runs inside the sandbox. What it prints is its answer.
-
-    It gets the task on its standard input and in `$ROUNDPEN_TASK`, and the host's variables that `env` names.
-    """
-
-    command: str
-    _: KW_ONLY
-    name: str = "command"
-    env: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        if not self.command.strip():
-            raise SetupError("The agent's command is empty.")
-        object.__setattr__(self, "env", (self.env,) if isinstance(self.env, str) else tuple(self.env))
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "command", "command": self.command, "env": sorted(self.env)}
-
-    @asynccontextmanager
-    async def ready(self) -> AsyncIterator[None]:
-        self.variables()
-        yield
-
-    def variables(self) -> dict[str, str]:
-        if unset := [name for name in self.env if name not in os.environ]:
-            raise SetupError(
-                f"The agent {self.name} needs {', '.join(unset)}, which this machine does not set."
+def record_script(
+    folder: Path,
+    name: str,
+    description: dict[str, Any],
+    environment: TaskEnvironment,
+    solved: SolverResult,
+    outputs: Transfer,
+    started: float,
+) -> None:
+    """Write the run bundle of a solver that called no model. Its command, if any, appears as one shell call."""
+    sandbox = environment.sandbox
+    manifest = Manifest(
+        run_id=new_run_id(),
+        status=STATUSES[solved.ending],
+        started_at=datetime.fromtimestamp(started, UTC),
+        finished_at=datetime.now(UTC),
+        agent=name.replace("/", "-"),
+        model="none",
+        config_hash=digest_of(description),
+        versions={"roundpen": roundpen.__version__},
+        sandbox={"backend": backend_of(provider_of(sandbox)), **sandbox.details} if sandbox else None,
+        trace_id=secrets.token_hex(16),
+        outputs=tuple(
+            OutputFile(
+                path=os.path.relpath(file.path, folder / ARTIFACTS),
+                size=file.size,
+                sha256=sha256_of(file.path),
             )
-        return {name: os.environ[name] for name in self.env}
+            for file in outputs.files
+        ),
+    )
+    with closing(BundleWriter(folder, Redactor("none"))) as writer:
+        writer.create(manifest)
+        for event in _events(manifest, environment, solved):
+            writer.append(JOURNAL, event.model_dump(mode="json"))
+        if failure := writer.flush():
+            raise failure
 
-    async def act(self, stage: TaskEnvironment, timeout: float) -> SolverResult:
-        if stage.sandbox is None:
-            raise TrialError("A command needs a sandbox to run in.", final=True)
-        fits = len(stage.prompt.encode(errors="replace")) <= MAX_PROMPT_VARIABLE and "\0" not in stage.prompt
-        secrets = self.variables()
-        env = secrets | ({"ROUNDPEN_TASK": stage.prompt} if fits else {})
-        return await run_script(
-            stage.sandbox, self.command, timeout, env=env, input=stage.prompt, hide=secrets
+
+def _events(manifest: Manifest, environment: TaskEnvironment, solved: SolverResult) -> Iterator[events.Event]:
+    agent, start, inputs = manifest.agent, manifest.started_at.timestamp(), tuple(environment.inputs.paths)
+    yield events.AgentStarted(
+        agent=agent, time=start, model="none", tools=(), sandbox=manifest.sandbox, inputs=inputs
+    )
+    yield events.RunStarted(agent=agent, time=start, task=environment.prompt, max_turns=1)
+    yield events.MessageAdded(agent=agent, time=start, message=UserMessage(content=environment.prompt))
+    error = None
+    if solved.ran:
+        command, result = solved.ran
+        error = {"timeout": "Out of time.", "error": f"Exit code {result.exit_code}."}.get(solved.ending)
+        call = ToolCall(name="shell", arguments={"command": command})
+        reply = Reply(message=AssistantMessage(tool_calls=(call,)), usage=Usage(), finish_reason="tool_calls")
+        output = clip(result.stdout + result.stderr, MAX_OUTPUT)
+        yield events.TurnStarted(agent=agent, time=start, turn=1)
+        yield events.ModelReplied(agent=agent, time=start, purpose="turn", reply=reply)
+        yield events.ToolStarted(agent=agent, time=start, call=call)
+        yield events.ToolFinished(
+            agent=agent,
+            call=call,
+            result=ToolMessage(call_id=call.id, name=call.name, content=output, is_error=bool(error)),
+            outcome="error" if error else "ok",
+            duration=result.duration,
         )
-
-
-async def run_script(
-    sandbox: Sandbox, command: str, timeout: float, *, hide: Mapping[str, str] | None = None, **options: Any
-) -> SolverResult:
-    """The values in `hide` are taken out of what it prints, since that is stored."""
-    result = await sandbox.run_command(command, timeout=timeout, **options)
-    for name, value in (hide or {}).items():
-        if len(value) >= SHORTEST_KEY:
-            stdout, stderr = (text.replace(value, f"${name}") for text in (result.stdout, result.stderr))
-            result = replace(result, stdout=stdout, stderr=stderr)
-    ending = "timeout" if result.timed_out else "error" if result.exit_code else "finished"
-    return SolverResult(ending, result.stdout.strip(), ran=(command, result))
+        yield events.TurnFinished(agent=agent, turn=1)
+    answer = solved.answer and clip(solved.answer, MAX_OUTPUT)
+    files = tuple(each.path for each in manifest.outputs)
+    yield events.RunFinished(
+        agent=agent, status=STATUSES[solved.ending], answer=answer, error=error, files=files, usage=Usage()
+    )

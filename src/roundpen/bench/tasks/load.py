@@ -1,16 +1,17 @@
-"""Finding tasks, and choosing among them."""
+"""Recognises the format of a path, reads its tasks, and selects among them."""
 
 import os
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import SupportsIndex, cast
 
 from roundpen.bench.base import Task
 from roundpen.bench.tasks.harbor.task import HarborTask
 from roundpen.bench.tasks.question_sets import DABENCH_QUESTIONS, read_dabench, read_questions
 from roundpen.bench.tasks.rows import LINES_SUFFIXES, TABLE_SUFFIXES
 from roundpen.core.errors import InputNotFoundError, SetupError
-from roundpen.core.validation import StrPath
+from roundpen.core.validation import Count, StrPath, check_arguments
 from roundpen.sandbox.sandbox import as_texts
 
 SUITES = Path(__file__).with_name("suites")
@@ -21,15 +22,45 @@ def load_tasks(
     *sources: StrPath,
     only: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
-    limit: int | None = None,
+    limit: Count | None = None,
 ) -> list[Task]:
-    """Tasks from question sets, DABench folders, Harbor task folders, folders of those, and "starter".
+    """Read tasks from files and folders, and select among them.
 
-    Each of `only` is a pattern for ids, or `key=pattern` for metadata. A task has to match one pattern of
-    each key, and none of `skip`. `limit` keeps the first so many.
+    A source is one of these:
+
+    - A question set in JSON Lines or CSV, with a row for each `Question`. It names files on your machine and its
+      Python scorers run there, so read one from a stranger as you would a script.
+    - A folder of InfiAgent-DABench, with `da-dev-questions.jsonl` and the labels and tables beside it.
+    - A Harbor task's folder, which has a `task.toml`, or a folder with such tasks up to three levels below it.
+    - "starter": ten offline Harbor tasks that ship with Roundpen.
+
+    A pattern is an id such as "sales-*", or a key of the metadata with a value, such as "level=easy". Patterns
+    may have wildcards, and case does not matter.
+
+    Args:
+        *sources: The files and folders to read.
+        only: Keep only the tasks that match. Patterns for one key are alternatives, and every key has to match.
+        skip: Leave out the tasks that match any of these patterns.
+        limit: Keep at most this many of the remaining tasks, from the start.
+
+    Returns:
+        The tasks, in the order of their sources. Each has an `id` and `metadata`.
+
+    Raises:
+        InputNotFoundError: A source does not exist.
+        SetupError: A source cannot be read as tasks, or a pattern matches no task.
+
+    Example:
+        ```python
+        from roundpen.bench import load_tasks
+
+        tasks = load_tasks("questions.csv", only="level=easy", limit=20)
+        ```
     """
-    if limit is not None and limit < 1:
-        raise SetupError(f"limit must be 1 or more. It is {limit}.")
+    limit = int(limit) if isinstance(limit, SupportsIndex) else limit  # numpy's integers are no `int`
+    for source in sources:
+        check_arguments(cast(type, load_tasks), {"sources": source})
+    check_arguments(cast(type, load_tasks), {"only": only, "skip": skip, "limit": limit})
     tasks = [task for source in sources for task in _load(source)]
     skipped = {task.id for pattern in as_texts(skip) for task in _select(tasks, [pattern])}
     return [task for task in _select(tasks, as_texts(only)) if task.id not in skipped][:limit]

@@ -1,4 +1,4 @@
-"""Questions from files: Roundpen's own JSON Lines and CSV, and a DABench folder."""
+"""Reads questions from JSON Lines and CSV files, and from a DABench folder."""
 
 import glob
 import os
@@ -8,7 +8,8 @@ from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
-from roundpen.bench.tasks.questions import Question, ScorerFile
+from roundpen.bench.scoring.scorers import ScorerFile
+from roundpen.bench.tasks.questions import Question
 from roundpen.bench.tasks.rows import Row, read_rows
 from roundpen.core.errors import SetupError
 
@@ -25,7 +26,7 @@ DABENCH_QUESTIONS = "da-*-questions.jsonl"
 
 
 def read_questions(path: Path) -> list[Question]:
-    """Columns that are no field become metadata."""
+    """Read a question set. A column that is not in `FIELDS` becomes metadata."""
 
     @cache
     def scorer_file(reference: str) -> ScorerFile:
@@ -39,7 +40,7 @@ def read_questions(path: Path) -> list[Question]:
 
 
 def read_dabench(path: Path) -> list[Question]:
-    """`path` is the file of questions. The labels and the tables lie beside it."""
+    """Read DABench's file of questions at `path`, with the labels and the tables beside it."""
     stem = path.name.removesuffix("questions.jsonl")
     labels = {row.text("id"): row for row in read_rows(path.with_name(f"{stem}labels.jsonl"))}
 
@@ -53,9 +54,7 @@ def read_dabench(path: Path) -> list[Question]:
         prompt = "\n\n".join(title + row.text(key) for title, key in sections.items() if key in row.cells)
         answer = " ".join(f"@{key}[{value}]" for key, value in parts)
         table = path.with_name(f"{stem}tables") / row.text("file_name")
-        metadata = {
-            key: value for key, value in row.cells.items() if key in ("level", "concepts", "file_name")
-        }
+        metadata = {key: row.cells[key] for key in row.cells if key in ("level", "concepts", "file_name")}
         try:
             return Question(name, prompt, answer, files=[table], scorer="dabench", metadata=metadata)
         except SetupError as error:
@@ -102,11 +101,8 @@ def _files(row: Row) -> list[Path]:
         raise row.error("'files' must be a path or a list of paths.")
     files: list[Path] = []
     for name in filter(None, map(str.strip, names)):
-        found = (
-            [name]
-            if os.path.exists(folder / name)
-            else sorted(glob.glob(name, root_dir=folder, recursive=True))
-        )
+        is_literal = os.path.exists(folder / name)
+        found = [name] if is_literal else sorted(glob.glob(name, root_dir=folder, recursive=True))
         if not found:
             raise row.error(f"no file matches {name!r}. Paths start at {folder}.")
         files += [folder / each for each in found]

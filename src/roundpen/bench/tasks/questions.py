@@ -1,55 +1,61 @@
 """A prompt with an expected answer, which is checked on the host."""
 
-import inspect
-import math
 import os
-import runpy
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import anyio
-
-from roundpen.bench.base import FileDigests, Grade, Task, TaskEnvironment, TrialError, digest_of
-from roundpen.bench.run.attempt import Attempt
-from roundpen.bench.scoring.scorers import matcher
-from roundpen.bench.solvers.script import SolverResult
-from roundpen.core.errors import InputNotFoundError, SetupError, describe
-from roundpen.core.validation import StrPath
+from roundpen.bench.base import Grade, SolverResult, Task, TaskEnvironment, TrialContext, TrialError
+from roundpen.bench.digests import FileDigests, digest_of
+from roundpen.bench.scoring.scorers import Scorer, ScorerFile, describe_scorer, matcher, score
+from roundpen.core.errors import InputNotFoundError, SetupError
+from roundpen.core.validation import StrPath, check_fields
+from roundpen.runs.bundle import ARTIFACTS
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import as_texts
-from roundpen.tools.base import call_either
-
-SCORER_TIME = 600.0
-
-
-@dataclass(frozen=True)
-class ScorerFile:
-    """A function in a Python file. It is read anew for each call, so it travels with its question."""
-
-    path: Path
-    name: str
-
-    def load(self) -> Callable[..., Any]:
-        try:
-            function: Callable[..., Any] | None = runpy.run_path(str(self.path)).get(self.name)
-        except Exception as error:
-            raise SetupError(f"cannot load the scorer in {self.path}: {describe(error)}") from error
-        if not callable(function):
-            raise SetupError(f"{self.path} has no function {self.name!r}.")
-        return function
 
 
 @dataclass(frozen=True)
 class Question(Task):
-    """A task that runs on any backend.
+    """A task whose answer is graded on the host, so the expected answer never enters the sandbox.
 
-    - `scorer`: "exact", "numeric", "regex", "dabench", or a function of the given and the expected answer that
-      returns a bool or a reward. If it has a parameter `outputs`, that gets the folder of the agent's files.
-    - `tolerance`: for "numeric", such as 0.01 or "1%".
+    A question runs on any backend: in each agent's own sandbox, unless the job names another. The model is told
+    only the prompt, so ask there for the form of answer that the scorer expects.
+
+    The built-in scorers count an answer as right in these cases:
+
+    - "exact": It equals the expected text, apart from white space.
+    - "numeric": Its last number is within `tolerance` of the expected one. `$1,234.50` is a number.
+    - "regex": The expected pattern is found in it.
+    - "dabench": For each expected `@name[value]`, its last `@name[...]` has the same text or a number within 1e-6.
+
+    A scorer can also be a function, sync or async, that is called as `scorer(answer, expected)` and returns a bool
+    or a reward. If it has a parameter `outputs`, that gets the folder of the agent's files. An empty answer is
+    wrong without a call, unless the function takes `outputs`. If the function raises, returns no finite number or
+    takes over 600 seconds, the trial is an error.
+
+    Args:
+        id: The question's name, which is unique in a job.
+        prompt: What the agent is asked.
+        answer: The expected answer. Another value, such as a number, is turned into text. It is required unless
+            the scorer is a function.
+        files: Files and folders to copy into the sandbox. No two may have the same name.
+        scorer: The name of a built-in scorer, or a function.
+        tolerance: For "numeric", the largest difference allowed, such as 0.05 or "1%". The default is 1e-6.
+        metadata: Facts about the question, such as its level.
+
+    Raises:
+        SetupError: An argument is wrong, or the scorer cannot use the expected answer.
+        InputNotFoundError: One of the files does not exist.
+
+    Example:
+        ```python
+        from roundpen.bench import Question
+
+        question = Question("mean", "What is the mean price?", "12.4", files=["sales.csv"], scorer="numeric")
+        ```
     """
 
     id: str
@@ -57,11 +63,12 @@ class Question(Task):
     answer: str = ""
     _: KW_ONLY
     files: Sequence[StrPath] = ()
-    scorer: str | Callable[..., Any] | ScorerFile = "exact"
+    scorer: Scorer = "exact"
     tolerance: float | str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        check_fields(self, Question, skip=["id", "answer", "files", "metadata"])
         object.__setattr__(self, "id", str(self.id))
         object.__setattr__(self, "answer", str(self.answer))
         files = tuple(Path(os.path.abspath(os.path.expanduser(file))) for file in as_texts(self.files))
@@ -73,64 +80,84 @@ class Question(Task):
         if len({file.name for file in files}) < len(files):
             raise SetupError("two input files have the same name. Name their folders instead.")
         if isinstance(self.scorer, str):
-            self._matcher(self.scorer)
+            matcher(self.scorer, self.answer, self.tolerance)
 
-    async def run(self, attempt: Attempt) -> Grade:
-        provider = attempt.conditions.sandbox or await attempt.solver.sandbox()
+    async def run(self, context: TrialContext) -> Grade:
+        """Open a sandbox with the question's files, run the solver there, and grade its answer.
+
+        Args:
+            context: The attempt, which `run_job` supplies.
+
+        Returns:
+            The grade.
+
+        Raises:
+            TrialError: The question has files and there is no sandbox, or the scorer failed.
+        """
+        provider = await context.provider()
         if self.files and not provider:
             raise TrialError("The question has input files, and the agent has no sandbox.", final=True)
-        async with AsyncExitStack() as stack:
-            sandbox = None
-            if provider:
-                await attempt.prepare(provider)
-                sandbox = await stack.enter_async_context(provider.open())
+        async with provider.open() if provider else nullcontext() as sandbox:
             inputs = await sandbox.upload_files(*self.files) if sandbox and self.files else Transfer()
-            stage = TaskEnvironment(
-                prompt=self.prompt, sandbox=sandbox, solve=self._solve, inputs=inputs, keeps_outputs=True
+            environment = TaskEnvironment(
+                self.prompt, sandbox, self._run_solution, inputs, keeps_outputs=True
             )
-            outcome = await attempt.play(stage)
-        return Grade(await self._score(outcome.answer or "", attempt.outputs), "host", expected=self.answer)
+            solved = await context.solve(environment)
+        return await self.grade(solved.answer, context.folder)
+
+    async def grade(self, answer: str | None, folder: Path) -> Grade:
+        """Grade an answer. This needs no solver and no sandbox, so it works on a stored trial too.
+
+        Args:
+            answer: The solver's whole answer, or None if it gave none.
+            folder: The trial's folder, which holds the solver's output files.
+
+        Returns:
+            The grade.
+
+        Raises:
+            TrialError: The scorer failed.
+        """
+        reward = await score(
+            self.scorer, answer or "", self.answer, tolerance=self.tolerance, outputs=folder / ARTIFACTS
+        )
+        return Grade(reward, "host", expected=self.answer)
 
     async def digest(self, files: FileDigests) -> str:
+        """Hash the question, so that a job can tell whether it has changed.
+
+        Args:
+            files: The job's cache of file hashes.
+
+        Returns:
+            A hash of the prompt, the expected answer, the scorer, the tolerance and the files' contents.
+        """
         sources = {path.name: await files.of(path) for path in self.sources()}
-        scorer: object = getattr(self.scorer, "name", self.scorer)
-        if callable(self.scorer):
-            scorer = getattr(self.scorer, "__qualname__", type(self.scorer).__qualname__)
-            with suppress(OSError, TypeError):
-                scorer = inspect.getsource(self.scorer)
-        return digest_of([self.prompt, self.answer, scorer, self.tolerance, sources])
+        return digest_of([self.prompt, self.answer, describe_scorer(self.scorer), self.tolerance, sources])
 
     def sources(self) -> Sequence[Path]:
+        """List what the question reads on the host.
+
+        Returns:
+            Its input files, and its scorer's file if it has one.
+        """
         return [*map(Path, self.files), *([self.scorer.path] if isinstance(self.scorer, ScorerFile) else [])]
 
     def moved(self, places: Mapping[Path, Path]) -> Self:
+        """Copy the question for a machine that has its files elsewhere.
+
+        Args:
+            places: The new path of each of its sources.
+
+        Returns:
+            A question that reads from the new paths.
+        """
         scorer = self.scorer
         if isinstance(scorer, ScorerFile):
             scorer = replace(scorer, path=places[scorer.path])
         return replace(self, files=[places[Path(file)] for file in self.files], scorer=scorer)
 
-    def _matcher(self, scorer: str) -> Callable[[str], bool]:
-        return matcher(scorer, self.answer, None if self.tolerance is None else str(self.tolerance))
-
-    async def _solve(self, timeout: float) -> SolverResult:
-        if self.scorer == "regex" and not self._matcher("regex")(self.answer):
+    async def _run_solution(self, timeout: float) -> SolverResult:
+        if self.scorer == "regex" and not matcher("regex", self.answer, None)(self.answer):
             raise TrialError("A regular expression gives the oracle no answer.", final=True)
         return SolverResult("finished", self.answer)
-
-    async def _score(self, answer: str, outputs: Path) -> float:
-        if isinstance(self.scorer, str):
-            return float(bool(answer.strip()) and self._matcher(self.scorer)(answer))
-        function = self.scorer
-        if isinstance(function, ScorerFile):
-            function = await anyio.to_thread.run_sync(function.load)
-        extra = {"outputs": outputs} if "outputs" in inspect.signature(function).parameters else {}
-        if not (answer.strip() or extra):  # a scorer that raised on it would take the trial out of the score
-            return 0.0
-        try:
-            with anyio.fail_after(SCORER_TIME):
-                value = await call_either(partial(function, answer, self.answer, **extra))
-        except Exception as error:
-            raise TrialError(f"The scorer failed: {describe(error)}") from error
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise TrialError(f"The scorer returned {value!r:.100}, not a bool or a finite number.")
-        return float(value)

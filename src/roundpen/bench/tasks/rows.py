@@ -1,4 +1,4 @@
-"""The rows of a JSON Lines or CSV file, each with its line, however the file was saved."""
+"""Reads the rows of a JSON Lines or CSV file, with their line numbers for error messages."""
 
 import csv
 import io
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from roundpen.core.documents import read_text
 from roundpen.core.errors import SetupError
-from roundpen.core.text import format_size
 
 MAX_BYTES = 256 * 2**20
 DELIMITERS = ",;\t|"
@@ -20,7 +20,7 @@ LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 @dataclass(frozen=True)
 class Row:
-    """`cells` has no empty ones, and its names are in lower case. Numbers stay the text that they were."""
+    """One row. Empty cells are left out, column names are in lower case, and numbers are kept as text."""
 
     path: Path
     line: int
@@ -39,23 +39,11 @@ class Row:
 
 
 def read_rows(path: Path, *, header_has: Collection[str] = ()) -> list[Row]:
-    """A table's header is its first line that has one of the names in `header_has`."""
-    text = read_text(path)
+    """Read a file's rows. A table's header is its first line with one of the names in `header_has`."""
+    text = read_text(path, f"file {path}", MAX_BYTES)
     is_table = path.suffix.lower() in TABLE_SUFFIXES
     rows = _table(path, text, header_has) if is_table else _json_lines(path, text)
     return [row for row in rows if row.cells]
-
-
-def read_text(path: Path, *, limit: int = MAX_BYTES) -> str:
-    try:
-        if path.stat().st_size > limit:
-            raise SetupError(f"{path} is over the limit of {format_size(limit)}.")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise _error(path, line, "this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def _json_lines(path: Path, text: str) -> Iterator[Row]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from roundpen.bench.results.job import Job
+from roundpen.bench.results.folder import JobResults
 from roundpen.bench.results.stats import Summary
 from roundpen.bench.results.trial import Trial
-from roundpen.bench.results.views.console import figures_of, notes_on
+from roundpen.bench.results.views.figures import figures_of, notes_on
 from roundpen.core.errors import SetupError
 from roundpen.report.html import render_report
 from roundpen.report.pages import format_cost, format_duration, render_page
@@ -34,7 +34,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Chart:
-    """In the picture's own units. A tick is a place and its label."""
+    """The chart of score against `measure`, in SVG coordinates. A tick is a coordinate and its label."""
 
     measure: str
     points: list[Point]
@@ -42,29 +42,28 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def render_job(job: Job, *, job_folder: str = ".") -> str:
-    """Also writes each trial's page, if it has none. `job_folder` leads to the job from where this page will lie."""
+def render_job(job: JobResults, *, job_folder: str = ".") -> str:
+    """Render the job's page, and write each trial's page if it has none.
+
+    `job_folder` is the job's folder, relative to the folder in which the page will be saved.
+    """
     summaries = {agent: job.summary(agent) for agent in job.agents}
-    grid: dict[str, dict[str, list[Trial]]] = {
-        task: {agent: [] for agent in job.agents} for task in job.plan.tasks
-    }
+    grid = {task: {agent: list[Trial]() for agent in job.agents} for task in job.plan.tasks}
     for trial in job.trials:
         grid[trial.task][trial.agent].append(trial)
     figures = {agent: figures_of(summary) for agent, summary in summaries.items()}
-    columns = max(figures.values(), key=len)
+    with_page = [trial.path for trial in job.trials if _ensure_page(job.path, trial)]
     return render_page(
         "job.html",
         job=job,
         total=job.summary(),
         figures=figures,
-        columns=columns,
+        columns=max(figures.values(), key=len),
         notes={agent: list(notes_on(job, agent)) for agent in job.agents},
         chart=_chart({agent: summary for agent, summary in summaries.items() if summary.tasks}),
         grid=grid,
         wrong=[trial for trial in job.trials if trial.status == "failed" and trial.expected],
-        links={
-            t.path: quote(f"{job_folder}/{t.path}/{PAGE}") for t in job.trials if _ensure_page(job.path, t)
-        },
+        links={path: quote(f"{job_folder}/{path}/{PAGE}") for path in with_page},
     )
 
 
@@ -82,7 +81,7 @@ def _ensure_page(job: Path, trial: Trial) -> bool:
 
 
 def _chart(summaries: Mapping[str, Summary]) -> Chart | None:
-    """Score against cost where every price is known, or else against tokens, or else against time."""
+    """Plot score against cost if every price is known, or else against tokens, or else against time."""
     if not summaries:
         return None
     label: Callable[[float], str]
@@ -91,7 +90,7 @@ def _chart(summaries: Mapping[str, Summary]) -> Chart | None:
         measure, label = "cost", format_cost
         totals = [each.usage.cost or 0 for each in summaries.values()]
     elif with_model:
-        measure, label = "tokens", _format_count
+        measure, label = "tokens", "{:,.0f}".format
         totals = [each.usage.total_tokens for each in summaries.values()]
     else:
         measure, label = "time", format_duration
@@ -110,23 +109,17 @@ def _chart(summaries: Mapping[str, Summary]) -> Chart | None:
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - lowest) / (highest - lowest), 1)
 
+    rows = zip(summaries, spent, scores, strict=True)
     steps = [step / TICKS for step in range(TICKS + 1)]
     return Chart(
         measure,
-        [
-            Point(agent, x(value), *map(y, score))
-            for agent, value, score in zip(summaries, spent, scores, strict=True)
-        ],
+        [Point(agent, x(value), *map(y, score)) for agent, value, score in rows],
         [(x(step * widest), label(step * widest)) for step in steps],
         [(y(value), f"{value:.3g}") for step in steps for value in [lowest + step * (highest - lowest)]],
     )
 
 
-def _format_count(count: float) -> str:
-    return f"{count:,.0f}"
-
-
 def _round_up(value: float) -> float:
-    """To a number whose quarters are round too."""
+    """Round up to a number whose quarters are round too, since they label the ticks."""
     unit = 10.0 ** math.floor(math.log10(value or 1))
     return next(factor * unit for factor in (1, 2, 4, 6, 8, 10) if factor * unit >= value)

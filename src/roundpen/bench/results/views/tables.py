@@ -1,4 +1,4 @@
-"""The files that sum a job up. They are made from its trials, so they can be made again at any time."""
+"""A job's results for other programs to read. They are made from the trials, and can be made again."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from roundpen.bench.results.job import Job
+from roundpen.bench.results.folder import JobResults
 from roundpen.bench.results.trial import Trial
 from roundpen.core.text import printable
 from roundpen.runs.writer import replace_file
@@ -15,12 +15,12 @@ COLUMNS = (
     *("task", "agent", "epoch", "status", "reward", "grading", "ending", "phase"),
     *("input_tokens", "output_tokens", "cost", "seconds", "answer", "error", "path", "expected"),
 )
-# A spreadsheet that splits at another character than we do makes cells of what follows it.
+# A spreadsheet may split cells at a semicolon, a tab or a line end, so a formula can start after those too.
 FORMULA_START = re.compile(r"(^|[;\t\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 
-def write_results(job: Job) -> None:
+def write_tables(job: JobResults) -> None:
     lines = "".join(json.dumps(trial.model_dump(mode="json")) + "\n" for trial in job.trials)
     replace_file(job.path / "results.jsonl", lines.encode())
     writer = csv.writer(table := io.StringIO())
@@ -28,8 +28,8 @@ def write_results(job: Job) -> None:
     replace_file(job.path / "results.csv", table.getvalue().encode("utf-8-sig"))
 
 
-def as_json(job: Job) -> dict[str, Any]:
-    """The figures of the whole job, and of each of its agents."""
+def as_json(job: JobResults) -> dict[str, Any]:
+    """Return the statistics of the whole job and of each agent, as `--json` prints them."""
     agents = {agent: job.summary(agent).model_dump(mode="json") for agent in job.agents}
     rest = {"missing": job.missing, "agents": agents, "warnings": job.warnings, "job_dir": str(job.path)}
     return job.summary().model_dump(mode="json") | rest
@@ -41,5 +41,5 @@ def _row(trial: Trial) -> list[object]:
 
 
 def _as_text(text: str) -> str:
-    """With a quote before whatever a spreadsheet would take for a formula."""
+    """Put a quote before anything that a spreadsheet would take for a formula."""
     return text if PLAIN_NUMBER.fullmatch(text) else FORMULA_START.sub(r"\1'", printable(text))

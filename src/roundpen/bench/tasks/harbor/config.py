@@ -1,21 +1,25 @@
-"""What a task.toml says. As in Harbor, keys that mean nothing are passed over."""
+"""The contents of a task.toml. Unknown keys are ignored, as they are in Harbor."""
 
+import os
 import re
 import tomllib
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from roundpen.bench.tasks.rows import read_text
+from roundpen.core.documents import read_text
 from roundpen.core.errors import SetupError
 from roundpen.core.record import Record
+from roundpen.core.validation import Count, Positive
 
 MAX_BYTES = 2**20
 MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
+#: A value in an `env` table that names a host variable: `${NAME}` or `${NAME:-default}`.
+REFERENCE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}", re.DOTALL)
 
 Network = Literal["none", "open"] | tuple[str, ...]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Word = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 
 
@@ -58,7 +62,7 @@ class Environment(Networked):
     docker_image: str | None = None
     os: str = "linux"
     cpus: Positive | None = None
-    memory_mb: Annotated[int, Field(gt=0)] | None = None
+    memory_mb: Count | None = None
     storage_mb: int | None = None
     gpus: Annotated[int, Field(ge=0)] | None = None
     gpu_types: list[str] | None = None
@@ -152,7 +156,7 @@ class TaskConfig(Record):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate(tomllib.loads(read_text(path, limit=MAX_BYTES)))
+            return cls.model_validate(tomllib.loads(read_task_file(path)))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise SetupError(f"{path} is not valid TOML: {error}.") from None
         except ValidationError as error:
@@ -165,7 +169,7 @@ class TaskConfig(Record):
         return self.verifier.environment or self.environment
 
     def unsupported(self) -> list[str]:
-        """What it asks for that Roundpen cannot do."""
+        """Name each feature that the task asks for and Roundpen lacks."""
         network = self.environment.network()
         services = {each.service or "main" for each in self.artifacts}
         services |= {hook.service for hook in self.verifier.collect}
@@ -186,3 +190,29 @@ class TaskConfig(Record):
             }
             asked |= {name: True for name, is_asked in lacking.items() if is_asked}
         return [name for name, is_asked in asked.items() if is_asked]
+
+
+def read_task_file(path: Path) -> str:
+    return read_text(path, f"file {path}", MAX_BYTES)
+
+
+def check_env(env: Mapping[str, str], allowed: Collection[str]) -> None:
+    """Refuse a host variable that the user has not allowed, unless the task gives it a default."""
+    for reference in filter(None, map(REFERENCE.fullmatch, env.values())):
+        if reference[2] is None and (name := reference[1]) not in allowed:
+            raise SetupError(f"It reads the host's variable {name}. To let it, pass --allow-env {name}.")
+
+
+def resolve_env(env: Mapping[str, str], allowed: Collection[str]) -> dict[str, str]:
+    """Fill in the host variables that `env` names. One that the user has not allowed gets its default."""
+
+    def value_of(text: str) -> str:
+        if not (reference := REFERENCE.fullmatch(text)):
+            return text
+        name, default = reference.groups()
+        if (value := os.environ.get(name, default) if name in allowed else default) is None:
+            raise SetupError(f"The task needs the variable {name}, which this machine does not set.")
+        return value
+
+    check_env(env, allowed)
+    return {name: value_of(text) for name, text in env.items()}

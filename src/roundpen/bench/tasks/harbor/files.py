@@ -1,4 +1,4 @@
-"""A task's files on their way in, and its artifacts on their way out. Root does the moving."""
+"""Copies a task's files into its containers, and its artifacts out of them. All copying is done as root."""
 
 import posixpath
 from collections.abc import Callable, Iterable
@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 
 import anyio
 
-from roundpen.bench.base import TrialError, list_source
-from roundpen.bench.tasks.harbor.config import Artifact
-from roundpen.bench.tasks.rows import read_text
+from roundpen.bench.base import TrialError
+from roundpen.bench.digests import list_source
+from roundpen.bench.tasks.harbor.config import Artifact, read_task_file
 from roundpen.sandbox.files.plans import TransferPlan, plan_outputs
 from roundpen.sandbox.files.systems import HostFiles
 from roundpen.sandbox.files.transfer import copy, deliver
@@ -43,7 +43,7 @@ async def upload_folder(sandbox: Sandbox, folder: Path, to: str, *, ignore_file:
 
 
 async def find_artifact(sandbox: Sandbox, artifact: Artifact) -> tuple[str, TransferPlan]:
-    """Where it is, and its files by their paths from there. One that the agent never made has none."""
+    """Return an artifact's absolute path and a plan to copy it. The plan is empty if it does not exist."""
     source = posixpath.normpath(posixpath.join(sandbox.workspace, artifact.source))
     try:
         listing = await sandbox.files.as_user(ROOT).scan([source], exact=True)
@@ -54,15 +54,13 @@ async def find_artifact(sandbox: Sandbox, artifact: Artifact) -> tuple[str, Tran
     def is_wanted(path: str, link: str) -> bool:
         inner = PurePosixPath(posixpath.relpath(path, source))
         names = [*inner.parts, str(inner), *map(str, inner.parents[:-1])]
-        # A link that leads out would, in the verifier, lead to the verifier's own files.
+        # In a separate verifier, a link that leads out of the artifact would reach the verifier's own files.
         leads_out = link.startswith("/") or ".." in link.split("/")
-        return not leads_out and not any(
-            fnmatchcase(name, rule) for name in names for rule in artifact.exclude
-        )
+        is_excluded = any(fnmatchcase(name, rule) for name in names for rule in artifact.exclude)
+        return not (leads_out or is_excluded)
 
-    return source, TransferPlan(
-        [(path, entry) for path, entry in found.items if is_wanted(path, entry.detail)]
-    )
+    wanted = [(path, entry) for path, entry in found.items if is_wanted(path, entry.detail)]
+    return source, TransferPlan(wanted)
 
 
 async def save_artifacts(sandbox: Sandbox, artifacts: Iterable[Artifact], folder: Path) -> None:
@@ -78,7 +76,7 @@ async def save_artifacts(sandbox: Sandbox, artifacts: Iterable[Artifact], folder
             await deliver(TransferPlan(items), sandbox.files.as_user(ROOT), str(folder), None)
 
 
-async def carry_artifacts(origin: Sandbox, artifacts: Iterable[Artifact], verifier: Sandbox) -> None:
+async def copy_artifacts(origin: Sandbox, artifacts: Iterable[Artifact], verifier: Sandbox) -> None:
     for artifact in artifacts:
         _, plan = await find_artifact(origin, artifact)
         await copy(plan.under("/"), origin.files.as_user(ROOT), verifier.files.as_user(ROOT))
@@ -89,4 +87,4 @@ def _read_rules(path: Path | None) -> Callable[[str], bool]:
         return lambda name: False
     from pathspec import GitIgnoreSpec
 
-    return GitIgnoreSpec.from_lines(read_text(path).splitlines()).match_file
+    return GitIgnoreSpec.from_lines(read_task_file(path).splitlines()).match_file

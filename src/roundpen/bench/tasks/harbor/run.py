@@ -1,4 +1,4 @@
-"""One attempt at a Harbor task: its container, the agent, and then its tests."""
+"""One attempt at a Harbor task: start its container, run the solver, and then run its tests."""
 
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -11,19 +11,23 @@ import anyio
 
 from roundpen.backends.docker.images import ContainerImage
 from roundpen.backends.docker.provider import DockerCodeExecToolProvider
-from roundpen.bench.base import Grade, TaskEnvironment, TrialError
-from roundpen.bench.run.attempt import Attempt
-from roundpen.bench.solvers.script import SolverResult, run_script
-from roundpen.bench.tasks.harbor.config import Artifact, Environment, Healthcheck, Network, TaskConfig
-from roundpen.bench.tasks.harbor.files import ROOT, as_root, carry_artifacts, save_artifacts, upload_folder
-from roundpen.bench.tasks.harbor.hooks import Hooks
+from roundpen.bench.base import Grade, SolverResult, TaskEnvironment, TrialContext, TrialError
+from roundpen.bench.tasks.harbor.config import (
+    Artifact,
+    Environment,
+    Healthcheck,
+    Network,
+    TaskConfig,
+    resolve_env,
+)
+from roundpen.bench.tasks.harbor.files import ROOT, as_root, copy_artifacts, save_artifacts, upload_folder
 from roundpen.bench.tasks.harbor.leaks import leaked_history
-from roundpen.bench.tasks.harbor.variables import resolve
-from roundpen.bench.tasks.harbor.verifier import clear_the_way, run_tests
+from roundpen.bench.tasks.harbor.verifier import RunnerFiles, reset_test_folders, run_tests
 from roundpen.sandbox.sandbox import Sandbox
 
 MAX_PROCESSES = 8192
 CALL_TIMEOUT = 600.0
+SOLUTION = "/solution/solve.sh"
 SET_UP = (
     "mkdir -pm 777 /logs/agent /logs/verifier /logs/artifacts"
     ' && for path in /tests .git; do [ ! -e "$path" ] || echo "$path"; done'
@@ -32,58 +36,54 @@ SET_UP = (
 
 @dataclass(frozen=True)
 class Container:
-    """`had` tells which of /tests and .git came with the image."""
+    """A running container. `from_image` lists which of /tests and .git were there when it started."""
 
     sandbox: Sandbox
     image: ContainerImage
-    had: list[str]
+    from_image: list[str]
 
 
 @dataclass(frozen=True)
 class TaskRun:
     folder: Path
     config: TaskConfig
-    attempt: Attempt
+    context: TrialContext
 
     async def run(self, prompt: str) -> Grade:
-        config, attempt = self.config, self.attempt
+        config, context = self.config, self.context
         image = await self._image(config.environment, "environment")
         own_image = await self._verifier_image()
-        async with self._start(
-            config.environment, image, config.environment.network(), config.agent.user
-        ) as main:
+        network = config.environment.network()
+        async with self._start(config.environment, image, network, config.agent.user) as main:
             sandbox = main.sandbox
-            await self._furnish(sandbox, config.environment)
-            if ".git" in main.had and (leak := await leaked_history(sandbox)):
-                attempt.warnings.append(leak)
-            hooks = None if config.verifier.is_separate else await self._note_hooks(sandbox)
-            solve = partial(self._solve, sandbox)
-            await attempt.play(
-                TaskEnvironment(prompt=prompt, sandbox=sandbox, solve=solve, timeout=config.agent.timeout_sec)
-            )
+            await self._set_up(sandbox, config.environment)
+            if ".git" in main.from_image and (leak := await leaked_history(sandbox)):
+                context.warnings.append(leak)
+            runner_files = None if config.verifier.is_separate else await self._save_runner_files(sandbox)
+            solution = partial(self._run_solution, sandbox)
+            await context.solve(TaskEnvironment(prompt, sandbox, solution, timeout=config.agent.timeout_sec))
             await self._collect(main)
             if config.verifier.is_separate:
-                return await self._verify_apart(sandbox, own_image or image, has_tests=own_image is not None)
-            return await self._verify(main, hooks, "strict" if self._is_strict else "shared")
+                return await self._verify_separately(sandbox, own_image or image, has_tests=bool(own_image))
+            return await self._verify(main, runner_files, "strict" if self._is_strict else "shared")
 
     @property
     def _is_strict(self) -> bool:
-        return self.attempt.conditions.strict or self.config.metadata.get("grading") == "strict"
+        return self.context.options.strict or self.config.metadata.get("grading") == "strict"
 
     @property
     def _artifacts(self) -> list[Artifact]:
         return [Artifact(source="/logs/artifacts"), *self.config.artifacts]
 
     def _resolve(self, env: Mapping[str, str]) -> dict[str, str]:
-        return resolve(env, self.attempt.conditions.allow_env)
+        return resolve_env(env, self.context.options.allow_env)
 
-    async def _image(self, environment: Environment, context: str) -> ContainerImage:
-        return await self.attempt.image(
-            environment.docker_image or self.folder / context, environment.build_timeout_sec
-        )
+    async def _image(self, environment: Environment, folder_name: str) -> ContainerImage:
+        source = environment.docker_image or self.folder / folder_name
+        return await self.context.image(source, environment.build_timeout_sec)
 
     async def _verifier_image(self) -> ContainerImage | None:
-        """That of a separate verifier, if it has one of its own. It is built before the agent is paid for."""
+        """Get a separate verifier's own image, if it has one. This comes first, so a failed build costs no tokens."""
         verifier = self.config.verifier
         if verifier.environment and verifier.environment.docker_image:
             return await self._image(verifier.environment, "tests")
@@ -114,75 +114,73 @@ class TaskRun:
         async with provider.open() as sandbox:
             yield Container(sandbox, image, (await as_root(sandbox, SET_UP)).split())
 
-    async def _furnish(self, sandbox: Sandbox, environment: Environment) -> None:
+    async def _set_up(self, sandbox: Sandbox, environment: Environment) -> None:
         files = anyio.Path(self.folder / "environment")
         if await files.is_dir() and not await (files / "Dockerfile").exists():
             await upload_folder(sandbox, Path(files), sandbox.workspace)
         if environment.healthcheck:
             await _wait_until_healthy(sandbox, environment.healthcheck)
 
-    async def _note_hooks(self, sandbox: Sandbox) -> Hooks | None:
-        return await Hooks.note(sandbox) if self._is_strict else None
+    async def _save_runner_files(self, sandbox: Sandbox) -> RunnerFiles | None:
+        return await RunnerFiles.save(sandbox) if self._is_strict else None
 
     async def _upload(self, sandbox: Sandbox, name: str) -> None:
-        await upload_folder(
-            sandbox, self.folder / name, f"/{name}", ignore_file=self.folder / ".harborignore"
-        )
+        ignore_file = self.folder / ".harborignore"
+        await upload_folder(sandbox, self.folder / name, f"/{name}", ignore_file=ignore_file)
 
-    async def _solve(self, sandbox: Sandbox, timeout: float) -> SolverResult:
+    async def _run_solution(self, sandbox: Sandbox, timeout: float) -> SolverResult:
         if not await anyio.Path(self.folder / "solution/solve.sh").is_file():
             raise TrialError("The task has no solution/solve.sh for the oracle.", final=True)
         env = self._resolve(self.config.solution.env)
         await self._upload(sandbox, "solution")
-        return await run_script(sandbox, "/solution/solve.sh", timeout, env=env)
+        result = await sandbox.run_command(SOLUTION, timeout=timeout, env=env)
+        return SolverResult.from_command(SOLUTION, result)
 
     async def _collect(self, main: Container) -> None:
-        """Hooks come first, since they may need the agent's services."""
+        """Run the task's collect hooks while the agent's services are still up, and then save the artifacts."""
         sandbox = main.sandbox
         for hook in self.config.verifier.collect:
             user = hook.user or main.image.user or ROOT
             result = await sandbox.run_command(hook.command, timeout=hook.timeout_sec, user=user)
-            if result.exit_code:
-                self.attempt.warnings.append(
-                    f"The collect hook `{hook.command}` exited with {result.exit_code}."
-                )
+            if code := result.exit_code:
+                self.context.warnings.append(f"The collect hook `{hook.command}` exited with {code}.")
         if self._is_strict or self.config.verifier.is_separate:
             await sandbox.end_processes()
-        await save_artifacts(
-            sandbox, [Artifact(source="/logs/agent"), *self._artifacts], self.attempt.folder / "collected"
-        )
+        artifacts = [Artifact(source="/logs/agent"), *self._artifacts]
+        await save_artifacts(sandbox, artifacts, self.context.folder / "collected")
 
-    async def _verify_apart(self, origin: Sandbox, image: ContainerImage, *, has_tests: bool) -> Grade:
+    async def _verify_separately(self, origin: Sandbox, image: ContainerImage, *, has_tests: bool) -> Grade:
         environment, verifier = self.config.verifier_environment, self.config.verifier
-        async with self._start(environment, image, verifier.network(environment.network()), None) as apart:
+        async with self._start(environment, image, verifier.network(environment.network()), None) as separate:
             if not has_tests:
-                await self._furnish(apart.sandbox, environment)
+                await self._set_up(separate.sandbox, environment)
             elif verifier.environment and verifier.environment.healthcheck:
-                await _wait_until_healthy(apart.sandbox, verifier.environment.healthcheck)
-            hooks = await self._note_hooks(apart.sandbox)
-            await carry_artifacts(origin, self._artifacts, apart.sandbox)
-            return await self._verify(apart, hooks, "separate", has_tests=has_tests)
+                await _wait_until_healthy(separate.sandbox, verifier.environment.healthcheck)
+            runner_files = await self._save_runner_files(separate.sandbox)
+            await copy_artifacts(origin, self._artifacts, separate.sandbox)
+            return await self._verify(separate, runner_files, "separate", has_tests=has_tests)
 
     async def _verify(
-        self, container: Container, hooks: Hooks | None, grading: str, has_tests: bool = False
+        self, container: Container, runner_files: RunnerFiles | None, grading: str, has_tests: bool = False
     ) -> Grade:
         sandbox, verifier = container.sandbox, self.config.verifier
         user = verifier.user or container.image.user or ROOT
-        if hooks and (changed := await hooks.restore()):
-            self.attempt.warnings.append(
-                f"The agent's changes to {', '.join(changed[:5])} were undone for the tests."
-            )
-        await clear_the_way(sandbox, keep_tests="/tests" in container.had, owner=user if hooks else None)
+        if runner_files and (changed := await runner_files.restore()):
+            listed = ", ".join(changed[:5])
+            self.context.warnings.append(f"The agent's changes to {listed} were undone for the tests.")
+        await reset_test_folders(
+            sandbox, keep_tests="/tests" in container.from_image, owner=user if runner_files else None
+        )
         if not has_tests:
             await self._upload(sandbox, "tests")
-        env, folder = self._resolve(verifier.env), self.attempt.folder
+        env, folder = self._resolve(verifier.env), self.context.folder
         return await run_tests(
             sandbox, user=user, env=env, timeout=verifier.timeout_sec, folder=folder, grading=grading
         )
 
 
 async def _wait_until_healthy(sandbox: Sandbox, check: Healthcheck) -> None:
-    """As in Docker, failures within the start period do not count."""
+    """Repeat the health check until it passes. As in Docker, failures in the start period do not count."""
     counting_from, failures = time.monotonic() + check.start_period_sec, 0
     while True:
         counts = time.monotonic() >= counting_from

@@ -1,4 +1,4 @@
-"""A Harbor task's folder."""
+"""Reads a Harbor task's folder, and refuses what Roundpen cannot run."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from roundpen.backends.docker.provider import DockerCodeExecToolProvider
-from roundpen.bench.base import FileDigests, Grade, JobOptions, Task, digest_of
-from roundpen.bench.run.attempt import Attempt
-from roundpen.bench.tasks.harbor.config import MAX_BYTES, TaskConfig
+from roundpen.bench.base import Grade, JobOptions, Task, TrialContext
+from roundpen.bench.digests import FileDigests, digest_of
+from roundpen.bench.tasks.harbor.config import TaskConfig, check_env, read_task_file
 from roundpen.bench.tasks.harbor.leaks import leaks_in_folder
 from roundpen.bench.tasks.harbor.run import TaskRun
-from roundpen.bench.tasks.harbor.variables import check_allowed
-from roundpen.bench.tasks.rows import read_text
 from roundpen.core.errors import SetupError
 
 PARTS = ("task.toml", "instruction.md", "environment", "tests", "solution", ".harborignore")
@@ -30,6 +28,8 @@ UNSUPPORTED_FILES = {
 
 @dataclass(frozen=True)
 class HarborTask(Task):
+    """A task that runs in Docker as its task.toml says, and is graded by its own tests."""
+
     id: str
     folder: Path
     prompt: str
@@ -37,17 +37,18 @@ class HarborTask(Task):
     metadata: Mapping[str, Any]
 
     exact_copy = True
+    needs_docker = True
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """What Roundpen cannot do is refused by `check`, so that such a task can still be left out."""
+        """Read a task's folder. Unsupported features are refused later, by `check`, so the task can be skipped."""
         folder = folder.resolve()
         config = TaskConfig.read(folder / "task.toml")
-        prompt = "" if config.steps else CANARY.sub("", read_text(folder / "instruction.md", limit=MAX_BYTES))
+        prompt = "" if config.steps else CANARY.sub("", read_task_file(folder / "instruction.md"))
         return cls(config.task.name if config.task else folder.name, folder, prompt, config, config.metadata)
 
-    async def run(self, attempt: Attempt) -> Grade:
-        return await TaskRun(self.folder, self.config, attempt).run(self.prompt)
+    async def run(self, context: TrialContext) -> Grade:
+        return await TaskRun(self.folder, self.config, context).run(self.prompt)
 
     async def digest(self, files: FileDigests) -> str:
         return digest_of({path.name: await files.of(path, exact=True) for path in self.sources()})
@@ -58,15 +59,16 @@ class HarborTask(Task):
     def moved(self, places: Mapping[Path, Path]) -> Self:
         return replace(self, folder=places[self.folder / "task.toml"].parent)
 
-    def check(self, conditions: JobOptions) -> None:
+    def check(self, options: JobOptions) -> None:
         config, folder = self.config, self.folder
         files = [f"{what} ({name})" for name, what in UNSUPPORTED_FILES.items() if (folder / name).exists()]
         if unsupported := [*config.unsupported(), *files]:
             raise SetupError(
                 f"Roundpen does not support {' or '.join(unsupported)}. Leave it out with --skip."
             )
-        if conditions.sandbox not in (None, DockerCodeExecToolProvider()):
+        if options.sandbox not in (None, DockerCodeExecToolProvider()):
             raise SetupError(OWN_SANDBOX)
+        # Making a provider checks the image's name, the allowed hosts and the working directory.
         for each, phase in (
             (config.environment, config.agent),
             (config.verifier_environment, config.verifier),
@@ -87,7 +89,7 @@ class HarborTask(Task):
             if re.match(rb"\xef\xbb\xbf|.*\r\n", script.read_bytes()):
                 raise SetupError(f"{script} has CRLF line ends or a byte-order mark. Save it without.")
         for env in (config.environment.env, config.verifier_environment.env, config.verifier.env):
-            check_allowed(env, conditions.allow_env)
+            check_env(env, options.allow_env)
 
     def warnings(self) -> Sequence[str]:
         storage = "Docker puts no limit on a container's disk, so storage_mb is not enforced."

@@ -1,28 +1,92 @@
-"""Running a task's tests, and reading the reward that they write."""
+"""Runs a task's tests where the agent's files cannot steer them, and reads the reward that they write."""
 
 import json
 import math
+import posixpath
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from statistics import fmean
+from typing import Self
 
 from roundpen.bench.base import Grade, TrialError
 from roundpen.bench.tasks.harbor.config import Artifact
 from roundpen.bench.tasks.harbor.files import ROOT, as_root, save_artifacts
+from roundpen.guest.tree import Entry
 from roundpen.sandbox.sandbox import Sandbox
 
 LOGS = "/logs/verifier"
 MAX_REWARD_BYTES = 2**16
 OUTPUT = f"{LOGS}/test-stdout.txt"
+#: Files that pytest or Python loads without being told to.
+RUNNER_FILES = (
+    "conftest.py",
+    "pytest.ini",
+    ".pytest.ini",
+    "pytest.toml",
+    ".pytest.toml",
+    "sitecustomize.py",
+    "usercustomize.py",
+)
+#: `python -m pytest` would run these in place of the test runner.
+STAND_INS = ("pytest.py", "pytest/__init__.py", "unittest.py", "unittest/__init__.py")
+#: The agent may have good reason to change these in the workspace. Outside it they can only be meant for the tests.
+PROJECT_FILES = ("pyproject.toml", "setup.cfg", "tox.ini")
 
 
-async def clear_the_way(sandbox: Sandbox, *, keep_tests: bool, owner: str | None) -> None:
-    """Remove whatever the agent put where the tests and the reward go. With `owner` no one else can write one."""
+@dataclass(frozen=True)
+class RunnerFiles:
+    """The files that can steer a test runner, as they were before the agent ran. Strict grading restores them."""
+
+    sandbox: Sandbox
+    entries: dict[str, Entry]
+    contents: dict[str, bytes]
+
+    @classmethod
+    async def save(cls, sandbox: Sandbox) -> Self:
+        entries = await _find_runner_files(sandbox)
+        files = [path for path, entry in entries.items() if entry.kind == "file"]
+        return cls(sandbox, entries, {path: await sandbox.read_file_bytes(path, user=ROOT) for path in files})
+
+    async def restore(self) -> list[str]:
+        """Undo the agent's changes to these files, and return the paths that it had changed."""
+        now = await _find_runner_files(self.sandbox)
+        changed = sorted(path for path in {*now, *self.entries} if now.get(path) != self.entries.get(path))
+        if changed:
+            await as_root(self.sandbox, shlex.join(["rm", "-rf", "--", *changed]))
+        for path in self.contents.keys() & changed:
+            await self.sandbox.write_file_bytes(path, self.contents[path], user=ROOT)
+        return changed
+
+
+async def _find_runner_files(sandbox: Sandbox) -> dict[str, Entry]:
+    files, workspace = sandbox.files.as_user(ROOT), PurePosixPath(sandbox.workspace)
+    inside = await files.snapshot(exact=True)
+    found = {
+        str(workspace / path): entry
+        for path, entry in inside.items()
+        if posixpath.basename(path) in RUNNER_FILES
+    }
+    folders = (*(workspace.parents or [workspace]), PurePosixPath("/tests"))  # an image may have /tests
+    outside = [folder / name for folder in folders for name in (*RUNNER_FILES, *PROJECT_FILES)]
+    for path in (*outside, *(workspace / name for name in STAND_INS)):
+        with suppress(FileNotFoundError):
+            [(_, [found[str(path)], *_])] = await files.scan([str(path)], exact=True)
+    return found
+
+
+async def reset_test_folders(sandbox: Sandbox, *, keep_tests: bool, owner: str | None) -> None:
+    """Remove whatever the agent put where the tests and the reward go.
+
+    If `owner` is given, only that user can write a reward afterwards.
+    """
     private = f"mkdir -p {LOGS} && chmod 755 /logs && chown {shlex.quote(owner or '')} {LOGS}"
     tests = "" if keep_tests else "/tests"
     await as_root(sandbox, f"rm -rf {LOGS} {tests} && " + (private if owner else f"mkdir -pm 777 {LOGS}"))
-    for name in ("reward.json", "reward.txt"):  # root may have changed what `rm` does, but not the guest
+    # An agent that ran as root may have replaced `rm`, so check through the guest that the files are gone.
+    for name in ("reward.json", "reward.txt"):
         if await _read(sandbox, name) is not None:
             raise TrialError(f"{name} was there before the tests ran. Grade with --strict.", final=True)
 
@@ -36,8 +100,8 @@ async def run_tests(
     if result.timed_out:
         raise TrialError(f"The tests did not end in {timeout:g} s.")
     if as_json is None and as_text is None:
-        last_words = (await sandbox.run_command(f"tail -c 400 {OUTPUT}", user=user)).stdout
-        raise TrialError(f"The tests wrote no reward to {LOGS}. {result.stderr}{last_words}".strip())
+        tail = (await sandbox.run_command(f"tail -c 400 {OUTPUT}", user=user)).stdout
+        raise TrialError(f"The tests wrote no reward to {LOGS}. {result.stderr}{tail}".strip())
     rewards = _parse("reward.txt", as_text or "") if as_json is None else _parse("reward.json", as_json)
     return Grade(rewards["reward"] if "reward" in rewards else fmean(rewards.values()), grading, rewards)
 

@@ -1,0 +1,206 @@
+"""Reads and writes a job's folder.
+
+job.json                  The plan: the job's agents, tasks and epochs.
+trials/AGENT/TASK/EPOCH/  A run bundle with a trial.json. The folder appears whole or not at all.
+"""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt
+
+from roundpen.bench.digests import digest_of
+from roundpen.bench.results.stats import Summary, summarise
+from roundpen.bench.results.trial import Trial
+from roundpen.core.errors import SetupError
+from roundpen.core.record import Record
+from roundpen.runs.bundle import MANIFEST
+from roundpen.runs.writer import replace_file
+from roundpen.sandbox.files.ignore import IGNORE_FILE
+
+FORMAT_VERSION = 1
+PLAN, TRIAL, PARTIAL, LOCK = "job.json", "trial.json", ".partial", ".lock"
+
+
+class JobPlan(Record):
+    """The contents of job.json: everything that could change a score.
+
+    `tasks` has each task's digest, `agents` each solver's description, and `conditions` the job's options.
+    """
+
+    format_version: int = FORMAT_VERSION
+    agents: dict[str, dict[str, Any]] = Field(min_length=1)
+    conditions: dict[str, Any]
+    model_variables: dict[str, str] = Field(default_factory=dict)
+    epochs: PositiveInt
+    warnings: tuple[str, ...] = ()
+    tasks: dict[str, str] = Field(min_length=1)
+
+    def trials(self) -> Iterator[tuple[str, str, int]]:
+        """Yield each trial's task, agent and epoch. Agents take turns, so a stopped job is fair to them all."""
+        for epoch, task, agent in product(range(1, self.epochs + 1), self.tasks, self.agents):
+            yield task, agent, epoch
+
+    def conflict_with(self, new: Self) -> str | None:
+        """Say why the job cannot go on with the plan `new`, if so. It may only gain tasks, agents and epochs."""
+        for name, settings in self.agents.items():
+            if name not in new.agents:
+                return f"it has the agent {name}, and this has {', '.join(new.agents)}"
+            if change := _first_change(settings, new.agents[name]):
+                return f"the agent {name} has changed: {change}"
+        for text, model in self.model_variables.items():
+            if change := _first_change(model, new.model_variables.get(text), text):
+                return f"a model has changed: {change}"
+        for name, digest in self.tasks.items():
+            if new.tasks.get(name) != digest:
+                return f"the task {name} has changed" if name in new.tasks else f"its task {name} is left out"
+        if new.epochs < self.epochs:
+            return f"it has {self.epochs} epochs, and this has {new.epochs}"
+        return _first_change(self.conditions, new.conditions)
+
+
+@dataclass(frozen=True)
+class JobResults:
+    """The trials in a job's folder and their statistics. The views read this, and `Job` adds `write_report`."""
+
+    path: Path
+    plan: JobPlan
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        """The trials that have ended, by epoch, then task, then agent. They are read once, on first use."""
+        return [trial for key in self.plan.trials() if (trial := read_trial(self.path, *key))]
+
+    @property
+    def agents(self) -> list[str]:
+        """The names of the job's agents, in the order in which they were given."""
+        return list(self.plan.agents)
+
+    @property
+    def missing(self) -> int:
+        """The number of trials that have yet to run, including any whose files are damaged."""
+        return len(self.plan.tasks) * len(self.plan.agents) * self.plan.epochs - len(self.trials)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons to doubt the score, such as a task that shows its solution or a fallback model that replied."""
+        found = (f"{trial.task}: {warning}" for trial in self.trials for warning in trial.warnings)
+        return list(dict.fromkeys([*self.plan.warnings, *found]))
+
+    def summary(self, agent: str | None = None) -> Summary:
+        """Compute the score and the other statistics of one agent, or of the whole job.
+
+        Args:
+            agent: The agent's name. The default is to pool the trials of all agents.
+
+        Returns:
+            The statistics of the trials that have ended.
+
+        Raises:
+            SetupError: The job has no agent of that name.
+        """
+        if agent is not None and agent not in self.plan.agents:
+            raise SetupError(f"{self.path} has no agent {agent!r}. It has {', '.join(self.agents)}.")
+        return summarise([trial for trial in self.trials if agent in (None, trial.agent)])
+
+
+def read_plan(folder: Path) -> JobPlan:
+    try:
+        fields = json.loads((folder / PLAN).read_bytes())
+        if (version := fields["format_version"]) <= FORMAT_VERSION:
+            return JobPlan.model_validate(fields)
+    except (FileNotFoundError, NotADirectoryError):
+        raise SetupError(f"{folder} is not a job: it has no {PLAN}.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise SetupError(f"{folder / PLAN} is damaged, so nothing says what its trials were.") from None
+    raise SetupError(f"{folder} has format version {version}, which this Roundpen cannot read. Upgrade it.")
+
+
+def read_trial(job: Path, task: str, agent: str, epoch: int) -> Trial | None:
+    """Read a stored trial. Return None if it is missing or damaged."""
+    path = _trial_path(task, agent, epoch)
+    try:
+        trial = Trial.model_validate_json((job / path / TRIAL).read_bytes())
+        if trial.status != "error":
+            json.loads((job / path / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return trial if (trial.task, trial.agent, trial.epoch, trial.path) == (task, agent, epoch, path) else None
+
+
+class JobWriter:
+    """Locks a job's folder against other processes until it is closed, and stores trials. Its methods block."""
+
+    def __init__(self, path: Path, plan: JobPlan) -> None:
+        self.path = path
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not (path / PLAN).exists() and any(not each.name.startswith(".") for each in path.iterdir()):
+                raise SetupError(f"{path} holds other files, and is not a job. Choose a new or empty folder.")
+            self._lock = os.open(path / LOCK, os.O_CREAT | os.O_RDWR, 0o600)
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise SetupError(f"Cannot use {path} as the job's folder: {reason}.") from None
+        try:
+            self._claim(plan)
+        except BaseException:
+            os.close(self._lock)
+            raise
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.path / PARTIAL))
+
+    def keep(self, trial: Trial, folder: Path) -> Trial:
+        """Store a trial by moving its attempt's `folder` into place. It replaces any earlier one."""
+        trial = trial.model_copy(update={"path": _trial_path(trial.task, trial.agent, trial.epoch)})
+        (folder / TRIAL).write_text(trial.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        final, earlier = self.path / trial.path, folder.with_suffix(".earlier")
+        final.parent.mkdir(parents=True, exist_ok=True)
+        if final.exists():
+            final.rename(earlier)
+        folder.rename(final)
+        shutil.rmtree(earlier, ignore_errors=True)
+        return trial
+
+    def close(self) -> None:
+        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
+        os.close(self._lock)
+
+    def _claim(self, plan: JobPlan) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"Another process is running {self.path}. Wait for it, or stop it.") from None
+        if (self.path / PLAN).exists() and (conflict := read_plan(self.path).conflict_with(plan)):
+            raise SetupError(f"{self.path} is another job: {conflict}. Undo that, or choose a new folder.")
+        replace_file(self.path / PLAN, plan.model_dump_json(indent=2).encode() + b"\n")
+        (self.path / IGNORE_FILE).write_text("*\n")
+        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
+        (self.path / PARTIAL).mkdir(exist_ok=True)
+
+
+def _trial_path(task: str, agent: str, epoch: int) -> str:
+    return f"trials/{_folder_name(agent)}/{_folder_name(task)}/{epoch}"
+
+
+def _folder_name(name: str) -> str:
+    """Make a safe folder name. Different names get different folders, even where case is ignored."""
+    plain = re.sub(r"[^a-z0-9._-]+", "-", name.lower())[:80].strip(".-")
+    return plain if plain == name else f"{plain}_{digest_of(name)[:8]}"
+
+
+def _first_change(old: Any, new: Any, key: str = "") -> str | None:
+    if isinstance(old, dict) and isinstance(new, dict):
+        changes = (_first_change(old.get(k), new.get(k), f"{key}.{k}".lstrip(".")) for k in {**old, **new})
+        return next(filter(None, changes), None)
+    return None if old == new else f"{key} was {json.dumps(old)[:80]}, and is {json.dumps(new)[:80]}"
