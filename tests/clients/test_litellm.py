@@ -6,7 +6,7 @@ import pytest
 from roundpen import LiteLLMClient, Request, SetupError, SystemMessage, ToolMessage, ToolSpec, UserMessage
 from roundpen.clients.litellm import _import_litellm
 from tests.support.anthropic_server import AnthropicServer
-from tests.support.model_server import Say, call, usage
+from tests.support.model_server import ModelServer, Say, call, usage
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -70,3 +70,12 @@ async def test_a_failure_of_litellms_own_is_not_reported_as_an_unknown_provider(
     with pytest.raises(SetupError, match=r"LiteLLM failed to set up .*no attribute 'utils'"):
         async with LiteLLMClient("groq/m").connected():
             pass
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_json_that_litellm_gets_through_a_tool_is_a_complete_answer(stream):
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    with ModelServer([call("json_tool_call", a=1)]) as server:
+        client = LiteLLMClient("groq/m", base_url=server.url, stream=stream)
+        reply = await client.generate(Request([UserMessage(content="Go")], response_format=schema))
+    assert (reply.finish_reason, reply.message.content) == ("stop", '{"a": 1}')

@@ -134,6 +134,9 @@ class LiteLLMClient(BaseClient[_Link]):
         faults = [each for each in reasons if known_reason(each) not in ("stop", "tool_calls")]
         if faults and (reply.finish_reason in ("", "stop", "tool_calls") or known_reason(faults[0])):
             return reply.model_copy(update={"finish_reason": faults[0]})
+        # For some models it gets a response format through a tool of its own, and makes that call the content.
+        if request.response_format and not request.tools and reply.finish_reason == "tool_calls":
+            return reply.model_copy(update={"finish_reason": "stop"})
         return reply
 
     async def _complete(self, link: _Link, request: Request, reasons: list[str]) -> Reply:
