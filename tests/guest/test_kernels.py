@@ -1,3 +1,8 @@
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
 import pytest
 
 from roundpen import LocalCodeExecToolProvider
@@ -13,6 +18,26 @@ async def test_a_kernel_that_died_between_cells_is_reported_once_though_the_next
             await file_appears(sandbox, "begun")
         assert "table" in (await sandbox.run_python("pass")).kernel_lost
         assert (await sandbox.run_python("pass")).kernel_lost is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "seed"),
+    [((), None), ((), "random"), ((), "7"), (("-I",), "7"), (("-E",), None), (("-R",), None)],
+)
+async def test_every_kernel_hashes_alike_and_cells_see_the_sandboxs_own_variables(flags, seed):
+    class WithFlags(LocalCodeExecToolProvider):
+        @asynccontextmanager
+        async def launch(self):
+            async with super().launch() as connection:
+                yield replace(connection, python=[sys.executable, *flags])
+
+    command = [sys.executable, "-c", "print(hash('a'))"]
+    expected = int(subprocess.check_output(command, env={"PYTHONHASHSEED": "0"}))
+    env = {"PYTHONOPTIMIZE": "1"} | ({"PYTHONHASHSEED": seed} if seed else {})
+    async with WithFlags(env=env).open() as sandbox:
+        code = "import os; hash('a'), os.getenv('PYTHONHASHSEED'), os.getenv('PYTHONOPTIMIZE'), __debug__"
+        is_ignored = flags in (("-I",), ("-E",))
+        assert (await sandbox.run_python(code)).value == repr((expected, seed, "1", is_ignored))
 
 
 DONE = """b'["done", {"value": null}]\\n'"""

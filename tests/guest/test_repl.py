@@ -35,6 +35,10 @@ async def test_a_new_kernel_has_imported_no_library_and_has_no_variables():
     [
         ("display(1, 'a'); print(2)", "1\n'a'\n2"),
         ("print('é'); 5;  # quiet", "é"),
+        (
+            "import pandas as pd\npd.DataFrame({'a': [0.5]}).style.format('{:.0%}').hide().set_caption('T')",
+            "T\na\n50%",
+        ),
         ("'a;'  # ;", "'a;'"),
         ("import asyncio\nawait asyncio.sleep(0)\nawait asyncio.sleep(0, 5)", "5"),
         ("import asyncio\nasyncio.run(asyncio.sleep(0, 5))", "5"),
@@ -55,6 +59,29 @@ async def test_a_new_kernel_has_imported_no_library_and_has_no_variables():
 )
 async def test_a_cell_gives_what_a_notebook_would(run, code, text):
     assert (await run(code)).text == text
+
+
+async def test_an_underscore_is_the_last_value_that_was_shown(run):
+    for code in ("globals().pop('_', 0); 20", "print(1)", "5;"):
+        await run(code)
+    assert (await run("_ + 1")).text == "21"
+
+
+async def test_the_shell_and_the_file_tools_see_what_a_cell_wrote_to_an_open_file(run, sandbox):
+    await run("rows = open('rows.csv', 'w'); rows.write('a'); both = open('both', 'wb+'); both.write(b'b')")
+    assert (await sandbox.run_command("cat rows.csv both")).stdout == "ab"
+    await run("rows.write('c'); 1 / 0")
+    assert await sandbox.read_file_bytes("rows.csv") == b"ac"
+    await run("rows.close(); both.close()")
+
+
+async def test_a_cell_that_left_no_file_open_for_writing_does_not_pay_for_a_flush():
+    async with LocalCodeExecToolProvider().open() as sandbox:
+        await sandbox.run_python(
+            "import sqlite3, sys; db = sqlite3.connect('db'); db.execute('pragma journal_mode=wal')\n"
+            "db.execute('create table t(a)'); source = open(sqlite3.__file__)"
+        )
+        assert (await sandbox.run_python("'roundpen_guest.loose_files' in sys.modules")).value == "False"
 
 
 async def test_an_error_after_a_shell_line_names_its_own_line(run):

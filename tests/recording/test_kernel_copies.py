@@ -116,11 +116,46 @@ def test_the_model_and_the_user_are_told_what_a_copy_lacks(copied):
 
 
 @pytest.mark.parametrize("copied", [resumed, forked])
+def test_what_a_copy_cannot_keep_of_sets_buffers_and_libraries_is_named(copied):
+    cell = (
+        "import ctypes, logging, numpy as np, polars as pl; pl.set_random_seed(1)\n"
+        "logging.getLogger('mine').addHandler(logging.StreamHandler())\n"
+        "class Node: pass\nnodes = {Node() for _ in range(200)}\n"
+        "class Bytes(bytearray): pass\nowner = Bytes(2); view = np.frombuffer(owner, 'u1')\n"
+        "(n for n in [1])"
+    )
+    run = copied([cell], ["len(nodes)"])
+    settings, copies, sets = run.notices
+    assert all(f"{name} (" in settings for name in ("logging", "the seed of polars", "the last value, _"))
+    assert (copies.endswith(": view."), sets.endswith("order now: nodes.")) == (True, True)
+    assert all(notice in run.told for notice in run.notices)
+    assert run.results[-1] == "200"
+
+
+@pytest.mark.parametrize("copied", [resumed, forked])
+def test_a_copy_finds_modules_that_the_search_path_no_longer_leads_to(copied):
+    cells = [
+        shell(
+            "mkdir -p sub lib/space; echo N=1 > cfg.py; echo N=9 > sub/cfg.py; echo N=2 > lib/space/rates.py"
+        ),
+        "import os, sys, cfg; sys.path.append('lib'); import space.rates; sys.path.pop(); os.chdir('sub')",
+    ]
+    run = copied(cells, ["cfg.N, space.rates.N"])
+    assert run.results[-1] == "(1, 2)"
+    assert [notice.rpartition(": ")[2] for notice in run.notices] == ["cfg, space."]
+
+
+@pytest.mark.parametrize("copied", [resumed, forked])
+def test_a_copy_has_the_last_value(copied):
+    assert copied(["rows = [1]; rows"], ["_ is rows"]).results[-1] == "True"
+
+
+@pytest.mark.parametrize("copied", [resumed, forked])
 def test_a_variable_that_waits_for_a_thread_costs_only_itself(copied):
     cell = (
         "from concurrent.futures import ThreadPoolExecutor\n"
-        "__pool__ = ThreadPoolExecutor(1); __pool__.submit(int).result()\n"
-        "class A:\n    def __reduce__(self): return __pool__.submit(lambda: (A, ())).result()\n"
+        "import sys; sys.pool = ThreadPoolExecutor(1); sys.pool.submit(int).result()\n"
+        "class A:\n    def __reduce__(self): return sys.pool.submit(lambda: (A, ())).result()\n"
         "before, stuck, after = 1, A(), 2"
     )
     run = copied([cell], ["before + after"])

@@ -46,6 +46,38 @@ PYTHON = {
         ("up()()", "scale += 1", "keep(count())"),
         "count(), kept, fib(30), up() is up",
     ),
+    "sets": Topic(
+        "regions = {'north', 'south', 'east', 'west', 'mid', 'far'}; both = [regions]; words = set()\n"
+        "many = {f'n{n}' for n in range(900)}; fixed = frozenset(many); few = frozenset('abcdefg')\n"
+        "def literal(): return [list({'a', 'b', 'c', 'd', 'e', 'f', 'g'}) for _ in [0]]\n"
+        "popped = []",
+        (
+            "words.update(f'w{len(words) + n}' for n in range(7)); regions.add(f'r{len(regions)}')",
+            "many -= {f'n{n}' for n in range(len(many) // 2)}; many.add(str(len(many)))",
+            "popped.append(regions.pop()); regions |= {f'p{len(popped)}', f'q{len(popped)}'}",
+        ),
+        "hash('a'), list(both[0]), list(words), list(many), list(fixed), list(few), literal(), popped",
+    ),
+    "NaN": Topic(
+        "import math; own = float('nan'); gaps = [math.nan, own]; label = {math.nan: 'math', own: 'own'}",
+        ("gaps.append(own)", "gaps.append(-float('nan')); label[gaps[-1]] = len(gaps)"),
+        "math.nan in gaps, gaps.count(own), [(label.get(x), math.copysign(1, x)) for x in gaps]",
+    ),
+    "special names": Topic(
+        "import builtins; __version__ = [1]; builtins.UNITS = units = []; typed: int = 1",
+        ("__version__.append(2)", "UNITS.append('kg')"),
+        "__version__, UNITS, units is UNITS, __annotations__, __name__",
+    ),
+    "settings": Topic(
+        "import calendar, csv, logging, socket, sys; csv.field_size_limit(10**7); calendar.setfirstweekday(6)\n"
+        "csv.register_dialect('bars', delimiter='|'); logging.getLogger('mine').setLevel(5); sys.argv.append('-v')",
+        (
+            "csv.field_size_limit(csv.field_size_limit() + 1)",
+            "socket.setdefaulttimeout(7); logging.disable(3)",
+        ),
+        "csv.field_size_limit(), list(csv.reader(['a|b'], 'bars')), calendar.firstweekday(), sys.argv, "
+        "socket.getdefaulttimeout(), [logging.getLogger('mine').isEnabledFor(n) for n in (3, 5)]",
+    ),
     "random": Topic(
         "import random; from random import choice; random.seed(1); mine = random.Random(2); draws = []",
         (
@@ -114,6 +146,41 @@ LIBRARIES = {
             "pd.options.display.precision = 2; pd.set_option('display.float_format', lambda x: f'<{x}>')",
         ),
         "same, column, top, renamed, indexed, groups['n'].sum(), values, same is df",
+    ),
+    "missing values": Topic(
+        "import collections, io, numpy as np, pandas as pd; miss = [np.nan, 1]; names = {np.nan: 'missing'}\n"
+        "gappy = pd.read_csv(io.StringIO('a,b\\nx,1\\n,2\\n,3')); mixed = pd.Series(['a', np.nan], dtype=object)",
+        ("miss += gappy.a.tolist()", "gappy = pd.concat([gappy, gappy.tail(1)])"),
+        "miss.count(np.nan), names.get(np.nan), mixed[1] is np.nan, collections.Counter(gappy.a)",
+    ),
+    "attributes": Topic(
+        "import numpy as np, pandas as pd, polars as pl\nclass Tagged(np.ndarray): pass\n"
+        "noted = [pd.DataFrame({'a': [1]}), pd.Series([1]), pd.Index([1]), pl.DataFrame({'a': [1]}), "
+        "np.ones(1).view(Tagged).copy()]\nfor one in noted: one.note = {'n': 0}",
+        ("for one in noted: one.note['n'] += 1",),
+        "[(one.note, one.shape) for one in noted]",
+    ),
+    "buffers": Topic(
+        "import array, numpy as np; octets = bytearray(8); on_octets = np.frombuffer(octets, 'u1', offset=2)[::2]\n"
+        "doubles = array.array('d', [1, 2]); on_doubles = np.asarray(doubles)",
+        ("octets[2] += 1; doubles[0] += 1", "on_octets += 1; on_doubles *= 2"),
+        "octets, on_octets, doubles, on_doubles",
+    ),
+    "callbacks": Topic(
+        "import matplotlib.pyplot as plt; heat, axes = plt.subplots(figsize=(2, 2)); zooms = []\n"
+        "image = axes.imshow([[0, 1]]); bar = heat.colorbar(image)\n"
+        "axes.callbacks.connect('xlim_changed', lambda axes: zooms.append(axes.get_xlim()))",
+        ("image.set_clim(0, bar.vmax + 1)", "axes.set_xlim(0, len(zooms) + 1)"),
+        "image.set_clim(-1, bar.vmax + 1), bar.vmin, bar.vmax, axes.set_xlim(0, 99), zooms",
+    ),
+    "library settings": Topic(
+        "import shutil, matplotlib as mpl, PIL.Image, polars as pl; from matplotlib import font_manager\n"
+        "mpl.colormaps.register(mpl.colors.ListedColormap(['red', 'blue'], name='mine'))\n"
+        "shutil.copy(font_manager.findfont('DejaVu Sans'), 'own.ttf'); font_manager.fontManager.addfont('own.ttf')\n"
+        "PIL.Image.MAX_IMAGE_PIXELS = None; pl.Config.set_tbl_cols(2)",
+        ("pl.Config.set_float_precision(1)", "pl.Config.set_tbl_rows(2)"),
+        "mpl.colormaps['mine'](0), font_manager.fontManager.ttflist[-1].fname[-7:], PIL.Image.MAX_IMAGE_PIXELS, "
+        "pl.DataFrame({name: [0.25] * 5 for name in 'abcd'})",
     ),
     "openpyxl": Topic(
         "import io, openpyxl, zipfile; from openpyxl.styles import Font; from openpyxl.worksheet.table import Table\n"

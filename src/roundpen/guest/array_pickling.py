@@ -5,26 +5,32 @@ Stored checkpoints name this module and `rebuild_view`, so neither can be rename
 
 from __future__ import annotations
 
+import array as arrays
 import collections
 import pickle
 import sys
-from typing import Any
+from typing import Any, Container
 
 #: How a pandas block, and an index, join the record of those who use the same memory.
 JOIN = {"refs": "add_reference", "_references": "add_index_reference"}
 
 
 class ArrayViews:
-    """Writes a view as a position in the array that owns its memory."""
+    """Writes a view as a position in the array or buffer that owns its memory."""
 
     def __init__(self) -> None:
         self._users: dict[int, set[int]] = collections.defaultdict(set)  # the arrays on each owner
         self._copied: list[tuple[int, str]] = []
+        self._borrowed: list[tuple[object, str]] = []  # the owners that are not arrays
 
-    @property
-    def copied(self) -> list[str]:
-        """The variables with an array that shares its memory, and that could only be written as a copy."""
-        return list(dict.fromkeys(name for owner, name in self._copied if len(self._users[owner]) > 1))
+    def copied(self, written: Container[int]) -> list[str]:
+        """The variables with an array that shares its memory, and that could only be written as a copy.
+
+        `written` has the ids of all the objects that were written.
+        """
+        names = [name for owner, name in self._copied if len(self._users[owner]) > 1]
+        names += [name for owner, name in self._borrowed if id(owner) in written]
+        return list(dict.fromkeys(names))
 
     def reduce(self, array: Any, variable: str) -> Any:
         numpy: Any = sys.modules.get("numpy")
@@ -36,6 +42,11 @@ class ArrayViews:
         while base is not None:  # as_strided puts an object that is no array in between
             owner, base = base if isinstance(base, numpy.ndarray) else owner, getattr(base, "base", None)
         self._users[id(owner)].add(id(array))
+        buffer = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
+        if type(buffer) in (bytearray, arrays.array) and type(array) is numpy.ndarray and array.size:
+            return _reduce_view(array, buffer, numpy.frombuffer(buffer, "u1"))
+        if buffer is not None:
+            self._borrowed.append((buffer, variable))
         if owner is array or not array.size:
             return NotImplemented
         # Pickle keeps the layout in memory of such an owner, and of no other.
@@ -43,12 +54,21 @@ class ArrayViews:
         if not (is_kept and type(array) is type(owner) is numpy.ndarray):
             self._copied.append((id(owner), variable))
             return NotImplemented
-        offset = array.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
-        return rebuild_view, (owner, array.shape, array.dtype, offset, array.strides, array.flags.writeable)
+        return _reduce_view(array, owner, owner)
+
+
+def _reduce_view(array: Any, owner: object, whole: Any) -> Any:
+    """`whole` is an array of all the owner's memory."""
+    offset = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    return rebuild_view, (owner, array.shape, array.dtype, offset, array.strides, array.flags.writeable)
 
 
 def rebuild_view(owner: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writable: bool) -> Any:
-    view = type(owner)(shape, dtype, owner, offset, strides)
+    import numpy
+
+    if not isinstance(owner, numpy.ndarray):
+        owner = numpy.frombuffer(owner, "u1")  # which keeps the buffer from being resized under the view
+    view = numpy.ndarray(shape, dtype, owner, offset, strides)
     view.flags.writeable = is_writable and view.flags.writeable
     return view
 

@@ -62,7 +62,7 @@ class Figures:
         elif _is_a(value, "plotly.basedatatypes", "BaseFigure"):
             return self._show_plotly(value)
         elif _is_a(value, "pandas.io.formats.style", "Styler"):
-            return repr(value.data)
+            return _styled_text(value)
         elif png := _rendered(value, "png") or _as_png(_rendered(value, "jpeg")):
             self._paths.append(self._save(png, "png"))
         elif (text := repr(value)).startswith("<") and " object" in text:  # a repr that says nothing
@@ -225,6 +225,16 @@ def _characters_in(font_file: str) -> frozenset[str]:
 
 def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _styled_text(styler: Any) -> str:
+    """A pandas table with its formats and caption, and without what it hides."""
+    if not hasattr(styler, "to_string"):  # which came with pandas 1.5
+        return repr(styler.data)
+    option = sys.modules["pandas"].get_option
+    limits = {"max_rows": option("display.max_rows"), "max_columns": option("display.max_columns")}
+    text: str = styler.to_string(delimiter="\t", **limits).rstrip("\n")
+    return f"{styler.caption}\n{text}" if styler.caption else text
 
 
 def _rendered(value: object, form: str) -> Any:

@@ -20,10 +20,20 @@ class ImportWatcher:
         self._workspace, self._hooks = workspace, hooks
         #: The file of each module from the workspace, and its version when the module was imported.
         self._sources: dict[str, tuple[str, object]] = {}
+        #: The folder in which each top-level module was found, if it is neither Python's nor a package's.
+        self.folders: dict[str, str] = {}
+        #: The same, of the kernel that this one is a copy of. Its working folder may have changed since.
+        self.earlier_folders: dict[str, str] = {}
+        self._python_path = set(sys.path)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target)
+        earlier = self.earlier_folders.pop(name, None)
+        spec = PathFinder.find_spec(name, [earlier, *sys.path] if earlier else path, target)
+        if spec and path is None:
+            location = next(iter(spec.submodule_search_locations or ()), spec.origin or "")
+            if (folder := os.path.dirname(location)) not in self._python_path:
+                self.folders[name] = folder
         if spec is None or spec.origin is None:
             return spec
         if name in self._hooks:

@@ -25,6 +25,16 @@ BOOTSTRAP = (
     "import marshal,sys;sys.path[:]=filter(None,sys.path);requests=open(3,'rb');bundle=marshal.load(requests);"
     "exec(bundle['loader']);start(bundle,'repl',requests)"
 )
+# All kernels hash strings alike, so that sets keep their order in a copy. A Python that is started with -I, -E or
+# -R ignores the seed. It starts again without them, and without the variables that they made it ignore.
+RESTART_IF_UNSEEDED = f"""import sys
+if sys.flags.hash_randomization:
+    sys.path[:] = filter(None, sys.path)
+    import os, subprocess
+    flags = ["-s" if flag == "-I" else flag for flag in subprocess._args_from_interpreter_flags() if flag != "-E"]
+    env = {{k: v for k, v in os.environ.items() if not (sys.flags.ignore_environment and k.startswith("PYTHON"))}}
+    os.execve(sys.executable, [sys.executable, *flags, "-u", "-c", {BOOTSTRAP!r}], dict(env, PYTHONHASHSEED="0"))
+"""
 START_TIMEOUT = 120.0
 INTERRUPT_GRACE = 2.0
 MAX_REPLY = 32 * 1024 * 1024
@@ -57,13 +67,15 @@ class Kernel:
                 3: requests[0],
                 9: replies[1],
             }
+            command = [*guest.python, "-u", "-c", RESTART_IF_UNSEEDED + BOOTSTRAP]
             try:
-                self.child = guest.processes.spawn([*guest.python, "-u", "-c", BOOTSTRAP], guest.env, fds)
+                self.child = guest.processes.spawn(command, {**guest.env, "PYTHONHASHSEED": "0"}, fds)
             except OSError:
                 self._requests.close()
                 raise
         self._requests.write(marshal.dumps(guest.bundle))
-        self._tell({"workspace": guest.workspace, "preload": preload})
+        python_variables = {name: value for name, value in guest.env.items() if name.startswith("PYTHON")}
+        self._tell({"workspace": guest.workspace, "preload": preload, "python_variables": python_variables})
 
     @property
     def is_dying(self) -> bool:

@@ -1,8 +1,12 @@
-"""What the kernel changes in popular libraries, so that a model sees their output. None is imported for this."""
+"""What the kernel changes in popular libraries, so that their output is seen and their settings are known.
+
+None is imported for this.
+"""
 
 from __future__ import annotations
 
 import builtins
+import functools
 
 from .imports import ImportWatcher
 
@@ -31,7 +35,8 @@ def adapt_libraries(workspace: str, figures: Figures) -> ImportWatcher:
     hooks = {
         **figures.hooks(),
         "pandas": _widen_pandas,
-        "polars": _widen_polars,
+        "polars": _adapt_polars,
+        "matplotlib.font_manager": _count_fonts,
         "IPython.display": lambda module: setattr(module, "display", display),
         "IPython.core.display": lambda module: setattr(module, "display", display),
     }
@@ -44,7 +49,19 @@ def _widen_pandas(pandas: Any) -> None:
     pandas.set_option("display.expand_frame_repr", False)  # each row stays on one line
 
 
-def _widen_polars(polars: Any) -> None:
+def _count_fonts(module: Any) -> None:
+    module.roundpen_installed_fonts = len(module.fontManager.ttflist)
+
+
+def _adapt_polars(polars: Any) -> None:
     polars.Config.set_tbl_cols(MAX_COLUMNS)
     polars.Config.set_fmt_str_lengths(MAX_CELL_WIDTH)
     polars.Config.set_tbl_width_chars(MAX_COLUMNS * MAX_CELL_WIDTH)
+    set_seed = polars.set_random_seed
+
+    @functools.wraps(set_seed)
+    def set_random_seed(seed: int) -> None:
+        set_seed(seed)
+        polars.roundpen_is_seeded = True
+
+    polars.set_random_seed = set_random_seed

@@ -1,4 +1,4 @@
-"""Pickles that keep what ordinary ones lose: shared objects, array views, shared closures and open files.
+"""Pickles that keep what ordinary ones lose, such as shared objects, array views, open files and the order of sets.
 
 Each value gets a file of its own, which holds two pickles. The first is the value. The second lists the
 mutable objects in it, so that a later file can refer to one of them by its position, and not copy it.
@@ -17,6 +17,7 @@ import marshal
 import operator
 import os
 import pickle
+import struct
 import sys
 import types
 from contextlib import suppress
@@ -25,17 +26,29 @@ from typing import Any, BinaryIO
 
 from .array_pickling import ArrayViews, copy_on_write_groups, rejoin_copy_on_write
 from .file_pickling import FILE_TYPES, WORKSPACE, reduce_file
+from .set_pickling import reduce_set, reordered
 
 cloudpickle: Any = import_module(".cloudpickle", __package__)  # the host's copy, which travels with the guest
 
-IMMUTABLE = {type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range, pickle.PickleBuffer}
+IMMUTABLE = {type(None), bool, int, complex, str, bytes, tuple, range, pickle.PickleBuffer}
 IMMUTABLE |= {types.ModuleType, types.BuiltinFunctionType, types.CodeType}
+#: Pickle writes these in its own way, without calling `reducer_override`.
+BUILT_IN = {float, set, frozenset}
 DICT_VIEWS: dict[type, str] = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
+DROP_ATTRIBUTES = {("numpy", "ndarray"), ("pandas", "NDFrame"), ("pandas", "Index")}
+DROP_ATTRIBUTES |= {("polars", "DataFrame"), ("polars", "Series")}
 CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
+class StandIn:
+    """Is pickled in place of a set or a NaN, as its persistent id, and is loaded as that value."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 class Writer:
-    """Pickles the values of one kernel in turn. It changes open files, so it is for use in a forked process."""
+    """Pickles the values of one kernel in turn. It changes some of them, so it is for use in a forked process."""
 
     def __init__(self, namespace: dict[str, Any], workspace: str) -> None:
         self.namespace, self.workspace, self.views = namespace, workspace, ArrayViews()
@@ -58,12 +71,17 @@ class Reader:
     def __init__(self, namespace: dict[str, Any], workspace: str) -> None:
         self.namespace, self.workspace = namespace, workspace
         self.parts: dict[str, list[object]] = {}
+        #: The values that hold a set whose order could not be kept.
+        self.reordered: list[str] = []
         self._groups: dict[int, Any] = {}
 
     def read(self, name: str, file: BinaryIO) -> object:
         unpickler = Unpickler(file)
         unpickler.reader = self
+        reordered.clear()
         value = unpickler.load()
+        if reordered:
+            self.reordered.append(name)
         with suppress(EOFError):  # the files of format 1 have no second pickle
             self.parts[name], groups = unpickler.load()
             rejoin_copy_on_write(groups, self._groups)
@@ -74,13 +92,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, writer: Writer, name: str) -> None:
         self.parts: dict[int, object] = {}
         parts, links = self.parts, writer.links
+        stand_ins: dict[int, StandIn] = {}
 
         def persistent_id(value: object) -> object:
-            if type(value) in IMMUTABLE:
+            kind = type(value)
+            # A NaN equals nothing, so lists, dicts and sets find it by its identity alone.
+            if kind in IMMUTABLE or (kind is float and value == value):
                 return None
             link = links.get(id(value))
             if link is None and not _belongs_to_a_library(value):
                 parts[id(value)] = value
+            if link is None and kind in BUILT_IN:
+                return stand_ins.get(id(value)) or stand_ins.setdefault(id(value), StandIn(value))
             return link
 
         self.persistent_id = persistent_id
@@ -101,11 +124,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in REDUCERS:
             return REDUCERS[kind](value)
         if kind.__module__.startswith("polars."):
-            return _reduce_polars(value)
+            return _with_added_attributes(value, _reduce_polars(value))
+        if kind.__module__ == "matplotlib.cbook" and kind.__name__ == "CallbackRegistry":
+            _keep_callbacks(value)
         if _is_plain_dict_subclass(kind):
             state = (dict(dict.items(value)), vars(value), getattr(value, "default_factory", None))
             return copyreg.__newobj__, (kind,), state, None, None, rebuild_dict  # type: ignore[attr-defined]
-        return self._writer.views.reduce(value, self._name)
+        return _with_added_attributes(value, self._writer.views.reduce(value, self._name))
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         reduced = super().reducer_override(function)
@@ -123,6 +148,8 @@ class Unpickler(pickle.Unpickler):
 
     def persistent_load(self, link: Any) -> Any:
         namespace, parts = self.reader.namespace, self.reader.parts
+        if type(link) in BUILT_IN:
+            return link
         if link == "<namespace>":
             return namespace
         if link == "<workspace>":
@@ -143,7 +170,64 @@ def _belongs_to_a_library(value: Any) -> bool:
     """Nearly all values share such objects. A link to one would only tie their files together."""
     if isinstance(value, (type, types.FunctionType)):
         return value.__module__ != "__main__"
+    if type(value) is float:
+        return _module_of_nan(value) is not None
+    if type(value) is frozenset:
+        return not value  # Python has only one empty frozenset before 3.10
     return isinstance(value, getattr(sys.modules.get("numpy"), "dtype", ()))
+
+
+def _module_of_nan(value: float) -> object:
+    modules = (sys.modules.get(name) for name in ("numpy", "math"))
+    return next((module for module in modules if getattr(module, "nan", None) is value), None)
+
+
+def _reduce_stand_in(stand_in: StandIn) -> Any:
+    value = stand_in.value
+    if type(value) is not float:
+        return reduce_set(value)
+    module = _module_of_nan(value)
+    return (getattr, (module, "nan")) if module else (rebuild_float, (struct.pack("<d", value),))
+
+
+def rebuild_float(data: bytes) -> object:
+    return struct.unpack("<d", data)[0]
+
+
+@functools.lru_cache(maxsize=None)
+def _drops_attributes(kind: type) -> bool:
+    """The pickles of tables and arrays leave out an attribute that a cell has set, as in `df.note = "raw"`."""
+    names = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+    return bool(kind.__dictoffset__ and names & DROP_ATTRIBUTES)
+
+
+def _with_added_attributes(value: Any, reduced: Any) -> Any:
+    kind: Any = type(value)
+    if not _drops_attributes(kind):
+        return reduced
+    added = {
+        name: each
+        for name, each in vars(value).items()
+        if not hasattr(kind, name) and (name[:1] != "_" or kind.__module__ == "__main__")
+    }
+    if not added:
+        return reduced
+    make, arguments, state, *_ = *(value.__reduce_ex__(5) if reduced is NotImplemented else reduced), None
+    return make, arguments, (state, added), None, None, rebuild_attributes
+
+
+def rebuild_attributes(value: Any, both: tuple[Any, dict[str, Any]]) -> None:
+    state, added = both
+    if state is not None:
+        value.__setstate__(state)
+    vars(value).update(added)
+
+
+def _keep_callbacks(registry: Any) -> None:
+    """matplotlib pickles only the callbacks that are marked, which leaves a colorbar cut off from its image."""
+    for signal, callbacks in registry.callbacks.items():
+        if not str(signal).endswith("_event"):  # those belong to a window
+            getattr(registry, "_pickled_cids", set()).update(callbacks)
 
 
 @functools.lru_cache(maxsize=None)
@@ -196,19 +280,26 @@ def rebuild_cell_contents(cell: types.CellType, state: tuple[object]) -> None:
 
 
 def _reduce_code(code: types.CodeType) -> Any:
-    """The source of a cell goes along, so that tracebacks still show its lines."""
+    """The source of a cell goes along, so that tracebacks still show its lines. So do sets, in their order."""
     is_from_cell = code.co_filename.startswith("<cell")
     return rebuild_code, (
         marshal.dumps(code),
         linecache.cache.get(code.co_filename) if is_from_cell else None,
+        code.co_consts if _has_a_set(code) else (),
     )
 
 
-def rebuild_code(data: bytes, source: Any) -> types.CodeType:
+def _has_a_set(constant: object) -> bool:
+    if isinstance(constant, types.CodeType):
+        return any(map(_has_a_set, constant.co_consts))
+    return type(constant) is frozenset
+
+
+def rebuild_code(data: bytes, source: Any, constants: tuple[object, ...] = ()) -> types.CodeType:
     code: types.CodeType = marshal.loads(data)
     if source:
         linecache.cache[code.co_filename] = source
-    return code
+    return code.replace(co_consts=constants) if constants else code
 
 
 def _reduce_dict_view(view: object) -> Any:
@@ -241,6 +332,7 @@ def _refuse(value: object) -> Any:
 
 
 REDUCERS: dict[type, Any] = {
+    StandIn: _reduce_stand_in,
     types.CellType: _reduce_cell,
     types.CodeType: _reduce_code,
     CACHED_FUNCTION: _reduce_cached_function,

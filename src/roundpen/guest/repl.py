@@ -10,6 +10,7 @@ import linecache
 import os
 import signal
 import site
+import stat
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_TEXT = 1024 * 1024
 CO_COROUTINE = 0x80  # as in `inspect`, which is slow to import
+OWN_DESCRIPTORS = {"0", "1", "2", "3", "9"}
 # Worth a mention to a model, under the names that it would import.
 NOTABLE = (
     "pandas numpy scipy matplotlib seaborn plotly sklearn statsmodels polars duckdb pyarrow openpyxl xlrd "
@@ -44,7 +46,7 @@ class Repl:
         self.figures = Figures(workspace)
         self._imports = adapt_libraries(workspace, self.figures)
         self._event_loop: Any = None
-        self.settings = Settings(workspace, self.figures)
+        self.settings = Settings(workspace, self.figures, self._imports)
         self.cells = 0
         self._interruptible = False
         self.warnings: list[str] = []
@@ -95,7 +97,10 @@ class Repl:
         tree.body.pop()
         self._evaluate(tree, filename, "exec")
         value = self._evaluate(ast.Expression(last.value), filename, "eval")
-        return {} if value is None else {"value": _shorten(self.figures.show(value))}
+        if value is None:
+            return {}
+        vars(builtins)["_"] = value  # as at Python's prompt, where a variable of that name hides it
+        return {"value": _shorten(self.figures.show(value))}
 
     def _evaluate(self, tree: ast.Module | ast.Expression, filename: str, mode: str) -> Any:
         code = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -120,6 +125,10 @@ class Repl:
         return {"data": getattr(import_module(f".{module}", __package__), function)(self, request)}
 
     def _end_cell(self, request: dict[str, Any]) -> dict[str, Any]:
+        if _is_writing_a_file():  # the shell and the file tools should see what was written to it
+            from .loose_files import flush
+
+            flush(self, request)
         self._imports.report_stale_modules()
         return {"figures": self.figures.collect()}
 
@@ -141,6 +150,10 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
         print(json.dumps([word, content]), file=replies, flush=True)
 
     settings = json.loads(requests.readline())
+    # The fixed hash seed is for this process alone. Cells, and what they start, get the sandbox's own variables.
+    os.environ.pop("PYTHONHASHSEED", None)
+    for name, value in settings["python_variables"].items():
+        os.environ.setdefault(name, value)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     packages = [name for name in NOTABLE.split() if find_spec(name)]
@@ -176,6 +189,27 @@ def _reap(*_: object) -> None:
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
+
+
+def _is_writing_a_file() -> bool:
+    """This is quick, while a flush searches all objects. SQLite's files do not count, as a commit writes them."""
+    try:
+        numbers = {*os.listdir("/proc/self/fd")} - OWN_DESCRIPTORS
+    except OSError:
+        return False
+    for link in (f"/proc/self/fd/{number}" for number in numbers):
+        try:  # the link's own mode says how the file was opened
+            mode = os.lstat(link).st_mode
+            if mode & stat.S_IWUSR and os.path.isfile(link):
+                is_database = mode & stat.S_IRUSR and (
+                    os.readlink(link).endswith(("-wal", "-shm", "-journal"))
+                    or os.pread(int(os.path.basename(link)), 15, 0) == b"SQLite format 3"
+                )
+                if not is_database:
+                    return True
+        except OSError:  # the listing's own descriptor is closed by now
+            pass
+    return False
 
 
 def _notice_user_site() -> None:

@@ -18,6 +18,8 @@ from typing import Any, BinaryIO, Callable
 from .forking import Blocked, run_in_fork
 
 PYTHON = "{}.{}".format(*sys.version_info)
+#: Python puts these in the namespace by itself.
+PYTHONS_OWN = {"__name__", "__package__", "__loader__", "__spec__", "__builtins__", "__warningregistry__"}
 
 
 class WriteFailed(BaseException):
@@ -48,7 +50,7 @@ def save(repl: Any, request: dict[str, Any]) -> dict[str, Any]:
     values.update(
         (name, value)
         for name, value in list(repl.namespace.items())
-        if isinstance(name, str) and not name[:2] == name[-2:] == "__"
+        if isinstance(name, str) and name not in PYTHONS_OWN and not (name == "__doc__" and value is None)
     )
     values.update((f"<{name}>", value) for name, value in settings.items())
     saved = {"python": PYTHON, "workspace": repl.workspace, "cells": repl.cells}
@@ -66,13 +68,14 @@ def save(repl: Any, request: dict[str, Any]) -> dict[str, Any]:
             return {**saved, "failure": str(error)}
 
 
-def load(repl: Any, request: dict[str, Any]) -> dict[str, str]:
-    """Returns the variables and settings that did not arrive, each with the reason."""
+def load(repl: Any, request: dict[str, Any]) -> dict[str, Any]:
+    """Returns why each `missing` variable or setting did not arrive, and which hold a set that is `reordered`."""
     from .pickling import Reader
 
     folder, saved = request["folder"], request["saved"]
     if saved["python"] != PYTHON:
-        return dict.fromkeys(saved["files"], f"it is from Python {saved['python']}, and this is {PYTHON}")
+        reason = f"it is from Python {saved['python']}, and this is {PYTHON}"
+        return {"missing": dict.fromkeys(saved["files"], reason)}
     repl.cells = max(repl.cells, saved["cells"])
     reader, skipped, submodules = Reader(repl.namespace, repl.workspace), {}, saved["submodules"]
     for name, digest in saved["files"].items():
@@ -91,7 +94,7 @@ def load(repl: Any, request: dict[str, Any]) -> dict[str, str]:
     for digest in set(saved["files"].values()):
         with suppress(OSError):
             os.remove(os.path.join(folder, digest))
-    return skipped
+    return {"missing": skipped, "reordered": reader.reordered}
 
 
 def list_imports(repl: Any, request: dict[str, Any]) -> list[str]:
@@ -151,7 +154,7 @@ def _write(
         "skipped": skipped,
         "submodules": [name for name in modules if "._" not in name and name.partition(".")[0] in bound],
         "own_modules": sorted({name.partition(".")[0] for name in own}),
-        "copied_views": [name for name in writer.views.copied if name in files],
+        "copied_views": [name for name in writer.views.copied(writer.links) if name in files],
     }
 
 

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
+from pydantic import Field, StringConstraints, ValidationError
 
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import SandboxError
@@ -18,6 +18,11 @@ TIMEOUT = 300.0
 NAMES_LISTED = 60
 #: What no copy of a kernel has, and what cannot be detected.
 NEVER_COPIED = "Threads are not copied, nor are changes inside libraries other than their main settings."
+#: Format 1 is the one that has no `workspace`.
+FORMAT_1 = (
+    "An older Roundpen wrote this checkpoint, so links between variables may be lost: a sheet may be apart from "
+    "its workbook, and a view from its array. Settings, random state and the order of sets were not saved."
+)
 
 Digest = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
 
@@ -37,6 +42,13 @@ class SavedVariables(Record):
     own_modules: tuple[str, ...] = ()
     #: The variables that shared memory with another array, and were saved as copies.
     copied_views: tuple[str, ...] = ()
+
+
+class LoadReport(Record):
+    """Why each `missing` variable or setting was not loaded, and which hold a set whose order has changed."""
+
+    missing: dict[str, str] = Field(default_factory=dict)
+    reordered: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,28 +105,40 @@ class Kernel:
 
     async def load(self, folder: str, saved: SavedVariables) -> Loaded:
         """Load the kernel's state from `folder`, which is emptied."""
-        missing = dict(saved.skipped)
+        report = LoadReport()
         if saved.files:
             _, _, reply = await self._client.ask_kernel(
                 "variables.load", TIMEOUT, folder=folder, saved=saved.model_dump()
             )
             try:
-                missing |= TypeAdapter(dict[str, str]).validate_python(reply.data)
+                report = LoadReport.model_validate(reply.data)
             except ValidationError:
-                missing |= dict.fromkeys(saved.files, str(reply.lost or reply.error)[-300:])
+                report = LoadReport(missing=dict.fromkeys(saved.files, str(reply.lost or reply.error)[-300:]))
+        missing = saved.skipped | report.missing
         names = [name for name in saved.files if name not in missing and name[:1] not in "_<"]
-        return Loaded(names, _differences(saved, missing, self._client.workspace))
+        return Loaded(names, _differences(saved, missing, report.reordered, self._client.workspace))
 
 
-def _differences(saved: SavedVariables, missing: dict[str, str], workspace: str) -> list[str]:
+def _differences(
+    saved: SavedVariables, missing: dict[str, str], reordered: Iterable[str], workspace: str
+) -> list[str]:
     lost = {name: f"{name.strip('<>')} ({clip(reason, 200)})" for name, reason in missing.items()}
     lists = {
         "These variables did not survive": [text for name, text in lost.items() if name[:1] != "<"],
         "These settings did not survive": [text for name, text in lost.items() if name[:1] == "<"],
         "These variables are copies now, and no longer share memory with other arrays": saved.copied_views,
-        "These modules are imported anew, which runs their files again and resets their globals": saved.own_modules,
+        "These variables hold a set whose items come in another order now": list(reordered),
+        "These modules are imported anew, which runs their files again and resets their globals": [
+            name for name in saved.own_modules if name not in missing
+        ],
     }
-    sentences = [f"{start}: {list_names(names)}." for start, names in lists.items() if names]
+    sentences = [
+        f"{start}: {list_names(name.strip('<>') for name in names)}."
+        for start, names in lists.items()
+        if names
+    ]
+    if saved.files and not saved.workspace:
+        sentences.append(FORMAT_1)
     if saved.files and saved.workspace not in ("", workspace):
         sentences.append(
             f"The workspace is now {workspace}, but variables may hold paths in {saved.workspace}."
