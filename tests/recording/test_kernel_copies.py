@@ -1,11 +1,15 @@
 """A resumed or forked kernel gives the results of an unbroken one, and taking a checkpoint changes none."""
 
+import json
 import random
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
 from roundpen import LocalCodeExecToolProvider, ModelError
+from roundpen.sandbox.kernel import SavedVariables
 from roundpen.testing import call
 from tests.support.kernel_states import LIBRARIES, PYTHON, cells_about, cells_that_link_objects
 from tests.support.pythons import other_python
@@ -31,7 +35,7 @@ class Run:
             self.notices.append(event.text)
 
     def start(self, *script, tools=(), **options):
-        agent = agent_of(*script, sandbox=self.sandbox, tools=tools)
+        agent = agent_of(*script, sandbox=self.sandbox, tools=tools, usage=None)
         return agent.run_sync(on_event=self.listen, output_dir=tempfile.mkdtemp(dir="."), **options)
 
     def keep(self, *results):
@@ -61,7 +65,9 @@ def resumed(before, after, sandbox=None):
 
 def forked(before, after, sandbox=None):
     run = Run(sandbox)
-    child = agent_of(*calls(after), "Done.", name="child", sandbox=sandbox).to_tool(sandbox="fork")
+    child = agent_of(*calls(after), "Done.", name="child", sandbox=sandbox, usage=None).to_tool(
+        sandbox="fork"
+    )
     parent = run.start(*calls(before), call("child", task=TASK), "Done.", tools=[child], task=TASK)
     run.keep(parent, parent.metadata["child"][0])
     del run.results[len(before)]
@@ -183,6 +189,18 @@ def test_savefig_in_a_copy_saves_the_figure_that_was_shown_before(copied):
         "plt.savefig('chart.raw'); plt.plot([1]); zlib.crc32(open('chart.raw', 'rb').read())",
     ]
     assert copied(cells[:2], cells[2:]).results == unbroken(cells).results
+
+
+async def test_a_checkpoint_of_format_1_is_said_to_have_lost_links():
+    [file] = (Path(__file__).parents[1] / "version_1/samples/runs/stopped").rglob("checkpoint.json")
+    version = "{}.{}".format(*sys.version_info)
+    saved = SavedVariables(**json.loads(file.read_text())["variables"] | {"python": version})
+    async with LocalCodeExecToolProvider().open() as sandbox:
+        for digest in saved.files.values():
+            await sandbox.write_file_bytes(digest, (file.parent / "objects" / digest).read_bytes())
+        loaded = await sandbox.kernel.load(sandbox.workspace, saved)
+    assert loaded.names == list(saved.files)
+    assert "links between variables may be lost" in loaded.differences[-1]
 
 
 def test_what_the_sandbox_was_given_stays_out_of_checkpoints(tmp_path):

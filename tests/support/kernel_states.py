@@ -56,7 +56,7 @@ PYTHON = {
             "many -= {f'n{n}' for n in range(len(many) // 2)}; many.add(str(len(many)))",
             "popped.append(regions.pop()); regions |= {f'p{len(popped)}', f'q{len(popped)}'}",
         ),
-        "hash('a'), list(both[0]), list(words), list(many), list(fixed), list(few), literal(), popped",
+        "hash('a'), list(both[0]), list(words), hash((*many, *fixed)), list(few), literal(), popped",
     ),
     "NaN": Topic(
         "import math; own = float('nan'); gaps = [math.nan, own]; label = {math.nan: 'math', own: 'own'}",
@@ -147,6 +147,18 @@ LIBRARIES = {
         ),
         "same, column, top, renamed, indexed, groups['n'].sum(), values, same is df",
     ),
+    "copy on write": Topic(  # only the last cell writes, since a write ends the sharing
+        "import pandas as pd\n"
+        "kinds = [[1.0, 2], ['a', 'b'], pd.array([1, 2]), pd.to_datetime([1, 2]), pd.Categorical([1, 2])]\n"
+        "ways = [lambda t: t['a'], lambda t: t[:2], lambda t: t['a'][:2], lambda t: t['a'].to_frame(), "
+        "lambda t: pd.Series(0, t['a'])]\n"
+        "twins = [(t := pd.DataFrame({'a': k}), way(t))[::d] for k in kinds for way in ways for d in (1, -1)]\n"
+        "def write(first, second):\n"
+        "    before = repr(second); first.iloc[(0,) * first.ndim] = first.squeeze().iloc[1]\n"
+        "    return int(repr(second) == before)",
+        ("twins.reverse()",),
+        "[write(*twin) for twin in twins]",
+    ),
     "missing values": Topic(
         "import collections, io, numpy as np, pandas as pd; miss = [np.nan, 1]; names = {np.nan: 'missing'}\n"
         "gappy = pd.read_csv(io.StringIO('a,b\\nx,1\\n,2\\n,3')); mixed = pd.Series(['a', np.nan], dtype=object)",
@@ -156,8 +168,8 @@ LIBRARIES = {
     "attributes": Topic(
         "import numpy as np, pandas as pd, polars as pl\nclass Tagged(np.ndarray): pass\n"
         "noted = [pd.DataFrame({'a': [1]}), pd.Series([1]), pd.Index([1]), pl.DataFrame({'a': [1]}), "
-        "np.ones(1).view(Tagged).copy()]\nfor one in noted: one.note = {'n': 0}",
-        ("for one in noted: one.note['n'] += 1",),
+        "np.ones(1).view(Tagged).copy()]\nfor one in noted: one.note = 0",
+        ("for one in noted: one.note += 1",),
         "[(one.note, one.shape) for one in noted]",
     ),
     "buffers": Topic(

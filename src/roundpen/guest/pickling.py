@@ -125,6 +125,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return REDUCERS[kind](value)
         if kind.__module__.startswith("polars."):
             return _with_added_attributes(value, _reduce_polars(value))
+        if kind.__module__ == "pandas.core.internals.managers" and kind.__name__ == "SingleBlockManager":
+            return kind, (
+                *value.blocks,
+                *value.axes,
+            )  # its own pickle lacks the block that copy-on-write needs
         if kind.__module__ == "matplotlib.cbook" and kind.__name__ == "CallbackRegistry":
             _keep_callbacks(value)
         if _is_plain_dict_subclass(kind):
@@ -212,7 +217,9 @@ def _with_added_attributes(value: Any, reduced: Any) -> Any:
     }
     if not added:
         return reduced
-    make, arguments, state, *_ = *(value.__reduce_ex__(5) if reduced is NotImplemented else reduced), None
+    if reduced is NotImplemented:
+        reduced = value.__reduce_ex__(5)
+    make, arguments, state = (*reduced, None)[:3]
     return make, arguments, (state, added), None, None, rebuild_attributes
 
 

@@ -126,9 +126,7 @@ class Repl:
 
     def _end_cell(self, request: dict[str, Any]) -> dict[str, Any]:
         if _is_writing_a_file():  # the shell and the file tools should see what was written to it
-            from .loose_files import flush
-
-            flush(self, request)
+            self._call({"action": "loose_files.flush"})
         self._imports.report_stale_modules()
         return {"figures": self.figures.collect()}
 
@@ -194,6 +192,8 @@ def _reap(*_: object) -> None:
 def _is_writing_a_file() -> bool:
     """This is quick, while a flush searches all objects. SQLite's files do not count, as a commit writes them."""
     try:
+        if os.stat("/proc/self/fd").st_size == len(OWN_DESCRIPTORS):  # Linux counts them there since 6.2
+            return False
         numbers = {*os.listdir("/proc/self/fd")} - OWN_DESCRIPTORS
     except OSError:
         return False

@@ -89,7 +89,10 @@ def _layout_of(value: Any) -> tuple[int, list[int], list[int], int] | None:
 def _lay_out(
     value: set[Any], items: list[Any], size: int, slots: list[int], removed: list[int], _: int
 ) -> None:
-    """Put a placeholder in every slot that was taken. An item then gets the one slot that is freed for it."""
+    """Put a placeholder in every slot that was taken. An item then gets the one slot that is freed for it.
+
+    Python 3.9 alone does not reuse freed slots, so there a set may come out in another order.
+    """
     placeholders = [PLACEHOLDER + slot for slot in (*slots, *removed)]
     if size > 8:  # removing most of a set resizes its table, by the number of items that are left
         left = size // (4 if size // 8 > LARGE else 8)
@@ -110,9 +113,9 @@ def _has_order(value: Any, items: list[Any]) -> bool:
 
 def _check_order(value: Any, items: list[Any]) -> None:
     """Libraries keep sets of their own objects, which are hashed by address. Nothing can rely on their order."""
+    kinds: set[Any] = set(map(type, items))
     is_internal = any(
-        kind.__hash__ is object.__hash__ and kind.__module__ not in ("builtins", "__main__")
-        for kind in set(map(type, items))
+        kind.__hash__ is object.__hash__ and kind.__module__ not in ("builtins", "__main__") for kind in kinds
     )
     if not (is_internal or _has_order(value, items)):
         reordered.append(len(items))

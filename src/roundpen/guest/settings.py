@@ -43,7 +43,7 @@ class Settings:
             "the changes to builtins": (
                 "builtins",
                 self._read_builtins,
-                lambda module, new: vars(module).update(new),
+                lambda _, new: vars(builtins).update(new),
             ),
             "the numbering of figures": _attribute("os", figures, "number"),
             "the figure that plt.savefig() saves": _attribute("matplotlib.pyplot", figures, "last"),
@@ -91,8 +91,13 @@ class Settings:
         sys.path[:] = [*front, *filter(None, self._path), *back]
 
     def _read_module_folders(self, _: object) -> dict[str, str]:
-        folders = self._imports.folders.copy()
-        return {name: self._portable(folder) for name, folder in folders.items() if name in sys.modules}
+        loaded = {
+            name: folder for name, folder in self._imports.folders.copy().items() if name in sys.modules
+        }
+        return {
+            name: self._portable(folder)
+            for name, folder in {**self._imports.earlier_folders, **loaded}.items()
+        }
 
     def _write_module_folders(self, _: object, folders: dict[str, str]) -> None:
         self._imports.earlier_folders = {name: self._located(folder) for name, folder in folders.items()}
