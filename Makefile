@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 EXTRAS := data,e2b,litellm,aisuite,local,mcp,web,otel,dask
 
-.PHONY: demo test check format bench soak images bubblewrap constraints
+.PHONY: demo test check format docs bench soak images bubblewrap constraints
 
 demo: $(VENV)/.demo bubblewrap
 	$(BIN)/roundpen demo $(ARGS)
@@ -21,6 +21,9 @@ check: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet .
 	$(BIN)/ruff format --quiet .
+
+docs: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: $(VENV)/.dev bubblewrap
 	$(BIN)/python -m benchmarks $(ARGS)

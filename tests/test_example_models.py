@@ -22,7 +22,7 @@ def other_names(pattern, *globs):
 
 
 def test_the_docs_and_examples_name_only_the_example_models():
-    assert other_names(HOSTED_MODEL, "*.md", "docs/*.md", "examples/**/*.py", "examples/**/*.yaml") == []
+    assert other_names(HOSTED_MODEL, "*.md", "docs/**/*.md", "examples/**/*.py", "examples/**/*.yaml") == []
 
 
 def test_messages_and_docstrings_suggest_only_the_example_models():
