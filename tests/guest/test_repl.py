@@ -75,6 +75,16 @@ async def test_the_shell_and_the_file_tools_see_what_a_cell_wrote_to_an_open_fil
     await run("rows.close(); both.close()")
 
 
+async def test_flushing_after_a_cell_leaves_databases_alone():
+    async with LocalCodeExecToolProvider().open() as sandbox:
+        await sandbox.run_python(
+            "import os, sqlite3; db = sqlite3.connect('db'); db.execute('pragma journal_mode=wal').fetchall()\n"
+            "db.execute('create table t(a)'); log = open('log', 'w')"
+        )
+        # Emptying the write-ahead log would make each cell wait for the database's readers.
+        assert (await sandbox.run_python("os.path.getsize('db-wal') > 0")).value == "True"
+
+
 async def test_a_cell_that_left_no_file_open_for_writing_does_not_pay_for_a_flush():
     async with LocalCodeExecToolProvider().open() as sandbox:
         await sandbox.run_python(

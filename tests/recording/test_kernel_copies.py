@@ -139,6 +139,17 @@ def test_what_a_copy_cannot_keep_of_sets_buffers_and_libraries_is_named(copied):
 
 
 @pytest.mark.parametrize("copied", [resumed, forked])
+def test_an_instance_of_a_subclass_of_set_is_named_if_its_order_changes(copied):
+    cell = (
+        "class Tags(set): pass\nsame = Tags([1]); tags = Tags(range(300)); tags.note = 'kept'\n"
+        "for n in {*tags} - {7, 8}: tags.remove(n)"
+    )
+    run = copied([cell], ["type(tags).__name__, list(tags), tags.note"])
+    assert run.results[-1] == "('Tags', [8, 7], 'kept')"
+    assert [notice.rpartition(": ")[2] for notice in run.notices] == ["tags."]
+
+
+@pytest.mark.parametrize("copied", [resumed, forked])
 def test_a_copy_finds_modules_that_the_search_path_no_longer_leads_to(copied):
     cells = [
         shell(

@@ -63,6 +63,9 @@ PYTHON = {
         ("gaps.append(own)", "gaps.append(-float('nan')); label[gaps[-1]] = len(gaps)"),
         "math.nan in gaps, gaps.count(own), [(label.get(x), math.copysign(1, x)) for x in gaps]",
     ),
+    "complex NaN": Topic(
+        "root = complex('nan'); roots = [root]", ("roots.append(root)",), "roots.count(root)"
+    ),
     "special names": Topic(
         "import builtins; __version__ = [1]; builtins.UNITS = units = []; typed: int = 1",
         ("__version__.append(2)", "UNITS.append('kg')"),

@@ -47,10 +47,9 @@ async def list_open(guest: Guest, call: Call, request: dict[str, Any]) -> dict[s
     }
 
 
-def flush(repl: Repl, request: dict[str, Any]) -> dict[str, object]:
-    """In the kernel, write out what files and databases hold back, and list those that are incomplete even so."""
-    sqlite, threading = sys.modules.get("sqlite3"), sys.modules.get("threading")
-    unsaved, unclosed = [], []
+def flush_plain_files() -> list[str]:
+    """In the kernel, write out the buffers of ordinary open files. Return the files for which that failed."""
+    failed = []
     for each in gc.get_objects():
         if issubclass(type(each), BUFFERED):
             with suppress(OSError, ValueError, AttributeError):  # it is closed, or is not a file on disk
@@ -58,10 +57,17 @@ def flush(repl: Repl, request: dict[str, Any]) -> dict[str, object]:
                     try:
                         each.flush()
                     except OSError:
-                        unsaved.append(os.path.realpath(str(each.name)))
-        elif (
-            io.BufferedIOBase in type(each).__mro__
-        ):  # such as gzip's, which writes its ending when it is closed
+                        failed.append(os.path.realpath(str(each.name)))
+    return failed
+
+
+def flush(repl: Repl, request: dict[str, Any]) -> dict[str, object]:
+    """In the kernel, write out what files and databases hold back, and list those that are incomplete even so."""
+    sqlite, threading = sys.modules.get("sqlite3"), sys.modules.get("threading")
+    unsaved, unclosed = flush_plain_files(), []
+    for each in gc.get_objects():
+        # Streams such as gzip's write their ending only when they are closed.
+        if io.BufferedIOBase in type(each).__mro__:
             with suppress(Exception):
                 if each.writable():
                     unclosed.append(os.readlink(f"/proc/self/fd/{each.fileno()}"))

@@ -26,11 +26,11 @@ from typing import Any, BinaryIO
 
 from .array_pickling import ArrayViews, copy_on_write_groups, rejoin_copy_on_write
 from .file_pickling import FILE_TYPES, WORKSPACE, reduce_file
-from .set_pickling import reduce_set, reordered
+from .set_pickling import reduce_set, reduce_set_subclass, reordered
 
 cloudpickle: Any = import_module(".cloudpickle", __package__)  # the host's copy, which travels with the guest
 
-IMMUTABLE = {type(None), bool, int, complex, str, bytes, tuple, range, pickle.PickleBuffer}
+IMMUTABLE = {type(None), bool, int, str, bytes, tuple, range, pickle.PickleBuffer}
 IMMUTABLE |= {types.ModuleType, types.BuiltinFunctionType, types.CodeType}
 #: Pickle writes these in its own way, without calling `reducer_override`.
 BUILT_IN = {float, set, frozenset}
@@ -97,7 +97,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(value: object) -> object:
             kind = type(value)
             # A NaN equals nothing, so lists, dicts and sets find it by its identity alone.
-            if kind in IMMUTABLE or (kind is float and value == value):
+            if kind in IMMUTABLE or ((kind is float or kind is complex) and value == value):
                 return None
             link = links.get(id(value))
             if link is None and not _belongs_to_a_library(value):
@@ -132,6 +132,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )  # its own pickle lacks the block that copy-on-write needs
         if kind.__module__ == "matplotlib.cbook" and kind.__name__ == "CallbackRegistry":
             _keep_callbacks(value)
+        if issubclass(kind, (set, frozenset)):
+            return reduce_set_subclass(value)
         if _is_plain_dict_subclass(kind):
             state = (dict(dict.items(value)), vars(value), getattr(value, "default_factory", None))
             return copyreg.__newobj__, (kind,), state, None, None, rebuild_dict  # type: ignore[attr-defined]

@@ -126,7 +126,7 @@ class Repl:
 
     def _end_cell(self, request: dict[str, Any]) -> dict[str, Any]:
         if _is_writing_a_file():  # the shell and the file tools should see what was written to it
-            self._call({"action": "loose_files.flush"})
+            import_module(".loose_files", __package__).flush_plain_files()
         self._imports.report_stale_modules()
         return {"figures": self.figures.collect()}
 

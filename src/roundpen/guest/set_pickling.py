@@ -74,6 +74,23 @@ def rebuild_frozenset(items: list[Any], layout: Any) -> frozenset[Any]:
     return value
 
 
+def reduce_set_subclass(value: Any) -> Any:
+    """A subclass is built from its items as pickle would build it. Its order is only checked."""
+    kind: Any = type(value)
+    if kind.__reduce__ not in (set.__reduce__, frozenset.__reduce__):
+        return NotImplemented
+    if kind.__reduce_ex__ is not object.__reduce_ex__:
+        return NotImplemented
+    _, (items,), state = value.__reduce__()
+    return rebuild_set_subclass, (kind, items), state
+
+
+def rebuild_set_subclass(kind: Any, items: list[Any]) -> object:
+    value = kind(items)
+    _check_order(value, items)
+    return value
+
+
 def _layout_of(value: Any) -> tuple[int, list[int], list[int], int] | None:
     """The table's size, the slots of the items, the slots of items that were removed, and the finger."""
     if sys.implementation.name != "cpython" or (header := SetObject.of(value)).used != len(value):
