@@ -1,11 +1,37 @@
+import inspect
+import re
 import subprocess
 import sys
+import typing
+from pathlib import Path
+
+import pytest
 
 import roundpen
+from roundpen.runs.bundle import KINDS
+from tests.support.public_api import parameters_of, public_objects
+
+HERE = Path(__file__).parent
+PUBLIC = dict(public_objects())
+#: Members that Roundpen's other packages use. The reference leaves them out.
+UNDOCUMENTED = {"attach", "check_is_alive", "end_processes", "finish_tools"}
+CALLABLES = {
+    name: value
+    for name, value in PUBLIC.items()
+    if (inspect.isroutine(value) or inspect.isclass(value))
+    and value.__module__.startswith("roundpen")
+    and name.rpartition(".")[2] not in UNDOCUMENTED
+    and ".SandboxConformance." not in name
+}
+#: Programs are handed these, and do not make them.
+NOT_CONSTRUCTED = {"roundpen.Run", "roundpen.Sandbox", "roundpen.Session"}
 
 
-def test_every_exported_name_exists():
-    assert [name for name in roundpen.__all__ if getattr(roundpen, name) is None] == []
+def test_every_released_name_still_takes_its_arguments():
+    released = [line.split() for line in (HERE / "version_1/samples/api.txt").read_text().splitlines()]
+    assert [name for name, *_ in released if name not in PUBLIC] == []
+    lost = {name: set(parameters) - set(parameters_of(PUBLIC[name])) for name, *parameters in released}
+    assert {name: parameters for name, parameters in lost.items() if parameters} == {}
 
 
 def test_naming_the_agent_a_client_and_the_backends_loads_no_sdk():
@@ -15,3 +41,57 @@ def test_naming_the_agent_a_client_and_the_backends_loads_no_sdk():
     assert loaded.isdisjoint(
         {"openai", "litellm", "docker", "e2b", "mcp", "opentelemetry", "genai_prices", "rich"}
     )
+
+
+def test_every_kind_of_event_is_exported():
+    assert {getattr(roundpen.events, name) for name in roundpen.events.__all__} == {
+        roundpen.Event,
+        *KINDS.values(),
+    }
+
+
+def test_the_annotations_of_every_public_callable_can_be_read():
+    unreadable = []
+    for name, value in CALLABLES.items():
+        try:
+            for each in (value, value.__init__) if inspect.isclass(value) else (value,):
+                typing.get_type_hints(each)
+        except NameError as error:
+            unreadable.append(f"{name}: {error}")
+    assert unreadable == []
+
+
+def gaps_in_docstring(name, value):
+    is_class = inspect.isclass(value)
+    if value is roundpen.FinishParams:  # a docstring would enter the tool's schema
+        return []
+    if not (text := vars(value).get("__doc__") if is_class else inspect.getdoc(value)):
+        return ["a docstring"]
+    if is_class:  # the arguments may be those of a base class
+        text = " ".join(each.__doc__ or "" for each in value.__mro__)
+    if name in NOT_CONSTRUCTED or (is_class and issubclass(value, roundpen.Event)):
+        return []
+    names = {each.rpartition(":")[2] for each in parameters_of(value)} - {"self", "role"}
+    gaps = sorted(each for each in names if not re.search(rf"\b{each}:|`{each}`", text))
+    returns = not is_class and inspect.signature(value).return_annotation not in (None, "None")
+    return gaps + ["its result"] * (returns and not re.search(r"Returns:|Yields:|^Return |^Yield ", text))
+
+
+def test_every_public_callable_describes_its_arguments_and_its_result():
+    gaps = {name: gaps_in_docstring(name, value) for name, value in CALLABLES.items()}
+    assert {name: missing for name, missing in gaps.items() if missing} == {}
+
+
+def test_run_sync_spells_out_the_options_of_a_session():
+    session, run_sync = (
+        inspect.signature(each).parameters for each in (roundpen.Agent.session, roundpen.Agent.run_sync)
+    )
+    assert dict(session) == {name: each for name, each in run_sync.items() if name != "task"}
+
+
+@pytest.mark.timeout(600)
+def test_a_typical_program_passes_a_strict_type_check_and_its_mistakes_do_not():
+    """Each mistake has a `type: ignore`, which mypy reports if there is no error under it."""
+    command = [sys.executable, "-m", "mypy", "--strict", "tests/typical_program.py"]
+    checked = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True, check=False)
+    assert checked.returncode == 0, checked.stdout
