@@ -180,7 +180,7 @@ class ModelConfig(ClientConfig):
 
 
 class BudgetConfig(Section):
-    """A config's `budget`, with the limits of `Budget`."""
+    """A config's `budget`, with the limits of `Budget`: `tokens`, `cost`, `seconds` and `tool_calls`."""
 
     tokens: Count | None = None
     cost: Positive | None = None
