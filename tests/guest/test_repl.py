@@ -61,12 +61,6 @@ async def test_a_cell_gives_what_a_notebook_would(run, code, text):
     assert (await run(code)).text == text
 
 
-async def test_an_underscore_is_the_last_value_that_was_shown(run):
-    for code in ("globals().pop('_', 0); 20", "print(1)", "5;"):
-        await run(code)
-    assert (await run("_ + 1")).text == "21"
-
-
 async def test_the_shell_and_the_file_tools_see_what_a_cell_wrote_to_an_open_file(run, sandbox):
     await run("rows = open('rows.csv', 'w'); rows.write('a'); both = open('both', 'wb+'); both.write(b'b')")
     assert (await sandbox.run_command("cat rows.csv both")).stdout == "ab"

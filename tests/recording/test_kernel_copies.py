@@ -127,12 +127,11 @@ def test_what_a_copy_cannot_keep_of_sets_buffers_and_libraries_is_named(copied):
         "import ctypes, logging, numpy as np, polars as pl; pl.set_random_seed(1)\n"
         "logging.getLogger('mine').addHandler(logging.StreamHandler())\n"
         "class Node: pass\nnodes = {Node() for _ in range(200)}\n"
-        "class Bytes(bytearray): pass\nowner = Bytes(2); view = np.frombuffer(owner, 'u1')\n"
-        "(n for n in [1])"
+        "class Bytes(bytearray): pass\nowner = Bytes(2); view = np.frombuffer(owner, 'u1')"
     )
     run = copied([cell], ["len(nodes)"])
     settings, copies, sets = run.notices
-    assert all(f"{name} (" in settings for name in ("logging", "the seed of polars", "the last value, _"))
+    assert all(f"{name} (" in settings for name in ("logging", "the seed of polars"))
     assert (copies.endswith(": view."), sets.endswith("order now: nodes.")) == (True, True)
     assert all(notice in run.told for notice in run.notices)
     assert run.results[-1] == "200"

@@ -97,10 +97,7 @@ class Repl:
         tree.body.pop()
         self._evaluate(tree, filename, "exec")
         value = self._evaluate(ast.Expression(last.value), filename, "eval")
-        if value is None:
-            return {}
-        vars(builtins)["_"] = value  # as at Python's prompt, where a variable of that name hides it
-        return {"value": _shorten(self.figures.show(value))}
+        return {} if value is None else {"value": _shorten(self.figures.show(value))}
 
     def _evaluate(self, tree: ast.Module | ast.Expression, filename: str, mode: str) -> Any:
         code = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)

@@ -47,7 +47,6 @@ class Settings:
             ),
             "the numbering of figures": _attribute("os", figures, "number"),
             "the figure that plt.savefig() saves": _attribute("matplotlib.pyplot", figures, "last"),
-            "the last value, _": _global("builtins", "_"),
         }
         self._at_start: dict[str, Any] = {}
         self._at_start, _ = self.read()
@@ -115,7 +114,7 @@ class Settings:
         return {
             name: value
             for name, value in vars(builtins).copy().items()
-            if value is not self._builtins.get(name, self) and name != "_" and name[:2] != "__"
+            if value is not self._builtins.get(name, self) and name[:2] != "__"
         }
 
     def _portable(self, path: object) -> str:
