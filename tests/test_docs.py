@@ -97,7 +97,6 @@ def test_the_commands_print_what_is_shown(page, monkeypatch):
         assert VARYING.sub("…", printed.replace(os.getcwd(), SHOWN_FOLDER)) == VARYING.sub("…", shown)
 
 
-@pytest.mark.filterwarnings("ignore:This session has no output_dir")
 @pytest.mark.parametrize("source", list(docstring_examples()))
 async def test_the_docstring_examples_run(source, namespace):
     """An example may take an `agent`, a question set and some finished jobs for granted."""

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import typing
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from tests.support.public_api import parameters_of, public_objects
 
 HERE = Path(__file__).parent
 PUBLIC = dict(public_objects())
-#: Members that Roundpen's other packages use. The reference leaves them out.
-UNDOCUMENTED = {"attach", "check_is_alive", "end_processes", "finish_tools"}
+#: Members that Roundpen's other packages use. They are not part of the API.
+UNDOCUMENTED = {"attach", "check_is_alive", "end_processes", "finish_tools", "check", "ready", "solve"}
 CALLABLES = {
     name: value
     for name, value in PUBLIC.items()
@@ -24,7 +25,7 @@ CALLABLES = {
     and ".SandboxConformance." not in name
 }
 #: Programs are handed these, and do not make them.
-NOT_CONSTRUCTED = {"roundpen.Run", "roundpen.Sandbox", "roundpen.Session"}
+NOT_CONSTRUCTED = {"roundpen.Run", "roundpen.Sandbox", "roundpen.Session", "roundpen.bench.Job"}
 
 
 def test_every_released_name_still_takes_its_arguments():
@@ -73,7 +74,11 @@ def gaps_in_docstring(name, value):
         return []
     names = {each.rpartition(":")[2] for each in parameters_of(value)} - {"self", "role"}
     gaps = sorted(each for each in names if not re.search(rf"\b{each}:|`{each}`", text))
-    returns = not is_class and inspect.signature(value).return_annotation not in (None, "None")
+    returns = not is_class and inspect.signature(value).return_annotation not in (
+        None,
+        "None",
+        AsyncIterator[None],
+    )
     return gaps + ["its result"] * (returns and not re.search(r"Returns:|Yields:|^Return |^Yield ", text))
 
 

@@ -27,7 +27,7 @@ jobs:
       - name: Let bubblewrap make user namespaces
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: sudo apt-get update -qq && sudo apt-get install -qqy busybox-static debootstrap debian-archive-keyring
-      - run: make check
+      - run: make check docs
       - run: sudo images/build.sh --no-registry base
       - run: make images ARGS=--no-registry
       - run: make demo test

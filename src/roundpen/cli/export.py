@@ -1,19 +1,20 @@
 """`roundpen export`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
 import roundpen
 from roundpen.cli import options
 from roundpen.core.text import printable
+from roundpen.report.export import ExportFormat
 
 
 def export(
     run: options.Run,
     form: Annotated[
-        Literal["notebook", "atif"],
+        ExportFormat,
         Option("--format", help="A Jupyter notebook, or a trajectory that Harbor reads."),
     ] = "notebook",
     output: Annotated[

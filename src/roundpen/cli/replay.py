@@ -1,6 +1,7 @@
 """`roundpen replay`."""
 
 import difflib
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -61,8 +62,10 @@ def replay(
 
 
 def _progress(view: ConsoleView) -> Callable[["Redone"], None]:
+    numbers = itertools.count(1)
     return lambda call: view.note(
-        f"{_where(call)}: {'same' if call.is_same else 'differs'}", "dim" if call.is_same else "yellow"
+        f"{next(numbers)}. {_where(call)}: {'same' if call.is_same else 'differs'}",
+        "dim" if call.is_same else "yellow",
     )
 
 

@@ -39,7 +39,7 @@ class ChatCompletionsClient(OpenAIClient):
         from roundpen import Agent, ChatCompletionsClient
 
         client = ChatCompletionsClient("gpt-6.1-sol", reasoning_effort="low")
-        print(Agent(client, "analyst").run_sync("What is the 100th prime?").answer)
+        print(Agent(client, "analyst").run_sync("What is the 100th prime?", output_dir="out").answer)
         ```
     """
 

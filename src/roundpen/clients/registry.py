@@ -166,7 +166,7 @@ def create_client(name: str, **options: Unpack[ClientOptions]) -> LLMClient:
         from roundpen import Agent, create_client
 
         client = create_client("openai/gpt-6.1-sol", reasoning_effort="low")
-        print(Agent(client, "analyst").run_sync("What is the 100th prime?").answer)
+        print(Agent(client, "analyst").run_sync("What is the 100th prime?", output_dir="out").answer)
         ```
     """
     given: dict[str, Any] = {option: value for option, value in options.items() if value is not None}

@@ -18,7 +18,13 @@ ResponseFormat = Literal["json"] | dict[str, Any] | type[BaseModel]
 
 
 class ToolSpec(Record):
-    """A tool as a model sees it. `parameters` is a JSON schema."""
+    """A tool as a model sees it.
+
+    Attributes:
+        name: The tool's name.
+        description: What it is for.
+        parameters: A JSON schema of its arguments.
+    """
 
     name: str
     description: str

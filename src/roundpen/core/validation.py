@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
@@ -20,7 +20,9 @@ else:  # programs also write 1e6, or 1.5 * 1024
     WholeNumber = Positive
 
 
-def check_arguments(owner: type, arguments: Mapping[str, Any], *, secret: Collection[str] = ()) -> None:
+def check_arguments(
+    owner: Callable[..., Any], arguments: Mapping[str, Any], *, secret: Collection[str] = ()
+) -> None:
     """Raise `SetupError` for the first argument that does not fit its annotation in `owner`.
 
     Nothing is converted. A string in an `Annotated` says what is expected, in place of pydantic's words.
@@ -62,10 +64,10 @@ def _expected(annotation: Any, error: ValidationError) -> str:
 
 
 @cache
-def _annotations(owner: type) -> dict[str, Any]:
+def _annotations(owner: Callable[..., Any]) -> dict[str, Any]:
     return get_type_hints(owner, include_extras=True)
 
 
 @cache
-def _adapter(owner: type, name: str) -> TypeAdapter[Any]:
+def _adapter(owner: Callable[..., Any], name: str) -> TypeAdapter[Any]:
     return TypeAdapter(_annotations(owner)[name], config=ConfigDict(arbitrary_types_allowed=True))

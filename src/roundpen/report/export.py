@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 from roundpen.core.errors import SetupError
 from roundpen.core.text import well_formed
-from roundpen.report.atif import Trajectory
-from roundpen.report.notebook import build_notebook
 from roundpen.report.saving import destination, save
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import Transcript, read_transcript
@@ -17,7 +15,10 @@ ExportFormat = Literal["notebook", "atif"]
 
 
 class Format(NamedTuple):
-    """`render` returns the contents for a path, and saves any files that go beside it."""
+    """`render` returns the contents for a path, and saves any files that go beside it.
+
+    It imports its module itself, since every command reads the names of the formats as it starts.
+    """
 
     suffix: str
     render: Callable[[RunBundle, Transcript, Path], bytes]
@@ -26,10 +27,14 @@ class Format(NamedTuple):
 
 
 def _notebook(bundle: RunBundle, root: Transcript, path: Path) -> bytes:
+    from roundpen.report.notebook import build_notebook
+
     return _encode(build_notebook(bundle.manifest, root))
 
 
 def _atif(bundle: RunBundle, root: Transcript, path: Path) -> bytes:
+    from roundpen.report.atif import Trajectory
+
     folder = path.with_name(f"{path.stem}-images")
     trajectory = Trajectory(bundle.manifest, root, folder.name)
     for name, data in trajectory.images.items():

@@ -45,7 +45,8 @@ async def ask_for_summary(state: AgentState, prompt: str) -> str:
 
 async def _generate(state: AgentState, purpose: Purpose, request: Request) -> Reply:
     state.emit(ModelStarted, purpose=purpose)
-    return judge(await state.client.generate(request))  # a client of the user's own has not judged it
+    # A client of the user's own has not judged its reply.
+    return judge(await state.client.generate(request), request.tools)
 
 
 def _account_for(state: AgentState, purpose: Purpose, reply: Reply) -> None:

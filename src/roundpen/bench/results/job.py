@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 from roundpen.bench.results.folder import PLAN, JobResults, read_plan
 from roundpen.core.errors import SetupError
@@ -65,7 +64,7 @@ def load_job(path: StrPath) -> Job:
             print(trial.task, trial.agent, trial.status)
         ```
     """
-    check_arguments(cast(type, load_job), {"path": path})
+    check_arguments(load_job, {"path": path})
     folder = Path(os.path.abspath(os.path.expanduser(path)))
     folder = folder.parent if folder.name == PLAN else folder
     return Job(folder, read_plan(folder))

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import anyio
 from anyio.to_thread import run_sync
@@ -108,7 +108,7 @@ async def run_job(
     """
     # `load_solvers` checks the agents, and Dask checks the scheduler.
     given = {name: value for name, value in locals().items() if name not in ("agents", "scheduler")}
-    check_arguments(cast(type, run_job), given)
+    check_arguments(run_job, given)
     allowed = (allow_env,) if isinstance(allow_env, str) else tuple(allow_env)
     options = JobOptions(sandbox=sandbox, strict=strict, timeout=timeout, allow_env=allowed)
     by_id = await run_sync(_checked_tasks, tasks, options)

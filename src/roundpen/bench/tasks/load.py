@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import SupportsIndex, cast
+from typing import SupportsIndex
 
 from roundpen.bench.base import Task
 from roundpen.bench.tasks.harbor.task import HarborTask
@@ -59,8 +59,8 @@ def load_tasks(
     """
     limit = int(limit) if isinstance(limit, SupportsIndex) else limit  # numpy's integers are no `int`
     for source in sources:
-        check_arguments(cast(type, load_tasks), {"sources": source})
-    check_arguments(cast(type, load_tasks), {"only": only, "skip": skip, "limit": limit})
+        check_arguments(load_tasks, {"sources": source})
+    check_arguments(load_tasks, {"only": only, "skip": skip, "limit": limit})
     tasks = [task for source in sources for task in _load(source)]
     skipped = {task.id for pattern in as_texts(skip) for task in _select(tasks, [pattern])}
     return [task for task in _select(tasks, as_texts(only)) if task.id not in skipped][:limit]
