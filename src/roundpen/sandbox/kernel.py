@@ -1,9 +1,9 @@
 """Saving and restoring a kernel's variables and settings. The host moves the pickles and never opens them."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints, ValidationError
 
@@ -11,6 +11,7 @@ from roundpen.core.concurrency import in_background
 from roundpen.core.errors import SandboxError
 from roundpen.core.record import Record
 from roundpen.core.text import clip
+from roundpen.sandbox import values
 from roundpen.sandbox.guest_client import KERNEL_SLACK, GuestClient
 from roundpen.sandbox.replies import KERNEL_FACTS, KernelFacts
 
@@ -69,6 +70,17 @@ class Kernel:
         """Start the kernel, and learn its version and its main packages."""
         async with self._client.call("kernels.describe", patience=KERNEL_SLACK) as call:
             return await call.receive_message(KERNEL_FACTS)
+
+    async def set(self, pieces: Sequence[Any]) -> None:
+        """Define the variables that `encode_variables` has encoded."""
+        await values.set_variables(self._client, pieces)
+
+    async def get(self, name: str) -> Any:
+        return await values.get_variable(self._client, name)
+
+    async def variables(self) -> dict[str, str]:
+        """Each variable's type and size, by its name."""
+        return await values.list_variables(self._client)
 
     def take_losses(self) -> list[str]:
         """Return a sentence on each death of the kernel that came to light between cells, once."""

@@ -1,0 +1,168 @@
+"""The pandas, Polars and Arrow values of `values.py`.
+
+Arrow carries a pandas table's columns. Its labels go apart, since Arrow takes only unique names that are text.
+"""
+
+from __future__ import annotations
+
+import io
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def encode(encoder: Any, library: str, value: Any) -> Any:
+    """Return the tree of a value from one of these libraries, or None if it is not data."""
+    module = sys.modules[library]
+    if library == "pandas":
+        return _encode_pandas(encoder, module, value)
+    if library == "polars" and isinstance(value, (module.DataFrame, module.Series)):
+        table = value.to_frame() if isinstance(value, module.Series) else value
+        if module.Object not in table.dtypes:
+            table.write_ipc(file := io.BytesIO())
+            return ["polars", [encoder.part(file.getbuffer()), table is not value]]
+    if library == "pyarrow" and isinstance(value, module.Table):
+        return ["arrow", _write_arrow(encoder, value)]
+    return None
+
+
+def decode(decoder: Any, kind: str, contents: Any) -> Any:
+    if kind == "arrow":
+        return _read_arrow(decoder, contents)
+    if kind == "polars":
+        import polars
+
+        table = polars.read_ipc(bytes(decoder.part(contents[0])))
+        return table.to_series() if contents[1] else table
+    import pandas
+
+    if kind in ("NA", "NaT"):
+        return getattr(pandas, kind)
+    if kind == "index":
+        return _decode_index(decoder, pandas, contents)
+    if kind == "cell":
+        return _decode_columns(decoder, pandas, contents).iloc[0, 0]
+    table = _decode_columns(decoder, pandas, contents["data"], contents["rows"])
+    table.index = decoder.value(contents["index"])
+    labels = decoder.value(contents["labels"])
+    if kind == "series":
+        table = table.iloc[:, 0]
+        table.name = labels
+    else:
+        table.columns = labels
+    return table
+
+
+def _encode_pandas(encoder: Any, pandas: Any, value: Any) -> Any:
+    if value is pandas.NA or value is pandas.NaT:
+        return ["NA" if value is pandas.NA else "NaT", None]
+    if isinstance(value, (pandas.Timestamp, pandas.Timedelta, pandas.Period, pandas.Interval)):
+        return ["cell", _encode_columns(encoder, pandas, [pandas.Series([value])])]
+    if isinstance(value, pandas.Index):
+        return ["index", _encode_index(encoder, pandas, value)]
+    if isinstance(value, pandas.Series):
+        kind, labels, columns = "series", value.name, [value]
+    elif isinstance(value, pandas.DataFrame):
+        kind, labels, columns = "frame", value.columns, [column for _, column in value.items()]
+    else:
+        return None
+    data, index = _encode_columns(encoder, pandas, columns), encoder.tree(value.index)
+    return [kind, {"data": data, "rows": len(value), "index": index, "labels": encoder.tree(labels)}]
+
+
+def _encode_index(encoder: Any, pandas: Any, index: Any) -> Any:
+    tree = {"names": encoder.tree(list(index.names)), "is_multi": isinstance(index, pandas.MultiIndex)}
+    if isinstance(index, pandas.RangeIndex):
+        return {**tree, "range": [int(index.start), int(index.stop), int(index.step)]}
+    levels = [index.get_level_values(level) for level in range(index.nlevels)]
+    frequency = index.freqstr if isinstance(index, (pandas.DatetimeIndex, pandas.TimedeltaIndex)) else None
+    columns = [pandas.Series(level, dtype=level.dtype) for level in levels]
+    return {**tree, "levels": _encode_columns(encoder, pandas, columns), "frequency": frequency}
+
+
+def _decode_index(decoder: Any, pandas: Any, tree: Any) -> Any:
+    if "range" in tree:
+        index = pandas.RangeIndex(*tree["range"])
+    else:
+        levels = [level for _, level in _decode_columns(decoder, pandas, tree["levels"]).items()]
+        levels = [pandas.Index(level, dtype=level.dtype, tupleize_cols=False) for level in levels]
+        index = pandas.MultiIndex.from_arrays(levels) if tree["is_multi"] else levels[0]
+        if tree["frequency"]:
+            try:
+                index.freq = tree["frequency"]
+            except ValueError:  # another version of pandas has another name for it
+                index.freq = index.inferred_freq
+    index.names = decoder.value(tree["names"])
+    return index
+
+
+def _encode_columns(encoder: Any, pandas: Any, columns: list[Any]) -> Any:
+    """Each column is `None` if Arrow keeps its type, and otherwise says how it is made."""
+    import pyarrow
+
+    plain: dict[str, Any] = {}
+    others: list[Any] = []
+    for number, column in enumerate(column.reset_index(drop=True) for column in columns):
+        dtype, other = column.dtype, None
+        if isinstance(dtype, pandas.CategoricalDtype):
+            other, column = (
+                ["category", encoder.tree(dtype.categories), bool(dtype.ordered)],
+                column.cat.codes,
+            )
+        elif dtype.kind == "c" or isinstance(dtype, pandas.SparseDtype):
+            other, column = ["cells", encoder.tree(column.to_numpy())], None
+        elif pandas.api.types.is_object_dtype(dtype):
+            missing = column[column.isna()]
+            if pandas.api.types.infer_dtype(column) == "string" and len({*map(type, missing)}) < 2:
+                other = ["text", encoder.tree(missing.iloc[0] if len(missing) else None)]
+            else:
+                other, column = ["cells", encoder.tree(column.to_numpy())], None
+        others.append(other)
+        if column is not None:
+            plain[str(number)] = column
+    table = pyarrow.Table.from_pandas(pandas.DataFrame(plain, copy=False), preserve_index=False)
+    return [_write_arrow(encoder, table), others]
+
+
+def _decode_columns(decoder: Any, pandas: Any, tree: Any, rows: int = 0) -> Any:
+    plain, columns = _read_arrow(decoder, tree[0]).to_pandas(), {}
+    for number, other in enumerate(tree[1]):
+        column = plain.get(str(number))
+        if other and other[0] == "category":
+            column = pandas.Categorical.from_codes(column, decoder.value(other[1]), other[2])
+        elif other and other[0] == "text":
+            cells = column.to_numpy(object, copy=True)
+            cells[column.isna().to_numpy()] = decoder.value(other[1])
+            column = pandas.Series(cells, dtype=object)
+        elif other:
+            cells = decoder.value(other[1])
+            column = pandas.Series(cells, dtype=cells.dtype)
+        columns[number] = column
+    return pandas.DataFrame(columns, index=None if columns else range(rows), copy=False)
+
+
+def _write_arrow(encoder: Any, table: Any) -> Any:
+    import pyarrow
+
+    def write(sink: Any) -> Any:
+        with pyarrow.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return sink
+
+    buffer = pyarrow.allocate_buffer(
+        write(pyarrow.MockOutputStream()).size()
+    )  # a growing one is copied often
+    write(pyarrow.FixedSizeBufferWriter(buffer))
+    return encoder.part(buffer)
+
+
+def _read_arrow(decoder: Any, place: Any) -> Any:
+    import pyarrow
+
+    table = pyarrow.ipc.open_stream(pyarrow.py_buffer(decoder.part(place))).read_all()
+    table.validate(
+        full=not decoder.is_trusted
+    )  # a wrong offset would otherwise be read from the host's memory
+    return table
