@@ -6,9 +6,11 @@ from .agent.config.schema import BudgetConfig as BudgetConfig
 from .agent.config.schema import ModelConfig as ModelConfig
 from .agent.config.schema import ServerConfig as ServerConfig
 from .agent.saved_run import Run as Run
+from .agent.saved_run import list_runs as list_runs
 from .agent.saved_run import load_run as load_run
 from .agent.step_agent import StepAgent as StepAgent
 from .agent.step_agent import StepTrace as StepTrace
+from .agent.sync import SyncSession as SyncSession
 from .backends.docker.provider import DockerCodeExecToolProvider as DockerCodeExecToolProvider
 from .backends.e2b.provider import E2BCodeExecToolProvider as E2BCodeExecToolProvider
 from .backends.local.provider import LocalCodeExecToolProvider as LocalCodeExecToolProvider

@@ -155,9 +155,9 @@ def test_variables_of_an_older_checkpoint_are_brought_up_to_the_files(tmp_path):
     assert len(events_of(run_dir, "call_redone")) == 2
 
 
-def test_checkpoints_hold_only_the_latest_changes_and_each_content_once():
+def test_checkpoints_hold_only_the_changes_and_each_content_once():
     run_dir = broken_off(shell("echo old > a"), shell("echo new > a; cp a b"), input_files="numbers.txt")
-    assert list(tree_of(run_dir / "checkpoints/lead/objects").values()) == [b"new\n"]
+    assert sorted(tree_of(run_dir / "checkpoints/lead/objects").values()) == [b"new\n", b"old\n"]
 
 
 def test_a_finished_call_of_the_programs_own_tool_is_not_made_again():

@@ -56,5 +56,5 @@ def test_a_screen_that_cannot_be_written_to_does_not_end_the_run():
             raise OSError(errno.EIO, "Input/output error")
 
     agent = Agent(ScriptedClient([call("python", code="1"), "Done."]), "lead", tools=[python])
-    with live_view(Console(file=Closed(), _environ={})) as view:
+    with live_view(ConsoleView(Console(file=Closed(), _environ={}))) as view:
         assert agent.run_sync("Go.", on_event=view).answer == "Done."

@@ -20,7 +20,7 @@ def preview(analysis, tmp_path):
     def preview(name, content, copies=()):
         for each in (name, *copies):
             (bundle.path / "artifacts" / each).write_bytes(content)
-        found = Previews(bundle, Pictures()).of([name, *copies])
+        found = Previews.of_bundle(bundle, Pictures()).of([name, *copies])
         return found if copies else found.get(name)
 
     return preview

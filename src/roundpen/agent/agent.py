@@ -1,7 +1,7 @@
 """`Agent`, the object that a program starts from. What runs it is imported with its first session."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
 import anyio
@@ -29,6 +29,8 @@ class Agent(AgentSettings):
         finish_tool: A tool whose parameters are the typed result, or a list of such tools, any of which ends
             the run. Its function may raise `ToolError` to send the model back to work, and a field `paths`
             names outputs. The default is `finish(answer, paths)`.
+        output_type: The type of the result, such as a pydantic model, `list[int]` or `pandas.DataFrame`. The
+            model gives the value or names a variable that holds it, and `RunResult.output` is that value, validated.
         budget: Limits on tokens, cost, time and tool calls.
         approve: A function that gets each call before it runs, including those of sub-agents. It returns True
             to allow the call, or a string with the reason for refusing it.
@@ -77,6 +79,7 @@ class Agent(AgentSettings):
         self,
         *,
         input_files: StrPath | Iterable[StrPath] | None = None,
+        variables: Mapping[str, Any] | None = None,
         output_dir: StrPath | None = None,
         runs_dir: StrPath | None = None,
         resume: StrPath | None = None,
@@ -91,6 +94,8 @@ class Agent(AgentSettings):
 
         Args:
             input_files: Files, folders and globs to copy into the sandbox.
+            variables: Python variables to define in the agent's kernel, such as DataFrames. They are copied as
+                data (see `Session.get`), and are stored with a recorded run.
             output_dir: The folder that gets each run's outputs.
             runs_dir: Save the run's record in a new folder under this one.
             resume: The folder of an earlier run's record, to go on with that run and add to its record.
@@ -119,25 +124,62 @@ class Agent(AgentSettings):
         """
         from roundpen.agent.sessions import build_session
 
-        options = SessionOptions(
-            input_files=input_files,
-            output_dir=output_dir,
-            runs_dir=runs_dir,
-            resume=resume,
-            redaction=redaction,
-            trace_redaction=trace_redaction,
-            checkpoints=checkpoints,
-            on_event=on_event,
-            max_depth=max_depth,
-            max_children=max_children,
-        )
+        options = SessionOptions(**_options_in(locals()))
         return build_session(self, options)
+
+    def session_sync(
+        self,
+        *,
+        input_files: StrPath | Iterable[StrPath] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        output_dir: StrPath | None = None,
+        runs_dir: StrPath | None = None,
+        resume: StrPath | None = None,
+        redaction: Redaction | None = None,
+        trace_redaction: Redaction = "metadata_only",
+        checkpoints: bool = True,
+        on_event: Listener | None = None,
+        max_depth: int = MAX_DEPTH,
+        max_children: int = MAX_CHILDREN,
+    ) -> "roundpen.SyncSession":
+        """Open a session that needs no `await`. Use it in a `with` block, or call its `close()` later.
+
+        Args:
+            input_files: As for `session`.
+            variables: As for `session`.
+            output_dir: As for `session`.
+            runs_dir: As for `session`.
+            resume: As for `session`.
+            redaction: As for `session`.
+            trace_redaction: As for `session`.
+            checkpoints: As for `session`.
+            on_event: As for `session`.
+            max_depth: As for `session`.
+            max_children: As for `session`.
+
+        Returns:
+            The session, with its sandbox started.
+
+        Raises:
+            SetupError: An option or an input is wrong, or the sandbox did not start.
+
+        Example:
+            ```python
+            with agent.session_sync(variables={"rates": {"CHF": 1.07}}, output_dir="out") as session:
+                session.run("Convert 100 CHF.")
+                print(session.get("rates"))  # {'CHF': 1.07}
+            ```
+        """
+        from roundpen.agent.sync import SyncSession
+
+        return SyncSession(self.session(**_options_in(locals())))
 
     def run_sync(
         self,
         task: Prompt | None = None,
         *,
         input_files: StrPath | Iterable[StrPath] | None = None,
+        variables: Mapping[str, Any] | None = None,
         output_dir: StrPath | None = None,
         runs_dir: StrPath | None = None,
         resume: StrPath | None = None,
@@ -153,6 +195,7 @@ class Agent(AgentSettings):
         Args:
             task: What to do, as text or as messages. Leave it out to go on with a resumed run's last task.
             input_files: As for `session`.
+            variables: As for `session`.
             output_dir: As for `session`.
             runs_dir: As for `session`.
             resume: As for `session`.
@@ -169,18 +212,7 @@ class Agent(AgentSettings):
         Raises:
             SetupError: An option or an input is wrong, or the sandbox did not start.
         """
-        session = self.session(
-            input_files=input_files,
-            output_dir=output_dir,
-            runs_dir=runs_dir,
-            resume=resume,
-            redaction=redaction,
-            trace_redaction=trace_redaction,
-            checkpoints=checkpoints,
-            on_event=on_event,
-            max_depth=max_depth,
-            max_children=max_children,
-        )
+        session = self.session(**_options_in(locals()))
 
         async def run() -> RunResult:
             async with session:
@@ -216,3 +248,7 @@ class Agent(AgentSettings):
 
         agent = self if system_prompt is None else replace(self, system_prompt=system_prompt)
         return SubAgent.of(agent, name or self.name, description, sandbox)
+
+
+def _options_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {each.name: arguments[each.name] for each in fields(SessionOptions)}

@@ -1,7 +1,10 @@
 """A recorded run from Python: all that `roundpen report`, `export` and `replay` do."""
 
+import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -10,17 +13,20 @@ import anyio
 from roundpen.agent.config import build_sandbox, load_config
 from roundpen.backends.profiles import load_sandbox
 from roundpen.backends.provider import CodeExecToolProvider
-from roundpen.core.errors import RoundpenWarning
-from roundpen.core.events import Event
+from roundpen.core.errors import RoundpenWarning, SetupError
+from roundpen.core.events import Event, RunStarted
 from roundpen.core.usage import Usage
 from roundpen.core.validation import StrPath
 from roundpen.recording.replay import Replay, replay, transcript_to_replay
 from roundpen.recording.rerun import Redone
+from roundpen.recording.undo import undo_last_task
 from roundpen.report.export import ExportFormat, export
 from roundpen.report.saving import save_page
-from roundpen.runs.bundle import RunBundle
+from roundpen.runs.bundle import JOURNAL, MANIFEST, RunBundle
+from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.runs.trust import refuse, sandbox_concerns
+from roundpen.runs.writer import BundleWriter
 
 #: Of these settings, only the names of the variables are on record.
 NOT_RECORDED = ("env", "build_args")
@@ -34,6 +40,7 @@ class Run:
         run_id: The run's id.
         status: The status of its last task, or "running", or "interrupted" if its process died.
         usage: Tokens and cost of all its tasks, including sub-agents.
+        updated_at: When its record was last added to.
     """
 
     def __init__(self, bundle: RunBundle) -> None:
@@ -42,11 +49,20 @@ class Run:
         self.run_id: str = manifest.run_id
         self.status: str = manifest.status
         self.usage: Usage = manifest.usage
+        journal = bundle.file(JOURNAL)
+        self.updated_at: datetime = (
+            datetime.fromtimestamp(journal.stat().st_mtime, UTC) if journal else manifest.started_at
+        )
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, status={self.status!r})"
 
     @cached_property
+    def task(self) -> str | None:
+        """Its first task, or None if it has had none."""
+        return next((event.task for event in self.events() if isinstance(event, RunStarted)), None)
+
+    @property
     def answer(self) -> str | None:
         """The answer to its last task, or None if that has none."""
         root = read_transcript(self.events())
@@ -164,6 +180,34 @@ class Run:
         with anyio.from_thread.start_blocking_portal() as portal:
             return portal.call(work)
 
+    def undo(self) -> str:
+        """Take back the last task. A resume then has the conversation, files and variables from before it.
+
+        Cells that you ran since are undone too. The outputs are moved aside in the output folder, and
+        the versions before them come back. Files that you added are kept,
+        and what the task spent still counts. The record keeps the task and its outputs.
+
+        Returns:
+            The task that was undone.
+
+        Raises:
+            SetupError: The run has no task, was redacted, or is open in a session.
+        """
+        task = undo_last_task(self.path)
+        self._bundle = RunBundle.open(self.path)
+        self.status = self._bundle.manifest.status
+        return task
+
+    def delete(self) -> None:
+        """Remove the run's folder, with the outputs in it. Copies in an output folder stay.
+
+        Raises:
+            SetupError: The run is open in a session.
+        """
+        with closing(BundleWriter(self.path, Redactor("none"))) as writer:
+            writer.reopen()
+            shutil.rmtree(self.path)
+
     def _recorded_sandboxes(self, root: Transcript, is_trusted: bool) -> dict[str, CodeExecToolProvider]:
         tables = {
             each.path: {**each.start.settings, "backend": each.start.backend}
@@ -209,3 +253,21 @@ def load_run(path: StrPath) -> Run:
         ```
     """
     return Run(RunBundle.open(path))
+
+
+def list_runs(runs_dir: StrPath = "runs") -> list[Run]:
+    """List the recorded runs in a folder. One that cannot be opened gives a `RoundpenWarning`, and is left out.
+
+    Args:
+        runs_dir: The folder.
+
+    Returns:
+        The runs, with the one that was last worked on first.
+    """
+    runs = []
+    for manifest in Path(runs_dir).expanduser().glob(f"[!.]*/{MANIFEST}"):
+        try:
+            runs.append(load_run(manifest.parent))
+        except SetupError as error:
+            warnings.warn(str(error), RoundpenWarning, stacklevel=2)
+    return sorted(runs, key=lambda run: (run.updated_at, run.run_id), reverse=True)

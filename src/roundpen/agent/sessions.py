@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from roundpen.core.errors import SetupError
 from roundpen.recording.base import Recorder, redaction_of
+from roundpen.sandbox.values import encode_variables
 from roundpen.session.io import HostIO, SessionIO
 from roundpen.session.session import Session
 from roundpen.session.settings import AgentSettings, SessionOptions
@@ -19,9 +21,12 @@ def build_session(
     """
     if custom is None:
         check_tree(agent, has_sandbox=agent.sandbox is not None, depth_left=options.max_depth)
+    if options.variables and agent.sandbox is None:
+        raise SetupError("There are variables but no sandbox to put them in. Add one to the agent's tools.")
+    variables = encode_variables(options.variables) if options.variables else None
     recorder, io = custom or _recorder_and_io(agent, options)
     listeners = [options.on_event] if options.on_event else []
-    return Session(agent, io, SharedState(recorder, listeners, options.max_children))
+    return Session(agent, io, SharedState(recorder, listeners, options.max_children), variables=variables)
 
 
 def _recorder_and_io(agent: AgentSettings, options: SessionOptions) -> tuple[Recorder, SessionIO]:

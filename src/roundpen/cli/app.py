@@ -7,6 +7,7 @@ import typer
 
 import roundpen
 from roundpen.cli.bench import bench
+from roundpen.cli.chat.command import chat
 from roundpen.cli.compare import compare
 from roundpen.cli.demo import demo
 from roundpen.cli.doctor import doctor
@@ -17,6 +18,7 @@ from roundpen.cli.replay import replay
 from roundpen.cli.report import report
 from roundpen.cli.resume import resume
 from roundpen.cli.run import run
+from roundpen.cli.runs import prune, runs
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
 
@@ -29,7 +31,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings={"allow_extra_args": True})(run)
+app.command()(chat)
 app.command()(demo)
+app.command()(runs)
+app.command()(prune)
 app.command()(resume)
 app.command()(replay)
 app.command()(report)

@@ -14,9 +14,11 @@ from typer import Argument, Option
 
 from roundpen.cli import options
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
-from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model
+from roundpen.cli.options import with_flag_groups
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
+from roundpen.report.console import ConsoleView
 
 if TYPE_CHECKING:
     from roundpen.backends.provider import CodeExecToolProvider
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 Names = list[str] | None
 
 
-@with_model_flags
+@with_flag_groups
 def bench(
     sources: Annotated[
         list[str],
@@ -113,7 +115,7 @@ def bench(
         )
 
     console = Console(stderr=True, highlight=False)
-    with live_view(console) as view:
+    with live_view(ConsoleView(console)) as view:
         progress = JobProgress(console, len(tasks) * len(solvers) * epochs)
         with view.paused(), progress.bar:
             interrupted = anyio.run(until_interrupted, work, view)

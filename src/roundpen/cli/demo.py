@@ -12,7 +12,8 @@ from roundpen.backends.profiles import load_sandbox
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.cli import options
 from roundpen.cli.execute import execute, live_view, print_result
-from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, with_model_flags
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags
+from roundpen.cli.options import with_flag_groups
 from roundpen.cli.report import write_report
 from roundpen.core.client import Request
 from roundpen.core.errors import SetupError
@@ -29,7 +30,7 @@ TASK = (
 )
 
 
-@with_model_flags
+@with_flag_groups
 def demo(
     output_dir: options.OutputDir = Path("demo-output"),
     runs_dir: options.RunsDir = Path("runs"),

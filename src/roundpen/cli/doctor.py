@@ -23,7 +23,8 @@ from roundpen.backends.local.cgroups import describe_limits
 from roundpen.backends.local.provider import LocalCodeExecToolProvider
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED
 from roundpen.cli.model_check import check_model
-from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model
+from roundpen.cli.options import with_flag_groups
 from roundpen.clients.registry import EXAMPLE_MODELS
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable
@@ -49,7 +50,7 @@ class Check:
     detail: str
 
 
-@with_model_flags
+@with_flag_groups
 def doctor(
     model: Annotated[
         str | None,

@@ -12,7 +12,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
-from rich.console import Console
 
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenWarning
@@ -37,10 +36,11 @@ class _Progress(logging.Handler):
 
 
 @contextmanager
-def live_view(console: Console | None = None) -> Iterator[ConsoleView]:
+def live_view(view: ConsoleView | None = None) -> Iterator[ConsoleView]:
     """A view on standard error, which also shows the library's warnings and progress."""
     logger = logging.getLogger("roundpen")
-    with ConsoleView(console) as view, warnings.catch_warnings():
+    view = view or ConsoleView()
+    with view, warnings.catch_warnings():
         warnings.simplefilter("always", RoundpenWarning)
         warnings.showwarning = lambda message, *_: view.note(str(message))
         logger.setLevel(logging.INFO)
@@ -51,14 +51,20 @@ def live_view(console: Console | None = None) -> Iterator[ConsoleView]:
             logger.removeHandler(handler)
 
 
-async def until_interrupted(work: Callable[[], Awaitable[object]], view: ConsoleView) -> bool:
-    """Do `work`, which Ctrl-C, SIGTERM or a hang-up cancels. A further Ctrl-C does not wait for the clean-up."""
+async def until_interrupted(
+    work: Callable[[], Awaitable[object]], view: ConsoleView, on_ctrl_c: Callable[[], None] | None = None
+) -> bool:
+    """Do `work`, which Ctrl-C, SIGTERM or a hang-up cancels. A further Ctrl-C does not wait for the clean-up.
+
+    With `on_ctrl_c`, Ctrl-C calls that, and the work goes on.
+    """
     hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)  # under nohup
 
     async def watch() -> None:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
             listening.set()
-            await anext(signals)
+            while await anext(signals) == signal.SIGINT and on_ctrl_c:
+                on_ctrl_c()
             view.note("Stopping, and saving the outputs so far. Press Ctrl-C again to leave without them.")
             scope.cancel()
             while await anext(signals) != signal.SIGINT:

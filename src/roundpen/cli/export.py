@@ -21,6 +21,7 @@ def export(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="The default is the run's name, in this folder."),
     ] = None,
+    runs_dir: options.RunsDir = Path("runs"),
 ) -> None:
     """Write a run as a notebook or a trajectory, and print the file's path."""
-    print(printable(str(roundpen.load_run(run).export(form, output))))
+    print(printable(str(roundpen.load_run(options.find_run(run, runs_dir)).export(form, output))))

@@ -1,14 +1,11 @@
 """The flags that set up a model. Every command that takes a model has all of them."""
 
-import inspect
 import math
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import wraps
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
@@ -76,25 +73,6 @@ class ModelFlags:
         fallbacks = [{"name": name.strip()} for name in self.fallbacks or ()]
         table = asdict(self) | {"fallbacks": fallbacks or None}
         return {key: value for key, value in table.items() if value is not None}
-
-
-def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of `ModelFlags` in place of the command's parameter `model_flags`."""
-    flags = inspect.signature(ModelFlags).parameters
-
-    @wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        model_flags = ModelFlags(**{name: arguments.pop(name) for name in flags})
-        command(model_flags=model_flags, **arguments)
-
-    parameters = [
-        each.replace(kind=each.KEYWORD_ONLY)
-        for own in inspect.signature(command).parameters.values()
-        for each in (flags.values() if own.name == "model_flags" else [own])
-    ]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-    return wrapper
 
 
 def how_to_name_a_model(command: str, settings: dict[str, Any]) -> str:

@@ -1,5 +1,9 @@
 """The flags that several commands have."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +12,7 @@ from typer import Argument, Context, Option
 from roundpen.clients.registry import EXAMPLE_MODEL
 from roundpen.core.budget import Budget
 from roundpen.core.errors import SetupError
+from roundpen.runs.bundle import JOURNAL
 
 Inputs = Annotated[
     list[str] | None, Option("--input", "-i", metavar="PATH", help="A file, folder or glob. Repeat for more.")
@@ -20,8 +25,9 @@ Config = Annotated[
 ]
 Confirm = Annotated[bool, Option("--confirm", help="Ask before each tool call.")]
 
-Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, such as runs/20260101-120000-1a2b3c.")]
-RunsDir = Annotated[Path, Option(metavar="DIR", help="Where the run's record goes.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, or `last` for the latest in --runs-dir.")]
+RunsDir = Annotated[Path, Option(metavar="DIR", help="The folder that holds the records of runs.")]
+Continue = Annotated[bool, Option("--continue", "-c", help="Go on with the latest run in --runs-dir.")]
 Record = Annotated[bool, Option(help="Keep a record, to audit, resume, replay or report on.")]
 Checkpoints = Annotated[
     bool, Option(help="Save files and variables, so that a resume need not run the code again.")
@@ -66,6 +72,44 @@ BudgetTokens = Annotated[
 BudgetCost = Annotated[float | None, Option(metavar="USD", help="Stop at this cost.")]
 BudgetSeconds = Annotated[float | None, Option(metavar="S", help="Stop after this long.")]
 BudgetToolCalls = Annotated[int | None, Option(metavar="N", help="Stop after this many tool calls.")]
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each parameter that is a dataclass, in place of that parameter."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
+    }
+    flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{flag: arguments.pop(flag) for flag in flags[name]})
+        command(**arguments)
+
+    parameters = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for name, parameter in own.items()
+        for each in (flags[name].values() if name in groups else [parameter])
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
+def find_run(run: Path, runs_dir: Path) -> Path:
+    """`last` is the run that was last worked on, unless a folder has that name."""
+    return latest_run(runs_dir) if str(run) == "last" and not run.exists() else run
+
+
+def latest_run(runs_dir: Path) -> Path:
+    journals = list(runs_dir.expanduser().glob(f"[!.]*/{JOURNAL}"))
+    if not journals:
+        raise SetupError(
+            f"There is no run in {runs_dir} yet. If yours are elsewhere, name the folder with --runs-dir."
+        )
+    return max(journals, key=lambda path: (path.stat().st_mtime_ns, path)).parent
 
 
 def is_from_environment(context: Context, parameter: str) -> bool:

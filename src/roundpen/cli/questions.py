@@ -42,7 +42,7 @@ class Questions:
                 if is_terminal := os.isatty(STDIN):
                     termios.tcflush(STDIN, termios.TCIFLUSH)  # what was typed earlier answers nothing
                 print(printable(text), end="", file=sys.stderr, flush=True)
-                answer = await _read_line()
+                answer = await read_line()
                 if answer is None or not is_terminal:
                     print(file=sys.stderr)
                 return answer
@@ -52,7 +52,7 @@ def _quoted(text: str) -> str:
     return "\n".join(f"  | {line}" for line in text.split("\n"))
 
 
-async def _read_line() -> str | None:
+async def read_line() -> str | None:
     """Unlike `input` in a thread, this gives way to Ctrl-C. None is the end of the input."""
     line = b""
     while not line.endswith(b"\n"):

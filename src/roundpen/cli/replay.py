@@ -30,6 +30,7 @@ def replay(
     output_dir: options.OutputDir = None,
     sandbox: options.SandboxName = None,
     image: options.ImageName = None,
+    runs_dir: options.RunsDir = Path("runs"),
     trust: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
@@ -37,7 +38,7 @@ def replay(
 
     The exit status is 1 if anything differs; with -i, only if a call now fails or an output is missing.
     """
-    saved = roundpen.load_run(run)
+    saved = roundpen.load_run(options.find_run(run, runs_dir))
     output_dir = output_dir or (Path("replay-output") if inputs else None)
     results: list[Replay] = []
     with live_view() as view:

@@ -6,19 +6,21 @@ from typing import Annotated
 from typer import Argument, Option
 
 import roundpen
+from roundpen.cli import options
 from roundpen.core.text import printable
 from roundpen.report.saving import PAGE
 
 
 def report(
-    run: Annotated[Path, Argument(metavar="RUN_OR_JOB", help="A job's folder, or a run's from under runs/.")],
+    run: Annotated[Path, Argument(metavar="RUN_OR_JOB", help="A job's folder, a run's, or `last`.")],
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="FILE", help=f"The default is {PAGE} in the run's folder."),
     ] = None,
+    runs_dir: options.RunsDir = Path("runs"),
 ) -> None:
     """Write a run or a job as one HTML page, and print the page's path."""
-    print(printable(str(write_report(run, output))))
+    print(printable(str(write_report(options.find_run(run, runs_dir), output))))
 
 
 def write_report(run: Path, output: Path | None = None) -> Path:

@@ -2,46 +2,32 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from roundpen.agent.agent import Agent
-from roundpen.agent.config import build_agent, load_config
-from roundpen.agent.config.headers import without_header_values
 from roundpen.agent.sessions import recorder_of
 from roundpen.cli import options
+from roundpen.cli.agent_flags import NO_AGENT_FLAGS, AgentFlags
 from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
-from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model, with_model_flags
+from roundpen.cli.launch import NO_SESSION_FLAGS, Launch, SessionFlags
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags
+from roundpen.cli.options import with_flag_groups
 from roundpen.cli.questions import Questions
 from roundpen.core.errors import SetupError
 
 FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]{1,200}\.\w{1,8}")
 
 
-@with_model_flags
+@with_flag_groups
 def run(
     context: typer.Context,
     task: Annotated[str, typer.Argument(help="What the agent should do.")],
-    inputs: options.Inputs = None,
-    output_dir: options.OutputDir = None,
-    config_file: options.Config = None,
-    model: options.Model = None,
+    session_flags: SessionFlags = NO_SESSION_FLAGS,
+    flags: AgentFlags = NO_AGENT_FLAGS,
     model_flags: ModelFlags = NO_FLAGS,
-    sandbox: options.SandboxName = None,
-    image: options.ImageName = None,
-    network: options.Network = None,
-    allow_host: options.AllowHost = None,
-    max_turns: options.MaxTurns = None,
-    budget_tokens: options.BudgetTokens = None,
-    budget_cost: options.BudgetCost = None,
-    budget_seconds: options.BudgetSeconds = None,
-    budget_tool_calls: options.BudgetToolCalls = None,
-    confirm: options.Confirm = False,
-    runs_dir: options.RunsDir = Path("runs"),
+    is_continued: options.Continue = False,
     record: options.Record = True,
-    checkpoints: options.Checkpoints = True,
     redaction: options.Redaction = None,
     as_json: options.Json = False,
 ) -> None:
@@ -53,37 +39,21 @@ def run(
         )
     if not task.strip():
         raise SetupError("The task is empty. Say what the agent should do.")
-    config = load_config(config_file or {})
-    if config.model.name and options.is_from_environment(context, "model"):
-        model = None
-    config = load_config(
-        config,
-        model={"name": model, **model_flags.given()},
-        sandbox={"profile": sandbox, **options.sandbox_overrides(image, network, allow_host)},
-        budget=options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls),
-        max_turns=max_turns,
+    launch = Launch.of(
+        context,
+        flags,
+        model_flags,
+        session_flags,
+        is_continued=is_continued,
+        record=record,
+        redaction=redaction,
     )
-    if not config.model.name:
-        advice = how_to_name_a_model("run", config.model.given())
-        raise SetupError(f"Name a model with --model or ROUNDPEN_MODEL, or try `roundpen demo`. {advice}")
     with live_view() as view:
-        if not inputs and (forgotten := next(filter(os.path.isfile, FILE_NAME.findall(task)), None)):
+        named = filter(os.path.isfile, FILE_NAME.findall(task))
+        if not (launch.inputs or launch.resume or flags.mount) and (forgotten := next(named, None)):
             view.note(f"The task names {forgotten}, but the agent sees only what you pass with -i.")
-        questions = Questions(view)
-        agent = build_agent(Agent, config, ask=questions.ask, approve=questions.confirm if confirm else None)
-        session = agent.session(
-            input_files=inputs,
-            output_dir=output_dir,
-            runs_dir=runs_dir if record else None,
-            redaction=redaction,
-            checkpoints=checkpoints,
-            on_event=view,
-        )
-        recorder_of(session).request |= {
-            "task": task,
-            "config": without_header_values(config),
-            "confirm": confirm,
-        }
+        agent = launch.agent(Questions(view))
+        session = launch.session(agent, view, task)
         status = execute(session, lambda: session.run(task), view)
         if record and recorder_of(session).redactor.mode == "none":
             say_how_to_go_on(session.result, ["resume", str(session.run_dir)], agent.max_turns, view)

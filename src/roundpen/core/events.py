@@ -78,12 +78,32 @@ class RunStarted(Event):
     resumed: bool = False
 
 
+class UserAction(Record):
+    """What the user did to the sandbox between two turns.
+
+    They passed in the "variables" `names`, which the record holds under `sha256`, or added the "files" `names`,
+    or ran their own "code", which gave `result` and the outputs `names` on the host.
+    """
+
+    kind: Literal["variables", "files", "code"]
+    names: tuple[Text, ...] = ()
+    sha256: str | None = None
+    code: Text | None = None
+    result: ToolMessage | None = None
+    #: Whether an API key was removed from the recorded `code`.
+    is_altered: bool = False
+
+
 class MessageAdded(Event):
-    """A message joined the conversation, other than a model's reply or a tool's result."""
+    """A message joined the conversation, other than a model's reply or a tool's result.
+
+    If the message tells the model of something that the user did, `action` says what.
+    """
 
     type: Literal["message_added"] = "message_added"
     message: Message
     is_task: bool = False
+    action: UserAction | None = None
 
 
 class TurnStarted(Event):
@@ -181,6 +201,13 @@ class TurnFinished(Event):
 
     type: Literal["turn_finished"] = "turn_finished"
     turn: int
+
+
+class TaskUndone(Event):
+    """The agent's last task was taken back, with all that followed it. Only a record has this event."""
+
+    type: Literal["task_undone"] = "task_undone"
+    task: Text
 
 
 class Notice(Event):

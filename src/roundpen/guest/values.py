@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 LENGTH = struct.Struct("<Q")
 ALIGNMENT = 64  # at which Arrow and numpy read a part without copying it
 CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+COLUMNS_NAMED = 40
 WHAT_CROSSES = "numbers, text, bytes, dates, lists, dicts, numpy arrays, and pandas, Polars and Arrow tables"
 
 
@@ -94,7 +95,7 @@ class Encoder:
     def _numpy(self, value: Any) -> Any:
         numpy = sys.modules["numpy"]
         if isinstance(value, numpy.ma.MaskedArray):
-            return ["masked", [self.tree(value.data), self.tree(numpy.ma.getmaskarray(value))]]
+            return ["masked", self.tree([value.data, numpy.ma.getmaskarray(value), value.fill_value])]
         if not isinstance(value, (numpy.ndarray, numpy.generic)):
             return None
         if value.dtype.hasobject:
@@ -135,7 +136,8 @@ class Decoder:
         import numpy
 
         if kind == "masked":
-            return numpy.ma.MaskedArray(*map(self.value, contents))
+            data, mask, fill_value = self.value(contents)
+            return numpy.ma.MaskedArray(data, mask, fill_value=fill_value)
         if kind == "objects":
             return numpy.fromiter(map(self.value, contents[1]), object).reshape(contents[0])
         array = numpy.lib.format.read_array(io.BytesIO(self.part(contents)), allow_pickle=False)
@@ -199,7 +201,11 @@ def describe(value: Any) -> str:
     """A value's type and size, without its contents."""
     kind = type(value)
     library = next((name for name in LIBRARIES if _is_from(kind, name)), None)
-    if library and kind.__name__ in ("DataFrame", "Series", "Table", "ndarray"):
+    if library and kind.__name__ == "DataFrame":
+        columns = [f"{name!r} ({dtype})" for name, dtype in zip(value.columns[:COLUMNS_NAMED], value.dtypes)]
+        more = ", ..." * (len(value.columns) > COLUMNS_NAMED)
+        return f"{library} DataFrame of {len(value):,} rows: {', '.join(columns)}{more}"
+    if library and kind.__name__ in ("Series", "Table", "ndarray"):
         return f"{library} {kind.__name__} of shape {tuple(value.shape)}"
     if kind in (str, bytes, dict, *CONTAINERS.values()):
         return f"{kind.__name__} of length {len(value)}"

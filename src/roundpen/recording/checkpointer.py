@@ -14,11 +14,12 @@ import anyio
 
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import SandboxError, describe
-from roundpen.core.events import Event, ModelReplied, Notice, TurnFinished
+from roundpen.core.events import Event, ModelReplied, Notice, TurnFinished, UserAction
 from roundpen.core.messages import ToolCall
 from roundpen.core.text import format_size
 from roundpen.runs.checkpoints import Checkpoint, CheckpointStore, SavedFile
 from roundpen.runs.redaction import Redactor
+from roundpen.runs.transcript import Position
 from roundpen.sandbox.files.loose_files import abandon, being_written
 from roundpen.sandbox.files.plans import TransferPlan
 from roundpen.sandbox.files.systems import MAX_FILES, Entry, HostFiles, Snapshot
@@ -44,11 +45,12 @@ class Checkpointer:
     """For one agent. One that is skipped or fails loses nothing: a resume runs the calls since the last again.
 
     `turns` counts the agent's replies in the session, and `is_mid_turn` says that the last is not dealt with.
+    `actions` counts those of the user.
     """
 
     def __init__(self, state: AgentState, snapshotter: "SandboxSnapshotter") -> None:
         self.snapshotter = snapshotter
-        self.turns, self.is_mid_turn = 0, False
+        self.turns, self.actions, self.is_mid_turn = 0, 0, False
         #: A sub-agent has handed its work over, and that is not to be done twice.
         self.is_urgent = False
         self._state, self._overhead = state, OverheadLimit()
@@ -69,7 +71,7 @@ class Checkpointer:
             yield
             return
         self._taken = anyio.Event()
-        async with in_background(partial(self._take, self.turns)):
+        async with in_background(partial(self._take, self.turns, is_between_tasks=self._state.run.turn == 0)):
             yield
             await self.wait()
 
@@ -81,17 +83,25 @@ class Checkpointer:
     async def at_stop(self) -> None:
         """A run that stopped short is likely to be resumed."""
         if self._is_due and not self.is_mid_turn:
-            await self._take(self.turns)
+            await self._take(self.turns, is_between_tasks=True)
+
+    async def user_acted(self, action: UserAction) -> None:
+        """A cell of the user's is saved at once, since running it again may give other values."""
+        self.actions += 1
+        if action.kind != "files":
+            await self.snapshotter.expect([ToolCall(name="python")])
+        if action.kind == "code" and not self.is_mid_turn:
+            await self._take(self.turns, is_between_tasks=True)
 
     @property
     def _is_due(self) -> bool:
         return self.turns > self.snapshotter.last.turns and (self.is_urgent or self._overhead.has_room)
 
-    async def _take(self, turns: int) -> None:
+    async def _take(self, turns: int, *, is_between_tasks: bool) -> None:
         self.is_urgent = False
         try:
             with suppress(SandboxError):  # the next call will find it gone, and say so
-                await self.snapshotter.take(turns)
+                await self.snapshotter.take(Position(turns, self.actions), is_between_tasks=is_between_tasks)
         except Exception as error:
             if self._state.run.first_time("checkpoint"):
                 self._state.emit(
@@ -119,10 +129,11 @@ class SandboxSnapshotter:
             self._kernel_moved |= call.name not in LEAVE_THE_KERNEL_ALONE
             self._shell_moved |= call.name not in LEAVE_THE_SHELL_ALONE
 
-    async def take(self, turns: int) -> None:
+    async def take(self, position: Position, *, is_between_tasks: bool) -> None:
         """Nothing else may run in the sandbox meanwhile. If this fails, the last checkpoint stands."""
         try:
-            parts: dict[str, object] = {"turns": turns, "incomplete": tuple(await being_written(self._files))}
+            parts: dict[str, object] = {**position._asdict(), "is_between_tasks": is_between_tasks}
+            parts["incomplete"] = tuple(await being_written(self._files))
             if self._kernel_moved:
                 parts |= {"variables": await self._save_variables(), "python": ""}
             if self._shell_moved:
@@ -130,7 +141,7 @@ class SandboxSnapshotter:
             checkpoint = self.last.model_copy(update=parts | await self._save_files())
             await anyio.to_thread.run_sync(self.store.commit, checkpoint)
         except OSError:
-            await anyio.to_thread.run_sync(self.store.abandon, self.last)
+            await anyio.to_thread.run_sync(self.store.abandon)
             raise
         self.last, self._kernel_moved, self._shell_moved = checkpoint, False, False
 

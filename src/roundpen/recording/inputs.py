@@ -5,7 +5,7 @@ A path in a bundle is used only if its file has the recorded contents.
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import anyio
@@ -52,9 +52,9 @@ class RecordedInputs(HostIO):
             self.by_turn[turns].append(item)
         return replace(given, items=self.by_turn[0])
 
-    async def upload_later(self, turns: int, sandbox: Sandbox) -> None:
-        """Upload the inputs that were added after this many turns, if there are any."""
-        if turns and (items := self.by_turn.get(turns)):
+    async def upload_later(self, turns: int, sandbox: Sandbox, *, skip: Collection[str] = ()) -> None:
+        """Upload the inputs that were added after this many turns, if there are any, other than those in `skip`."""
+        if turns and (items := [item for item in self.by_turn.get(turns, ()) if item[1].path not in skip]):
             await upload(TransferPlan(items), HostFiles(), sandbox.files)
 
     def unchanged_in(self, workspace: Snapshot) -> Snapshot:
@@ -68,19 +68,9 @@ class RecordedInputs(HostIO):
     def for_manifest(self, opened: PreparedSandbox) -> dict[str, tuple[InputFile, ...]]:
         """The manifest's fields for the inputs. This blocks, since it reads them all."""
         later = [
-            InputFile(
-                path=entry.path, size=entry.size, sha256=sha256_of(source), source=source, after_turns=turns
-            )
-            for turns, (source, entry) in self._later()
-            if entry.kind == "file"
+            file for turns, items in self.by_turn.items() if turns for file in list_added(items, turns)[0]
         ]
-        entries = [(turns, entry) for turns, items in self.by_turn.items() for _, entry in items]
-        parents = {os.path.dirname(entry.path) for _, entry in entries}
-        empty = [
-            InputFile(path=entry.path, size=0, after_turns=turns)
-            for turns, entry in entries
-            if entry.kind == "folder" and entry.path not in parents
-        ]
+        empty = [folder for turns, items in self.by_turn.items() for folder in _empty_folders(items, turns)]
         return {"inputs": (*list_inputs(opened), *later), "empty_input_folders": tuple(empty)}
 
     def _schedule(self, given: list[Item]) -> Iterator[tuple[int, Item]]:
@@ -180,6 +170,24 @@ def list_inputs(opened: PreparedSandbox) -> tuple[InputFile, ...]:
         else InputFile(path=file.path, size=file.size)
         for file in opened.inputs.files
     )
+
+
+def list_added(items: Sequence[Item], turns: int) -> tuple[list[InputFile], list[InputFile]]:
+    """The files and the empty folders that were added after so many turns. This blocks, since it reads the files."""
+    files = [
+        InputFile(
+            path=entry.path, size=entry.size, sha256=sha256_of(source), source=source, after_turns=turns
+        )
+        for source, entry in items
+        if entry.kind == "file"
+    ]
+    return files, _empty_folders(items, turns)
+
+
+def _empty_folders(items: Sequence[Item], turns: int) -> list[InputFile]:
+    parents = {os.path.dirname(entry.path) for _, entry in items}
+    folders = (entry.path for _, entry in items if entry.kind == "folder")
+    return [InputFile(path=path, size=0, after_turns=turns) for path in folders if path not in parents]
 
 
 def is_same_version(first: Entry, second: Entry) -> bool:

@@ -28,19 +28,19 @@ from roundpen.backends.provider import CodeExecToolProvider, provider_of
 from roundpen.core import events
 from roundpen.core.client import ClientAdapter
 from roundpen.core.concurrency import uninterrupted
-from roundpen.core.errors import RoundpenError, SandboxError, describe
-from roundpen.core.events import Event, FilesWritten
+from roundpen.core.errors import RoundpenError, SandboxError, SetupError, describe
+from roundpen.core.events import Event, FilesWritten, UserAction
 from roundpen.core.messages import ToolCall
 from roundpen.core.usage import Usage
 from roundpen.core.validation import StrPath
 from roundpen.recording.base import Recorder, keys_of
 from roundpen.recording.checkpointer import Checkpointer, OverheadLimit, SandboxSnapshotter
-from roundpen.recording.inputs import RecordedInputs, list_inputs
+from roundpen.recording.inputs import RecordedInputs, list_added, list_inputs
 from roundpen.runs import otlp
 from roundpen.runs.artifacts import INCOMING, add_outputs
 from roundpen.runs.audit import AuditLog
-from roundpen.runs.bundle import ARTIFACTS, JOURNAL, TRACE, RunBundle, sha256_of
-from roundpen.runs.checkpoints import CheckpointStore
+from roundpen.runs.bundle import ARTIFACTS, JOURNAL, TRACE, VARIABLES, RunBundle, sha256_of
+from roundpen.runs.checkpoints import CheckpointStore, holds_a_key
 from roundpen.runs.manifest import InputFile, Manifest, OutputFile, Writer
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.writer import BundleWriter, cannot_write
@@ -90,7 +90,10 @@ class BundleRecorder(Recorder):
         self._usage: dict[str, Usage] = defaultdict(Usage)
         self._provenance = Provenance()
         self._checkpointers: dict[str, Checkpointer] = {}
-        self._runs = 0
+        #: The root's counts of tasks, turns and user actions, and the number of its last task that was not undone.
+        self._runs = self._turns = self._actions = self._last_task = 0
+        #: The number of the task that is under way, or 0 between tasks.
+        self._task = 0
         self._inputs: RecordedInputs | None = None
         #: Whether the root's last turn called anything but the finish tool.
         self._last_turn_worked = False
@@ -188,6 +191,35 @@ class BundleRecorder(Recorder):
         if may_be_needed and (checkpointer := self._checkpointers.get(state.path)):
             await checkpointer.at_stop()
 
+    async def keep_variables(self, pieces: Sequence[Any]) -> str | None:
+        def keep() -> str | None:
+            (self.folder / VARIABLES).mkdir(exist_ok=True)
+            incoming, digest = self.folder / VARIABLES / INCOMING, hashlib.sha256()
+            with incoming.open("wb") as file:
+                for piece in pieces:
+                    digest.update(piece)
+                    file.write(piece)
+            if holds_a_key(incoming, self.redactor.keys):
+                incoming.unlink()
+                return None
+            return incoming.replace(incoming.with_name(digest.hexdigest())).name
+
+        try:
+            return await anyio.to_thread.run_sync(keep) if self.redactor.mode == "none" else None
+        except OSError as error:
+            raise SetupError(cannot_write(self.folder, error)) from error
+
+    async def inputs_added(self, state: AgentState, plan: TransferPlan) -> None:
+        files, folders = await anyio.to_thread.run_sync(list_added, plan.items, self._turns)
+        inputs, empty = self._manifest.inputs, self._manifest.empty_input_folders
+        self._update(inputs=(*inputs, *files), empty_input_folders=(*empty, *folders))
+        await self._save_manifest(state)
+
+    async def user_acted(self, state: AgentState, action: UserAction) -> None:
+        self._actions += 1
+        if checkpointer := self._checkpointers.get(state.path):
+            await checkpointer.user_acted(action)
+
     async def archive(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
         """Put a run's outputs in `artifacts/`. The files that they replace are kept in `earlier/`."""
         incoming = self.folder / INCOMING
@@ -197,13 +229,14 @@ class BundleRecorder(Recorder):
                 path=os.path.relpath(file.path, incoming),
                 size=os.path.getsize(file.path),
                 sha256=sha256_of(file.path),
-                run=self._runs,
+                run=self._task,
+                action=0 if self._task else self._actions + 1,
                 written_by=self._provenance.writers.get(os.path.relpath(file.source, source.workspace)),
             )
 
         def add(files: Sequence[CopiedFile]) -> None:
             bundle, new = RunBundle(self.folder, self._manifest), list(map(describe_file, files))
-            self._update(**add_outputs(bundle, new, self._runs, self.redactor.without_keys))
+            self._update(**add_outputs(bundle, new, self._task, self.redactor.without_keys))
             shutil.rmtree(incoming, ignore_errors=True)
 
         if incoming.exists():  # a process died here
@@ -265,13 +298,16 @@ class BundleRecorder(Recorder):
             checkpointer.take_in(event)
         if isinstance(event, events.ModelReplied):
             self._usage[event.agent] += event.reply.usage
+            self._turns += (event.agent, event.purpose) == (self._manifest.agent, "turn")
         elif event.agent != self._manifest.agent:
             return
         elif isinstance(event, events.RunStarted):
             self._runs += not event.resumed
+            self._task = self._last_task = self._last_task if event.resumed else self._runs
         elif isinstance(event, events.FilesWritten):
             self._provenance.take_in(event)
         elif isinstance(event, events.RunFinished):
+            self._task = 0
             self._update(status=event.status, error=event.error, finished_at=datetime.now(UTC))
 
     def _close(self, status: str, error: str | None) -> None:

@@ -10,6 +10,7 @@ import anyio
 
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import InputNotFoundError, SetupError
+from roundpen.core.events import RunFinished
 from roundpen.core.messages import ToolCall
 from roundpen.core.validation import StrPath
 from roundpen.recording.comparison import Verdict, compare_outputs, typed_outputs
@@ -17,6 +18,7 @@ from roundpen.recording.inputs import NewInputs, SameInputs
 from roundpen.recording.rerun import CallReplayer, Redone, hand_over
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import Transcript, read_transcript
+from roundpen.sandbox.files.systems import Snapshot
 from roundpen.sandbox.sandbox import Sandbox
 
 
@@ -88,7 +90,7 @@ async def replay(
             opened.sandbox.files.originals.update(
                 file.source for file in bundle.manifest.inputs if file.source
             )
-            outputs = await replayer.run(root, io, opened.sandbox)
+            outputs = await replayer.run(bundle, root, io, opened.sandbox)
         result = replayer.result
         result.outputs = await anyio.to_thread.run_sync(compare_outputs, bundle, outputs)
         if kind is NewInputs and await anyio.to_thread.run_sync(io.differ_from_record):
@@ -105,25 +107,38 @@ class _Replayer(CallReplayer):
     on_call: Callable[[Redone], object] | None
     result: Replay = field(default_factory=Replay)
 
-    async def run(self, root: Transcript, io: SameInputs, sandbox: Sandbox) -> dict[str, str]:
+    async def run(
+        self, bundle: RunBundle, root: Transcript, io: SameInputs, sandbox: Sandbox
+    ) -> dict[str, str]:
         """Returns where each output is on the host, by its name in the workspace."""
         outputs: dict[str, str] = {}
         baseline = await sandbox.files.snapshot()
-        for number, turn in enumerate(root.turns, 1):
-            try:
-                await self.redo(root, [turn], sandbox)
-            except InputNotFoundError as error:
-                self.result.problems.append(f"In turn {turn.number} a sub-agent could not start. {error}")
-            if turn.end or turn is root.turns[-1]:
-                saved = await hand_over(turn.end, io, sandbox, baseline)
-                outputs |= {
-                    file.source.removeprefix(f"{sandbox.workspace}/"): file.path for file in saved.files
-                }
-                self.result.moved_aside = saved.moved_aside | self.result.moved_aside
-                baseline = await sandbox.files.snapshot()
-            if io.by_turn.get(number):
-                await io.upload_later(number, sandbox)
-                baseline |= io.unchanged_in(await sandbox.files.snapshot())
+
+        async def save(end: RunFinished | None, since: Snapshot) -> None:
+            saved = await hand_over(end, io, sandbox, since)
+            outputs.update(
+                {file.source.removeprefix(f"{sandbox.workspace}/"): file.path for file in saved.files}
+            )
+            self.result.moved_aside = saved.moved_aside | self.result.moved_aside
+
+        for number, turn in enumerate([None, *root.turns]):
+            if turn:
+                try:
+                    await self.redo(root, [turn], sandbox)
+                except InputNotFoundError as error:
+                    self.result.problems.append(f"In turn {turn.number} a sub-agent could not start. {error}")
+                if turn.end or turn is root.turns[-1]:
+                    await save(turn.end, baseline)
+                    baseline = await sandbox.files.snapshot()
+                if io.by_turn.get(number):
+                    await io.upload_later(number, sandbox)
+                    baseline |= io.unchanged_in(await sandbox.files.snapshot())
+            for action in (each for each in root.actions if each.after_turns == number):
+                before = await sandbox.files.snapshot()
+                await self.redo_action(bundle, root, action, sandbox)
+                if action.action.kind == "code":
+                    await save(None, before)
+                    baseline = await sandbox.files.snapshot()
         return outputs
 
     def provider_for(self, child: Transcript) -> CodeExecToolProvider:

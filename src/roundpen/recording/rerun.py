@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+import anyio
+
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
 from roundpen.core.errors import SandboxLostError, SetupError
 from roundpen.core.events import RunFinished
 from roundpen.core.messages import ToolCall, ToolMessage
-from roundpen.runs.transcript import Call, Transcript, Turn
+from roundpen.runs.bundle import VARIABLES, RunBundle, sha256_of
+from roundpen.runs.transcript import Action, Call, Transcript, Turn
 from roundpen.sandbox.files.output_plans import plan_for_ending
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.sandbox.results import Transfer
@@ -79,6 +82,35 @@ class CallReplayer(ABC):
                 else:
                     await self._redo_call(agent, turn, calls[0], sandbox)
 
+    async def redo_action(
+        self, bundle: RunBundle, agent: Transcript, action: Action, sandbox: Sandbox
+    ) -> None:
+        """Do again what the user did. The files that they added come with the inputs."""
+        done = action.action
+        if done.kind == "variables":
+            path = bundle.file(f"{VARIABLES}/{done.sha256}")
+            if path and await anyio.to_thread.run_sync(sha256_of, path) == done.sha256:
+                await sandbox.kernel.set([await anyio.Path(path).read_bytes()])
+            else:
+                self.not_repeatable(
+                    f"These variables were passed in, but are not on record: {', '.join(done.names)}. "
+                    "They held an API key, or the record is damaged."
+                )
+        elif done.is_altered:
+            self.not_repeatable(
+                "A cell of the user's was not run again, because an API key was taken out of it."
+            )
+        elif done.code is not None and done.result:
+            call = ToolCall(name="python", arguments={"code": done.code}, id=done.result.call_id)
+            await self._run_again(agent, action.after_turns, call, done.result, sandbox)
+
+    async def _run_again(
+        self, agent: Transcript, turn: int, call: ToolCall, recorded: ToolMessage, sandbox: Sandbox
+    ) -> None:
+        started = time.monotonic()
+        result = await cut_to_size(await _execute(call, agent.path, sandbox), sandbox)
+        self.redone(Redone(agent.path, turn, call, recorded, result, time.monotonic() - started))
+
     async def _redo_call(self, agent: Transcript, turn: Turn, recorded: Call, sandbox: Sandbox) -> None:
         call = recorded.request
         if call.name in TOOLS and recorded.is_altered:
@@ -87,10 +119,7 @@ class CallReplayer(ABC):
                 "has [key] in the place of a text that was also an API key."
             )
         elif call.name in TOOLS and recorded.end:
-            started, result = time.monotonic(), await _execute(call, agent.path, sandbox)
-            result = await cut_to_size(result, sandbox)
-            duration = time.monotonic() - started
-            self.redone(Redone(agent.path, turn.number, call, recorded.end.result, result, duration))
+            await self._run_again(agent, turn.number, call, recorded.end.result, sandbox)
         elif call.name not in agent.finish_tools:
             self.passed_over(agent, call)
 

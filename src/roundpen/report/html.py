@@ -26,7 +26,7 @@ class Stretch:
 def render_report(bundle: RunBundle) -> str:
     """The outputs of a redacted run are only listed: they hold what its record leaves out."""
     manifest, root, pictures = bundle.manifest, read_transcript(bundle.events()), Pictures()
-    is_redacted, previews = manifest.redaction != "none", Previews(bundle, pictures)
+    is_redacted, previews = manifest.redaction != "none", Previews.of_bundle(bundle, pictures)
     outputs = list({output.path: output for output in manifest.outputs}.values())
     names = [] if is_redacted else [output.path for output in outputs[:FILES_LISTED]]
     return render_page(
@@ -42,7 +42,7 @@ def render_report(bundle: RunBundle) -> str:
             for output in manifest.earlier_outputs[:FILES_LISTED]
         ],
         pictures_after=lambda task: (
-            (lambda address: None) if is_redacted else Previews(bundle, pictures, task).picture
+            (lambda address: None) if is_redacted else Previews.of_bundle(bundle, pictures, task).picture
         ),
         embed=pictures.embed,
         files_listed=FILES_LISTED,

@@ -5,12 +5,15 @@ import base64
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import zip_longest
 from typing import Any
 
+from roundpen.core.events import Outcome, ToolFinished, UserAction
+from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
 from roundpen.runs.manifest import Manifest
 from roundpen.runs.transcript import Call, Run, Transcript
@@ -88,7 +91,9 @@ def _setup() -> list[Cell]:
 
 def _agent_cells(agent: Transcript, depth: int) -> Iterator[Cell]:
     heading = "#" * min(2 + depth, 6)
-    for run in agent.runs:
+    actions = [each.action for each in agent.actions]
+    yield from _action_cells(actions[: agent.runs[0].position.actions if agent.runs else None])
+    for run, following in zip_longest(agent.runs, agent.runs[1:]):
         owner = f" of {_inline(agent.name)}" if depth else ""
         yield f"{heading} Task{owner}\n\n{_prose(run.start.task)}"
         for turn in run.turns:
@@ -99,6 +104,21 @@ def _agent_cells(agent: Transcript, depth: int) -> Iterator[Cell]:
                     if call.request.name not in agent.finish_tools:
                         yield from _call_cells(call, depth)
         yield f"{heading} Answer{owner}\n\n{_ending(run)}"
+        yield from _action_cells(
+            actions[run.position.actions : following.position.actions if following else None]
+        )
+
+
+def _action_cells(actions: Iterable[UserAction]) -> Iterator[Cell]:
+    for action in actions:
+        if action.kind == "variables":
+            yield f"The user passed in these variables, so define them here: {', '.join(map(_inline, action.names))}."
+        elif action.code is not None and action.result:
+            request = ToolCall(name="python", arguments={"code": action.code})
+            outcome: Outcome = "error" if action.result.is_error else "ok"
+            end = ToolFinished(agent="", call=request, result=action.result, outcome=outcome, duration=0)
+            yield "The user ran this cell:"
+            yield from _call_cells(Call(request, end=end, is_altered=action.is_altered), 0)
 
 
 def _ending(run: Run) -> str:

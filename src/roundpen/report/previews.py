@@ -1,9 +1,12 @@
 """A look into each output of a run: a table's first rows, a picture, or the start of a text."""
 
+import os
 import posixpath
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 from urllib.parse import unquote
 
 import charset_normalizer
@@ -40,12 +43,31 @@ class Preview:
 
 
 class Previews:
-    """Shows the outputs as they were after the task numbered `task`, or by default as they are now."""
+    """Shows files, which `find` locates by name. It returns None for a name that has no file."""
 
-    def __init__(self, bundle: RunBundle, pictures: Pictures, task: int | None = None) -> None:
-        self._bundle, self._pictures = bundle, pictures
+    def __init__(self, find: Callable[[str], Path | None], pictures: Pictures) -> None:
+        self._file, self._pictures = find, pictures
+
+    @classmethod
+    def of_bundle(cls, bundle: RunBundle, pictures: Pictures, task: int | None = None) -> Self:
+        """Show the outputs as they were after the task numbered `task`, or by default as they are now."""
         tasks = range(1, (task or 0) + 1)
-        self._of_task = {file.path: file for each in tasks for file in bundle.manifest.outputs_of(each)}
+        of_task = {file.path: file for each in tasks for file in bundle.manifest.outputs_of(each)}
+
+        def find(name: str) -> Path | None:
+            if name not in of_task:
+                return bundle.file(f"{ARTIFACTS}/{name}")
+            found = bundle.artifact(of_task[name])
+            return found.path if found else None
+
+        return cls(find, pictures)
+
+    @classmethod
+    def of_files(cls, files: Sequence[Path]) -> tuple[Self, dict[str, Path]]:
+        """Show the files of a result. Also returns each by its name, which is its path from their common folder."""
+        top = os.path.commonpath([path.parent for path in files]) if files else ""
+        named = {os.path.relpath(path, top): path for path in files if path.is_file()}
+        return cls(named.get, Pictures()), named
 
     def of(self, names: list[str]) -> dict[str, Preview]:
         """The previews of the first outputs that have one."""
@@ -59,6 +81,9 @@ class Previews:
         """The output that a Markdown text in `folder` means by `address`, if it is a picture."""
         path = posixpath.normpath(posixpath.join(folder, unquote(address)))
         return self._picture(path.removeprefix("/workspace/"))
+
+    def tables(self, name: str) -> tuple[Table, ...]:
+        return self._preview(name).tables if _suffix(name) in ("csv", "tsv", "xlsx") else ()
 
     def _preview(self, name: str) -> Preview:
         match suffix := _suffix(name):
@@ -83,12 +108,6 @@ class Previews:
         if media_type and path and 0 < path.stat().st_size <= self._pictures.largest:
             return self._pictures.embed(path.read_bytes(), media_type)
         return None
-
-    def _file(self, name: str) -> Path | None:
-        if name not in self._of_task:
-            return self._bundle.file(f"{ARTIFACTS}/{name}")
-        found = self._bundle.artifact(self._of_task[name])
-        return found.path if found else None
 
     def _text(self, name: str, limit: int) -> tuple[str, bool]:
         data, is_cut = self._head(name, limit)

@@ -24,7 +24,8 @@ def add_outputs(
     incoming, artifacts, manifest = bundle.path / INCOMING, bundle.path / ARTIFACTS, bundle.manifest
     digests = {file.path: file.sha256 for file in new}
     folders = [os.path.relpath(folder, incoming) for folder, _, _ in os.walk(incoming)]
-    replaced = {hide_keys(file.path) for file in (*new, *manifest.outputs) if file.run == task}
+    replaced = {hide_keys(file.path) for file in manifest.outputs if file.run == task > 0}
+    replaced.update(hide_keys(file.path) for file in new)
     taken = {*digests, *folders}
 
     for name, path in bundle.artifacts.items():
@@ -46,8 +47,30 @@ def add_outputs(
         if (name := hide_keys(file.path)) not in replaced:
             kept.append(file)
         elif (name, file.sha256, file.run) not in repeated:
-            earlier.append(file.model_copy(update={"is_draft": file.run == task}))
+            earlier.append(file.model_copy(update={"is_draft": file.run == task > 0}))
     return {"outputs": (*kept, *new), "earlier_outputs": tuple(earlier)}
+
+
+def withdraw_outputs(
+    bundle: RunBundle, is_undone: Callable[[OutputFile], bool]
+) -> dict[str, tuple[OutputFile, ...]]:
+    """Make some outputs drafts, bring back the versions before them, and return the manifest's changed fields."""
+    manifest = bundle.manifest
+    outputs = [file for file in manifest.outputs if not is_undone(file)]
+    earlier = list(manifest.earlier_outputs)
+    for file in filter(is_undone, manifest.outputs):
+        versions = (each for each in reversed(earlier) if each.path == file.path)
+        previous = next((each for each in versions if not (is_undone(each) or each.is_draft)), None)
+        if (found := bundle.artifact(file)) and (latest := bundle.file(f"{ARTIFACTS}/{found.name}")):
+            _move(latest, bundle.path / earlier_folder(found.name, file.sha256) / found.name)
+        if previous and (found := bundle.artifact(previous)):
+            (bundle.path / ARTIFACTS / found.name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(found.path, bundle.path / ARTIFACTS / found.name)
+            earlier.remove(previous)
+            outputs.append(previous)
+        earlier.append(file)
+    drafts = (each.model_copy(update={"is_draft": True}) if is_undone(each) else each for each in earlier)
+    return {"outputs": tuple(outputs), "earlier_outputs": tuple(drafts)}
 
 
 def _move(path: Path, destination: Path) -> None:

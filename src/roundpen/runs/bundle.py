@@ -23,7 +23,7 @@ from roundpen.runs.redaction import KEY_MARK
 from roundpen.sandbox.files.ignore import IGNORE_FILE
 
 MANIFEST, JOURNAL, AUDIT, TRACE = "manifest.json", "events.jsonl", "audit.jsonl", "trace.jsonl"
-ARTIFACTS, EARLIER, CHECKPOINTS = "artifacts", "earlier", "checkpoints"
+ARTIFACTS, EARLIER, CHECKPOINTS, VARIABLES = "artifacts", "earlier", "checkpoints", "variables"
 
 KINDS: dict[str, type[Event]] = {
     kind.model_fields["type"].default: kind
@@ -146,7 +146,7 @@ def earlier_folder(name: str, sha256: str) -> str:
 def check_is_no_record(destination: str | os.PathLike[str]) -> None:
     """Refuse a place to write to, if writing there could change the record of any run."""
     place = Path(os.path.realpath(destination))
-    parts = (MANIFEST, JOURNAL, AUDIT, TRACE, IGNORE_FILE, ARTIFACTS, EARLIER, CHECKPOINTS)
+    parts = (MANIFEST, JOURNAL, AUDIT, TRACE, IGNORE_FILE, ARTIFACTS, EARLIER, CHECKPOINTS, VARIABLES)
     for folder in (place, *(each.parent for each in (place, *place.parents) if each.name in parts)):
         if all(os.path.isfile(folder / name) for name in (MANIFEST, JOURNAL, AUDIT)):
             raise SetupError(

@@ -33,7 +33,7 @@ RelativePath = Annotated[str, AfterValidator(_checked)]
 class InputFile(Record):
     """`path` is its name in the workspace. `source` and `sha256` are known if it came from the host.
 
-    `after_turns` is how many turns the root agent had taken when a resume added the file.
+    `after_turns` is how many turns the root agent had taken when the file was added.
     """
 
     path: str
@@ -51,9 +51,11 @@ class Writer(Record):
 
 
 class OutputFile(Record):
-    """`path` is its name in `artifacts/`, and `run` counts the session's tasks from 1.
+    """`path` is its name in `artifacts/`, and `run` counts the session's tasks from 1. It is 0 for the output of
+    a cell that the user ran, and `action` then counts the user's actions from 1.
 
-    A draft was saved when its task stopped short, and was replaced when the task was resumed.
+    A draft was saved when its task stopped short, and was replaced when the task was resumed. The outputs of a
+    task that was undone are drafts too.
     """
 
     path: str
@@ -62,6 +64,7 @@ class OutputFile(Record):
     run: int = 1
     written_by: Writer | None = None
     is_draft: bool = False
+    action: int = 0
 
 
 class Manifest(Record):

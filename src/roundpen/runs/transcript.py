@@ -7,6 +7,7 @@ comes out as one turn.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from roundpen.core import events
 from roundpen.core.client import Reply
@@ -28,7 +29,23 @@ Aside = (
     | events.Notice
     | events.NetworkRefused
     | events.AgentResumed
+    | events.TaskUndone
 )
+
+
+class Position(NamedTuple):
+    """A moment in an agent's work: after so many of its turns, and so many actions of the user."""
+
+    turns: int
+    actions: int
+
+
+class Action(NamedTuple):
+    """An action of the user, the event that told the model of it, and the number of turns before it."""
+
+    action: events.UserAction
+    event: MessageAdded
+    after_turns: int
 
 
 @dataclass
@@ -121,9 +138,14 @@ class Spent:
 
 @dataclass
 class Run:
-    """The work on one task. Its `turns` include a last one whose model call failed or was cut short."""
+    """The work on one task. Its `turns` include a last one whose model call failed or was cut short.
+
+    `number` counts the agent's tasks from 1, undone ones too, and `position` is where the agent stood before it.
+    """
 
     start: RunStarted
+    number: int
+    position: Position
     end: RunFinished | None = None
     opening: list[Aside] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
@@ -150,12 +172,15 @@ class Transcript:
     runs: list[Run] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     timeline: list[RunStarted | MessageAdded | Turn | ContextCompacted] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
     children: dict[str, "Transcript"] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
     spent: Spent = field(default_factory=Spent)
     #: Its `system_prompt`, if the record says, and its system message, if a resume has changed that.
     instructions: str | None = None
     new_system_message: str | None = None
+    #: How many tasks it has had. Those that were undone are in none of the lists above.
+    tasks: int = 0
     _clock: float | None = None
 
     @property
@@ -169,6 +194,10 @@ class Transcript:
     @property
     def finish_tools(self) -> tuple[str, ...]:
         return self.start.finish_tools or tuple(tool.name for tool in self.start.tools[-1:])
+
+    @property
+    def position(self) -> Position:
+        return Position(len(self.turns), len(self.actions))
 
     @property
     def last_run(self) -> Run | None:
@@ -201,7 +230,8 @@ class Transcript:
             case RunStarted(resumed=True) if run:
                 _set_end(run, None)
             case RunStarted():
-                self.runs.append(Run(event))
+                self.tasks += 1
+                self.runs.append(Run(event, self.tasks, self.position))
                 self.timeline.append(event)
             case RunFinished() if run:
                 _set_end(run, event)
@@ -213,7 +243,7 @@ class Transcript:
                 for each in (each for each in turn.calls if each.outcome == "interrupted"):
                     each.start = each.end = None
             case events.TurnStarted() if run:
-                run.turns.append(Turn(event.turn, len(self.runs), event.time))
+                run.turns.append(Turn(event.turn, run.number, event.time))
             case events.ModelReplied(purpose="turn") if run and turn:
                 self._add_reply(run, turn, event)
             case events.ToolStarted() if turn and (call := turn.waiting_call(event.call.id)):
@@ -223,8 +253,22 @@ class Transcript:
                 call.end = event
             case events.TurnFinished() if turn:
                 turn.is_finished = True
+            case events.TaskUndone() if run:
+                self._undo(event)
             case _ if isinstance(event, Aside):
                 self._add_aside(event, run, turn)
+
+    def _undo(self, event: events.TaskUndone) -> None:
+        """The files that the user has added since the task began are kept."""
+        undone = self.runs.pop()
+        turns, actions = undone.position
+        files = [each.event for each in self.actions[actions:] if each.action.kind == "files"]
+        del self.turns[turns:], self.actions[actions:]
+        del self.timeline[next(place for place, each in enumerate(self.timeline) if each is undone.start) :]
+        run = self.last_run
+        asides: list[Aside] = [event, *files]
+        for aside in asides:
+            self._add_aside(aside, run, run.turns[-1] if run and run.turns else None)
 
     def _add_reply(self, run: Run, turn: Turn, event: events.ModelReplied) -> None:
         if turn.replied:  # a refused reply was asked for again under the same number
@@ -236,6 +280,8 @@ class Transcript:
         self.timeline.append(turn)
 
     def _add_aside(self, event: Aside, run: Run | None, turn: Turn | None) -> None:
+        if isinstance(event, MessageAdded) and event.action:
+            self.actions.append(Action(event.action, event, len(self.turns)))
         if isinstance(event, events.AgentResumed):
             self.instructions, self.new_system_message = event.instructions, event.system_message
         elif isinstance(event, MessageAdded) and turn and turn.replied and not turn.is_finished:
@@ -243,7 +289,7 @@ class Transcript:
         elif isinstance(event, MessageAdded | ContextCompacted):
             self.timeline.append(event)
         match event:
-            case MessageAdded(message=UserMessage(images=[_, *_]), is_task=False):
+            case MessageAdded(message=UserMessage(images=[_, *_]), is_task=False, action=None):
                 return  # it repeats the images of the results
         opening = run.opening if run else self.opening
         (opening if turn is None else turn.after if turn.replied else turn.before).append(event)

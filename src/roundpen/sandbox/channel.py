@@ -38,7 +38,7 @@ class Call:
         self._error: Exception | None = None
         self._changed: anyio.Event | None = None
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while not self.ended and (rest := self._push(rest)):
             await self._change()

@@ -19,6 +19,7 @@ from roundpen.session.outputs import review
 from roundpen.session.repeats import notice_repeats
 from roundpen.session.result import Ending
 from roundpen.session.state import AgentState, logger
+from roundpen.session.typed_output import with_output
 from roundpen.tools.base import Tool, ToolResult, call_either, failure_of
 from roundpen.tools.long_results import cut_to_size
 
@@ -133,7 +134,10 @@ async def _ending_of(state: AgentState, pending: PendingCall, parameters: Any) -
             f"Not finished: your call to {pending.failed_before.name[:64]} in this turn failed, and you wrote the "
             "answer before you saw that. Read its result, and then finish again.",
         )
-    ending = await review(state, await ending_for(parameters, state.sandbox))
+    ending = await ending_for(parameters, state.sandbox)
+    if state.agent.output_type is not None:
+        ending = await with_output(ending, state.agent.output_type, state.sandbox)
+    ending = await review(state, ending)
     # The agent's own finish tool runs next, and may change the files.
     return replace(ending, outputs=None) if state.agent.finish_tool else ending
 

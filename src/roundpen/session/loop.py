@@ -21,12 +21,15 @@ async def take_turn(state: AgentState) -> Ending | None:
     """One model call and its tool calls. Returns how the run ended, or None if it goes on."""
     if state.run.unfinished:
         return await _finish_turn(state)
+    state.brief_model()
     if ending := limit_reached(state):
         return ending
     state.run.turn += 1
     state.emit(TurnStarted, turn=state.run.turn)
     if is_past_cutoff(state):
         await compact(state)
+    while state.inbox:
+        state.tell_model(state.inbox.popleft())
     reminders.warn_of_limits(state)
     return await _act_on(await _ask_until_it_fits(state), state)
 
@@ -41,6 +44,8 @@ async def _act_on(reply: Reply, state: AgentState, settled: Iterable[ToolFinishe
         ending = await _take_as_answer(reply.message.content.strip(), state)
 
     state.emit(TurnFinished, turn=state.run.turn)
+    if state.inbox and not limit_reached(state):  # an answer that has not taken the message in is not final
+        return None
     return ending or limit_reached(state)
 
 

@@ -34,7 +34,7 @@ def how_to_finish(state: AgentState) -> str:
 
 
 def _how_to_end(state: AgentState) -> str:
-    if state.agent.finish_tool:
+    if state.agent.has_typed_result:
         return how_to_finish(state)
     if not state.client.supports("tools"):
         return "When you are done, reply with the answer in the form that the task asks for."
@@ -116,3 +116,8 @@ def _groups(files: Sequence[CopiedFile]) -> str:
 def _name(path: str) -> str:
     """A path as it is, or as a Python literal where it could be misread."""
     return path if path.isprintable() and " " not in path else repr(path)
+
+
+async def describe_inputs(state: AgentState, inputs: Transfer) -> str:
+    assert state.sandbox
+    return await _describe_inputs(inputs, state.sandbox, (await state.sandbox.kernel.describe()).packages)

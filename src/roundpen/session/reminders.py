@@ -47,7 +47,7 @@ def objection_to(reply: Reply, state: AgentState) -> str | None:
         return "Your reply was cut off at the length limit. Try again, more briefly."
     if reply.message.content == EMPTY:
         return "Your reply was empty. Go on with the task, or give your final answer."
-    if state.agent.finish_tool:
+    if state.agent.has_typed_result:
         return f"A reply in text does not end this task. {how_to_finish(state)}"
     if state.has_inputs and not state.client.supports("tools"):
         return _objection_to_a_guess(reply.message.content, state)

@@ -22,6 +22,7 @@ class Ending:
     error: str | None = None
     exception: Exception | None = None
     outputs: TransferPlan | None = None
+    output: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class RunResult:
         status: "finished", "max_turns", "budget_exceeded", "cancelled" or "error". More may be added. If an output
             did not arrive whole, it is "error".
         answer: The model's answer, as text.
+        output: The validated result of an agent that has an `output_type`. None if the run did not finish.
         error: What went wrong, or which budget ran out.
         exception: The exception behind `error`, if there is one.
         finish_params: The finish tool's validated arguments, or None if the run did not finish.
@@ -60,6 +62,13 @@ class RunResult:
     metadata: dict[str, Any] = field(repr=False)
     run_dir: Path | None = None
     moved_aside: dict[str, str] = field(default_factory=dict)
+    output: Any = field(default=None, repr=False)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.finish_params, self.history, self.metadata))
+
+    def _repr_html_(self) -> str:
+        """Jupyter shows this: the answer, and the tables and charts among the outputs."""
+        from roundpen.report.jupyter import render_result
+
+        return render_result(self.status, self.answer, self.error, self.files)

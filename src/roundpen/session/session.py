@@ -1,22 +1,25 @@
 """One conversation of one agent, from the start of its sandbox to the end."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import anyio
 from pydantic import TypeAdapter
 
 from roundpen.core.concurrency import in_own_task
-from roundpen.core.errors import describe
+from roundpen.core.errors import SetupError, describe
 from roundpen.core.events import RunFinished, RunStarted
 from roundpen.core.messages import Message, Prompt, UserMessage
 from roundpen.core.usage import Usage
+from roundpen.core.validation import StrPath
 from roundpen.sandbox.results import Transfer
-from roundpen.sandbox.sandbox import Sandbox
+from roundpen.sandbox.sandbox import Sandbox, as_texts
+from roundpen.sandbox.values import Encoded
+from roundpen.session import user_actions
 from roundpen.session.io import SessionIO
 from roundpen.session.loop import take_turn
 from roundpen.session.opening import SandboxOnDemand, as_sync_listener, open_agent
@@ -31,6 +34,7 @@ from roundpen.session.state import (
     SharedState,
 )
 from roundpen.session.usage_tracker import UsageTracker
+from roundpen.tools.base import ToolResult
 
 #: Seconds for saving the outputs of a run that was cancelled from outside.
 RESCUE_TIME = 60.0
@@ -55,11 +59,12 @@ class Session:
         *,
         caller: CallContext | None = None,
         label: str = "",
+        variables: Encoded | None = None,
     ) -> None:
         parent = caller.state if caller else None
         self.run_id, self.run_dir = shared.hooks.run_id, shared.hooks.run_dir
         self.result: RunResult | None = None
-        self._io, self._caller = io, caller
+        self._io, self._caller, self._variables = io, caller, variables
         self._tracker = UsageTracker(agent.budget, parent.run.tracker if parent else None)
         path = f"{parent.path}/{label}" if parent else agent.name
         self._state = AgentState(agent, path, shared, parent, RunState(self._tracker))
@@ -101,6 +106,13 @@ class Session:
         # A notebook runs each cell in another task, and a task group must end in the task that started it.
         await self._stack.enter_async_context(in_own_task(self._opened()))
         self._is_open = True
+        try:
+            if variables := self._variables:
+                self._variables = None
+                await user_actions.set_variables(self._state, await self._sandbox_for_user(), variables)
+        except BaseException:
+            await self.__aexit__(None, None, None)
+            raise
         return self
 
     async def __aexit__(
@@ -164,6 +176,82 @@ class Session:
         finally:
             self._step_scope = None
 
+    def send(self, text: str) -> None:
+        """Tell the agent something while it works. Any thread may call this.
+
+        The model reads it before its next turn, and an answer that it wrote without it is not taken as final. If no
+        run is under way, or the run has no turn left, it is read after the next task.
+
+        Args:
+            text: The message.
+
+        Raises:
+            ValueError: The message is empty.
+        """
+        if not (isinstance(text, str) and text.strip()):
+            raise ValueError("The message is empty. Give it as text.")
+        self._state.inbox.append(text)
+
+    async def get(self, name: str) -> Any:
+        """Copy a Python variable out of the agent's kernel.
+
+        Numbers, text, bytes, dates, lists, dicts, numpy arrays, and pandas, Polars and Arrow tables can cross, up
+        to 2 GiB. A pandas table needs pyarrow on both sides. Nothing is unpickled.
+
+        Args:
+            name: The variable's name.
+
+        Returns:
+            A copy of its value. A table keeps its types and its index.
+
+        Raises:
+            KeyError: There is no such variable.
+            TypeError: The value is not data, or needs a library that is not installed.
+        """
+        return await (await self._opened_sandbox()).kernel.get(name)
+
+    async def list_variables(self) -> dict[str, str]:
+        """List the Python variables in the agent's kernel.
+
+        Returns:
+            Each variable's type and size in words, by its name.
+        """
+        return await (await self._opened_sandbox()).kernel.variables()
+
+    async def add_files(self, *paths: StrPath | Iterable[StrPath]) -> Transfer:
+        """Add input files between turns. The model is told of them, and a resume or a replay gets them again.
+
+        Args:
+            *paths: Files, folders and globs.
+
+        Returns:
+            What was copied, and what was left out.
+
+        Raises:
+            SetupError: A path matches nothing, or the workspace has a file of that name.
+            RuntimeError: The agent is in the middle of a turn.
+        """
+        patterns = [text for each in paths for text in as_texts(each)]
+        if not patterns:
+            raise SetupError("Name at least one file to add.")
+        return await user_actions.add_files(self._state, await self._sandbox_for_user(), patterns)
+
+    async def run_cell(self, code: str) -> ToolResult[Transfer]:
+        """Run your own Python in the agent's kernel, between tasks. The model sees it, and it goes on record.
+
+        Args:
+            code: The cell.
+
+        Returns:
+            Its output and figures. The files that it wrote are saved like a run's outputs, and are the `metadata`.
+
+        Raises:
+            RuntimeError: A run is under way.
+        """
+        if self._is_running:
+            raise RuntimeError("A run is under way. Let it end before you run a cell.")
+        return await user_actions.run_cell(self._state, await self._sandbox_for_user(), self._io, code)
+
     def cancel(self) -> None:
         """Stop the current run, which then returns with its outputs so far. Any thread may call this."""
         if self._is_running and self._loop:
@@ -205,6 +293,25 @@ class Session:
                     raise
                 self._is_deferred, self._state.resume = False, None
 
+    async def _opened_sandbox(self) -> Sandbox:
+        self._check_is_open()
+        if self._is_deferred:
+            await self._open_deferred()
+        if self._state.sandbox is None:
+            raise SetupError(
+                "This agent has no sandbox, so it has no files or variables. Add one to its tools."
+            )
+        return self._state.sandbox
+
+    async def _sandbox_for_user(self) -> Sandbox:
+        """Once the user has changed the sandbox, a recorded result is no longer the answer to any task."""
+        if self._step_scope:
+            raise RuntimeError(
+                "The agent is in the middle of a turn. Wait for it, or tell it something with send()."
+            )
+        sandbox, self._finished = await self._opened_sandbox(), None
+        return sandbox
+
     async def _repeat(self, finished: RecordedResult) -> RunResult:
         state = self._state
         state.run = RunState(UsageTracker(parent=self._tracker))
@@ -234,7 +341,11 @@ class Session:
             resume, state.resume = state.resume, None
             if resume and resume(state, messages):
                 return
+            if not messages:  # all the tasks of the resumed run were undone
+                self._is_running = False
+                raise RuntimeError("No run is under way. Give the first step a task.")
             state.emit(RunStarted, task=messages[-1].content, max_turns=state.agent.max_turns)
+            state.brief_model()
         for message in messages:
             state.add(message, is_task=True)
         state.conversation.pin_task(messages)
@@ -284,6 +395,7 @@ class Session:
             error=ending.error,
             exception=ending.exception,
             finish_params=ending.finish_params,
+            output=ending.output,
             files=[Path(path) for path in outputs.paths],
             omitted=outputs.omitted,
             renamed=outputs.renamed,
@@ -305,6 +417,19 @@ class Session:
             usage=tracker.usage,
         )
         return self.result
+
+
+async def wake(session: Session) -> None:
+    """Start a resumed session's sandbox now, and have it take even its last task as a new one."""
+    if session._state.agent.sandbox:
+        await session._sandbox_for_user()
+    session._finished = None
+
+
+def take_unread(session: Session) -> list[str]:
+    """Take back the messages that came too late for the run that has just ended."""
+    inbox = session._state.inbox
+    return [inbox.popleft() for _ in range(len(inbox))]
 
 
 def _as_messages(task: Prompt) -> list[Message]:

@@ -1,8 +1,9 @@
 """What a session is told before it starts: its agent's settings, and its own options."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, get_origin
 
 from pydantic import Field
 
@@ -15,6 +16,7 @@ from roundpen.core.events import Listener, Redaction
 from roundpen.core.messages import ToolCall
 from roundpen.core.validation import Count, StrPath, check_fields
 from roundpen.session.finish import DEFAULT_FINISH
+from roundpen.session.typed_output import finish_tool_for
 from roundpen.tools.base import Tool, ToolProvider, check_name, check_unique
 from roundpen.tools.code import CODE_TOOLS
 
@@ -33,6 +35,7 @@ class AgentSettings:
     system_prompt: str | None = None
     max_turns: Count = 30
     finish_tool: Tool | Sequence[Tool] | None = None
+    output_type: Any = None
     budget: Budget | None = None
     approve: Callable[[ToolCall], bool | str | Awaitable[bool | str]] | None = None
     context_summarization_cutoff: Share = 0.7
@@ -42,7 +45,15 @@ class AgentSettings:
 
     def __post_init__(self) -> None:
         check_name("agent", self.name)
-        check_fields(self, AgentSettings, skip=["client", "tools", "finish_tool"])
+        check_fields(self, AgentSettings, skip=["client", "tools", "finish_tool", "output_type"])
+        if self.output_type is not None and self.finish_tool:
+            raise SetupError("Give output_type or finish_tool, not both.")
+        if self.output_type is not None and not (
+            isinstance(self.output_type, type) or get_origin(self.output_type)
+        ):
+            raise SetupError(
+                f"output_type must be a type, such as a pydantic model. It is {self.output_type!r}."
+            )
         if not callable(getattr(self.client, "generate", None)):
             raise SetupError(
                 f"{self.client!r} is not a model client. Pass one, such as ChatCompletionsClient(...)."
@@ -65,7 +76,13 @@ class AgentSettings:
         return next((each for each in self.tools or () if isinstance(each, CodeExecToolProvider)), None)
 
     @property
+    def has_typed_result(self) -> bool:
+        return bool(self.finish_tool) or self.output_type is not None
+
+    @cached_property
     def finish_tools(self) -> tuple[Tool, ...]:
+        if self.output_type is not None:
+            return (finish_tool_for(self.output_type),)
         given = self.finish_tool or DEFAULT_FINISH
         return tuple(given) if isinstance(given, Sequence) else (given,)
 
@@ -75,6 +92,7 @@ class SessionOptions:
     """The arguments of `Agent.session`, which describes them."""
 
     input_files: StrPath | Iterable[StrPath] | None = None
+    variables: Mapping[str, Any] | None = field(default=None, repr=False)
     output_dir: StrPath | None = None
     runs_dir: StrPath | None = None
     resume: StrPath | None = None

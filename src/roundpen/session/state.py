@@ -3,7 +3,7 @@
 import logging
 import traceback
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -15,10 +15,11 @@ import anyio
 
 from roundpen.core.client import ClientAdapter
 from roundpen.core.errors import RoundpenWarning, describe
-from roundpen.core.events import Event, Listener, MessageAdded, Notice
+from roundpen.core.events import Event, Listener, MessageAdded, Notice, UserAction
 from roundpen.core.messages import Message, ToolCall, UserMessage
 from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Turn
+from roundpen.sandbox.files.plans import TransferPlan
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
@@ -70,6 +71,18 @@ class SessionHooks(Protocol):
 
     async def run_ended(self, state: "AgentState", result: RunResult) -> None:
         """The run's last event has been sent."""
+        return
+
+    async def keep_variables(self, pieces: Sequence[Any]) -> str | None:
+        """Store variables that the user passed in, and return their digest if they are on record."""
+        return None
+
+    async def inputs_added(self, state: "AgentState", plan: TransferPlan) -> None:
+        """The user has added files, which are now in the sandbox."""
+        return
+
+    async def user_acted(self, state: "AgentState", action: UserAction) -> None:
+        """The user has changed the sandbox, and the model has been told."""
         return
 
     def paused(self, root: "AgentState") -> AbstractContextManager[None]:
@@ -154,6 +167,10 @@ class AgentState:
     conversation: Conversation = field(default_factory=Conversation)
     #: How often each sub-agent has been called.
     delegations: Counter[str] = field(default_factory=Counter)
+    #: After a resume, what the model is told of its new sandbox before its next task or turn.
+    briefing: str | None = None
+    #: What the user has sent that the model has yet to read. Any thread may add to it.
+    inbox: deque[str] = field(default_factory=deque)
     #: Set from the opening of a resumed session until its first run. It takes up the last task, unless it is given
     #: another, and returns whether it did.
     resume: "Callable[[AgentState, Sequence[Message]], bool] | None" = None
@@ -181,12 +198,17 @@ class AgentState:
         if self.shared.listeners:
             self.shared.emit(kind(agent=self.path, **fields))
 
-    def add(self, message: Message, *, is_task: bool = False) -> None:
+    def add(self, message: Message, *, is_task: bool = False, action: UserAction | None = None) -> None:
         self.conversation.add(message)
-        self.emit(MessageAdded, message=message, is_task=is_task)
+        self.emit(MessageAdded, message=message, is_task=is_task, action=action)
 
     def tell_model(self, text: str) -> None:
         self.add(UserMessage(content=text))
+
+    def brief_model(self) -> None:
+        if self.briefing:
+            self.tell_model(self.briefing)
+            self.briefing = None
 
     def warn_user(self, text: str) -> None:
         if text not in self.shared.warned:

@@ -30,7 +30,7 @@ from roundpen.tools.base import Tool, ToolProvider, tool
 Built = TypeVar("Built", bound=AgentSettings)
 
 AS_THEY_ARE = ("system_prompt", "max_turns", "context_summarization_cutoff", "text_only_tool_responses")
-NOT_DATA = ("client", "ask", "approve", "finish_tool", "run_sync_in_thread")
+NOT_DATA = ("client", "ask", "approve", "finish_tool", "output_type", "run_sync_in_thread")
 
 
 def agent_from_config(kind: type[Built], source: ConfigSource, overrides: dict[str, Any]) -> Built:

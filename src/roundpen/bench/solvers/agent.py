@@ -254,7 +254,7 @@ def _describe_agent(agent: AgentSettings) -> dict[str, Any]:
             return f"{tool.name} {digest_of(tool.spec.model_dump())}"
         return type(tool).__name__
 
-    tools = (*(agent.tools or ()), *(agent.finish_tools if agent.finish_tool else ()))
+    tools = (*(agent.tools or ()), *(agent.finish_tools if agent.has_typed_result else ()))
     return {
         "model": _describe_client(agent.client),
         "system_prompt": agent.system_prompt,

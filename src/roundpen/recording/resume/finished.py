@@ -79,7 +79,12 @@ class FinishedRun:
                 parameters = tools.get(call.name, state.agent.finish_tools[0]).validate(call.arguments)
         except ValueError as error:
             raise SetupError(f"The recorded result does not fit this agent's finish tool: {error}") from None
-        return Ending("finished", self.end.answer, parameters, self.end.named)
+        ending = Ending("finished", self.end.answer, parameters, self.end.named)
+        return (
+            ending
+            if state.agent.output_type is None
+            else replace(ending, output=getattr(parameters, "output", None))
+        )
 
 
 def plan_recorded_outputs(bundle: RunBundle, task: int) -> TransferPlan:

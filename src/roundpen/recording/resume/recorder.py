@@ -1,7 +1,5 @@
 """Going on with a recorded session: the journal gives back the conversation, and a new sandbox is rebuilt."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
 import anyio
@@ -43,8 +41,6 @@ class ResumingRecorder(BundleRecorder):
         self.run_id = self.bundle.manifest.run_id
         #: The agents that were at work, by path, until each is opened again.
         self._waiting: dict[str, Transcript] = {}
-        #: What each resumed agent's model is told before its next turn.
-        self._briefings: dict[str, str] = {}
 
     def io_for(self, agent: AgentSettings, options: SessionOptions) -> SameInputs:
         manifest, input_files = self.bundle.manifest, options.input_files
@@ -72,25 +68,24 @@ class ResumingRecorder(BundleRecorder):
             self._update(resumed_at=(*self._manifest.resumed_at, datetime.now(UTC)))
             await self._record_sandbox(state, opened)
 
-    @asynccontextmanager
-    async def turn(self, state: AgentState) -> AsyncIterator[None]:
-        if not state.run.unfinished and (briefing := self._briefings.pop(state.path, None)):
-            state.tell_model(briefing)
-        async with super().turn(state):
-            yield
-
     async def _start(self, root: AgentState) -> None:
         past = await anyio.to_thread.run_sync(self._reopen)
         self._tracer = Tracer(self.run_id, self._for_spans, self._manifest.trace_id)
         self._inputs.manifest = self._manifest
-        if not (past and past.runs):
+        if not (past and (past.tasks or past.actions)):
             return
+        self._turns, self._actions = past.position
+        self._last_task, self._task = past.runs[-1].number if past.runs else 0, 0
         self._waiting[past.path], self._inputs.turns_so_far = past, len(past.turns)
         root.run.tracker.carry(past.spent.usage, past.spent.tool_calls, past.spent.seconds)
-        end, outputs = past.end, self._manifest.outputs_of(self._runs)
+        end, outputs = past.end, self._manifest.outputs_of(self._last_task)
         # A run whose outputs did not all reach the bundle has to make them again.
         if end and end.status == "finished" and past.turns and len(outputs) >= len(end.files):
-            self.finished = FinishedRun(self.bundle, past, self._runs, end, self._inputs)
+            if root.agent.output_type is not None and any(
+                call.text("variable") for call in past.turns[-1].calls
+            ):
+                return  # its result is a variable, which only the kernel has
+            self.finished = FinishedRun(self.bundle, past, self._last_task, end, self._inputs)
             ResumeState(past, None).restore(root)
             if self._manifest.status != "finished":  # it was killed just as it finished
                 self._update(status="finished", finished_at=datetime.fromtimestamp(end.time, UTC))
@@ -158,12 +153,17 @@ class ResumingRecorder(BundleRecorder):
             notices += self._about_new_inputs(opened)
         for text in notices:
             state.emit(Notice, text=text)
+        cause = (
+            "The conversation"
+            if past.end and past.end.status == "finished"
+            else "The run was interrupted, and"
+        )
         opening = (
-            f"The run was interrupted, and goes on in a new sandbox. Your files in {sandbox.workspace} and your "
+            f"{cause} goes on in a new sandbox. Your files in {sandbox.workspace} and your "
             f"Python variables are back{', apart from what follows' if differences else ''}. Background processes, "
             f"installed packages and files elsewhere may be gone. {NEVER_COPIED}"
         )
-        self._briefings[state.path] = " ".join([opening, *notices])
+        state.briefing = " ".join([opening, *notices])
         return ResumeState(past, baseline, has_differences=bool(differences))
 
     def _about_new_inputs(self, opened: PreparedSandbox) -> list[str]:

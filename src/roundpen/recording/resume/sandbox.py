@@ -19,7 +19,7 @@ from roundpen.recording.resume.finished import plan_recorded_outputs
 from roundpen.recording.resume.state import unfinished_turn
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.checkpoints import CheckpointStore
-from roundpen.runs.transcript import Transcript, Turn
+from roundpen.runs.transcript import Position, Transcript, Turn
 from roundpen.sandbox.files.plans import TransferPlan
 from roundpen.sandbox.files.systems import HostFiles
 from roundpen.sandbox.files.transfer import copy
@@ -55,19 +55,28 @@ class Rebuilder(CallReplayer):
     async def rebuild(self, past: Transcript, sandbox: Sandbox, checkpointer: Checkpointer | None) -> None:
         done = await self._restore(past, sandbox, checkpointer.snapshotter if checkpointer else None)
         if checkpointer:
-            checkpointer.turns, checkpointer.is_mid_turn = len(past.turns), unfinished_turn(past) is not None
+            checkpointer.turns, checkpointer.actions = past.position
+            checkpointer.is_mid_turn = unfinished_turn(past) is not None
+            calls = [call.request for turn in past.turns[done.turns :] for call in turn.calls_that_ran]
             await checkpointer.snapshotter.expect(
-                [call.request for turn in past.turns[done:] for call in turn.calls_that_ran]
+                calls + [ToolCall(name="python")] * (done.actions < len(past.actions))
             )
-        for number, turn in enumerate(past.turns, 1):
-            if number > done:
-                await self.redo(past, [turn], sandbox)
-            if number >= done and self.inputs:
-                await self._put_outputs_back(turn, sandbox, only_missing=number == done)
-                await self.inputs.upload_later(number, sandbox)
+        restored = [
+            path for each, _, _ in past.actions[: done.actions] if each.kind == "files" for path in each.names
+        ]
+        for number in range(done.turns, len(past.turns) + 1):
+            if number > done.turns:
+                await self.redo(past, [past.turns[number - 1]], sandbox)
+            if number and self.inputs:
+                await self._put_outputs_back(
+                    past.turns[number - 1], sandbox, only_missing=number == done.turns
+                )
+                await self.inputs.upload_later(number, sandbox, skip=restored)
+            for action in (each for each in past.actions[done.actions :] if each.after_turns == number):
+                await self.redo_action(self.bundle, past, action, sandbox)
 
     async def head_start(self, child: Transcript, sandbox: Sandbox) -> int:
-        return await self._restore(child, sandbox, None)
+        return (await self._restore(child, sandbox, None)).turns
 
     def provider_for(self, child: Transcript) -> CodeExecToolProvider | None:
         agent = self.state.agent
@@ -100,8 +109,8 @@ class Rebuilder(CallReplayer):
 
     async def _restore(
         self, agent: Transcript, sandbox: Sandbox, snapshotter: SandboxSnapshotter | None
-    ) -> int:
-        """Put an agent's checkpoint in the sandbox, and return how many turns it covers."""
+    ) -> Position:
+        """Put an agent's checkpoint in the sandbox, and return the moment that it is of."""
         if snapshotter is None:
             store = CheckpointStore(self.bundle.path, agent.path)
             start = await sandbox.files.snapshot(exact=True)
@@ -110,9 +119,9 @@ class Rebuilder(CallReplayer):
             checkpoint = await anyio.to_thread.run_sync(snapshotter.store.load)
         except ValueError as error:
             self.state.emit(Notice, text=f"{error}, so the recorded calls of {agent.path} are run again.")
-            return 0
-        if checkpoint is None or checkpoint.turns > len(agent.turns):
-            return 0
+            return Position(0, 0)
+        if checkpoint is None or checkpoint.position > agent.position:
+            return Position(0, 0)
         differences = await snapshotter.restore(checkpoint)
         self._left_out |= checkpoint.left_out
         if agent.path == self.state.path:
@@ -124,7 +133,7 @@ class Rebuilder(CallReplayer):
         ):
             # The kernel of a sub-agent that has finished matters only to the calls that are run again in it.
             self._restored += [f"In {agent.path}: {each}" for each in differences]
-        return checkpoint.turns
+        return checkpoint.position
 
     async def _put_outputs_back(self, turn: Turn, sandbox: Sandbox, *, only_missing: bool) -> None:
         """After a task's last turn, later tasks must see the files that were delivered, and no others like them."""

@@ -52,7 +52,8 @@ class ResumeState:
         state.emit(RunStarted, task=last.start.task, max_turns=state.agent.max_turns, resumed=True)
         if turn:
             self._refuse_doubtful_calls(state, turn)
-        if past.timeline[-1] is last.start:  # it died before the task had joined the conversation
+        has_task = last.turns or any(isinstance(each, MessageAdded) and each.is_task for each in last.opening)
+        if not has_task:  # it died before the task had joined the conversation
             state.add(message := UserMessage(content=last.start.task), is_task=True)
             state.conversation.pin_task([message])
         return True

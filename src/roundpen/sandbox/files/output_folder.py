@@ -81,7 +81,7 @@ class OutputFolder:
         for name in sorted(folders - {"", "."}):
             if _blocks_a_folder(f"{self._folder}/{name}"):
                 with suppress(OSError):  # the outputs below it then fail, and are reported
-                    self._move_aside(name)
+                    self.move_aside(name)
 
     def place(self, written: str, path: str) -> str:
         """Move the complete file `written` to `path`, and return where it is. An identical file is left alone."""
@@ -99,7 +99,7 @@ class OutputFolder:
                 os.remove(written)
             else:
                 if exists:
-                    self._move_aside(name)
+                    self.move_aside(name)
                 os.replace(written, path)
             self._placed[_folded(name)] = name
         return path
@@ -171,9 +171,9 @@ class OutputFolder:
             if os.path.lexists(f"{self._folder}/{journal}") and not (
                 is_wanted or self._is_protected_name(journal)
             ):
-                self._move_aside(journal)
+                self.move_aside(journal)
 
-    def _move_aside(self, name: str) -> None:
+    def move_aside(self, name: str) -> None:
         if not self._keeps_replaced:
             os.remove(f"{self._folder}/{name}")
             return

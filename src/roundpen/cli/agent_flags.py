@@ -1,0 +1,66 @@
+"""The flags that set up an agent, which `run`, `chat` and `resume` share."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from roundpen.cli import options
+
+
+def _megabytes(size: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([mg])(?:i?b)?)?", size.strip().lower())):
+        raise BadParameter(f"{size!r} is not a size such as 512M or 4G.")
+    return round(float(match[1]) * (1024 if match[2] == "g" else 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentFlags:
+    config_file: options.Config = None
+    model: options.Model = None
+    instructions: Annotated[
+        Path | None, Option(metavar="FILE", help="A text file with your standing instructions for the agent.")
+    ] = None
+    sandbox: options.SandboxName = None
+    image: options.ImageName = None
+    network: options.Network = None
+    allow_host: options.AllowHost = None
+    mount: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="Show this read-only at /mnt/NAME, without copying it. Repeat for more."),
+    ] = None
+    timeout: Annotated[
+        float | None,
+        Option(metavar="S", help="Seconds that one command or cell may take. The default is 120."),
+    ] = None
+    memory: Annotated[
+        int | None, Option(metavar="SIZE", parser=_megabytes, help="The sandbox's memory: MB, or such as 4G.")
+    ] = None
+    max_turns: options.MaxTurns = None
+    budget_tokens: options.BudgetTokens = None
+    budget_cost: options.BudgetCost = None
+    budget_seconds: options.BudgetSeconds = None
+    budget_tool_calls: options.BudgetToolCalls = None
+    confirm: options.Confirm = False
+
+    def overrides(self) -> dict[str, Any]:
+        """The flags as keys of a config, apart from the model. Those that were not given are None."""
+        sandbox = {
+            "profile": self.sandbox,
+            "mounts": self.mount,
+            "timeout": self.timeout,
+            "memory_mb": self.memory,
+        }
+        budget = (self.budget_tokens, self.budget_cost, self.budget_seconds, self.budget_tool_calls)
+        return {
+            "sandbox": sandbox | options.sandbox_overrides(self.image, self.network, self.allow_host),
+            "budget": options.budget_from(*budget),
+            "max_turns": self.max_turns,
+            **({"system_prompt_file": str(self.instructions)} if self.instructions else {}),
+        }
+
+
+#: The default of a command's parameter `flags`.
+NO_AGENT_FLAGS = AgentFlags()

@@ -1,0 +1,80 @@
+"""What a user does to a session's sandbox between turns. The model is told of each, and each goes on record."""
+
+from collections.abc import Sequence
+
+from roundpen.core.errors import SetupError
+from roundpen.core.events import Notice, UserAction
+from roundpen.core.messages import ToolMessage, UserMessage
+from roundpen.core.text import clip, printable
+from roundpen.sandbox.files.output_plans import plan_for_ending
+from roundpen.sandbox.files.plans import plan_inputs
+from roundpen.sandbox.files.systems import HostFiles
+from roundpen.sandbox.files.transfer import upload
+from roundpen.sandbox.results import Transfer
+from roundpen.sandbox.sandbox import Sandbox
+from roundpen.sandbox.values import Encoded
+from roundpen.session.io import SessionIO, find_inputs
+from roundpen.session.prompts import describe_inputs, notices_of
+from roundpen.session.state import AgentState
+from roundpen.tools.base import ToolResult
+from roundpen.tools.code import CODE_TOOLS
+from roundpen.tools.long_results import cut_to_size
+
+PYTHON = next(tool for tool in CODE_TOOLS if tool.name == "python")
+MAX_DESCRIPTION = 4000
+
+
+async def set_variables(state: AgentState, sandbox: Sandbox, variables: Encoded) -> None:
+    await sandbox.kernel.set(variables.pieces)
+    digest = await state.shared.hooks.keep_variables(variables.pieces)
+    listing = "\n".join(f"- {name}: {about}" for name, about in variables.descriptions.items())
+    text = (
+        f"These Python variables are defined for you. Use them as they are:\n{clip(listing, MAX_DESCRIPTION)}"
+    )
+    action = UserAction(kind="variables", names=tuple(variables.descriptions), sha256=digest)
+    await _tell(state, UserMessage(content=printable(text)), action)
+
+
+async def add_files(state: AgentState, sandbox: Sandbox, patterns: Sequence[str]) -> Transfer:
+    plan, before = plan_inputs(await find_inputs(HostFiles(), patterns)), await sandbox.files.snapshot()
+    if taken := [entry.path for _, entry in plan.items if entry.kind != "folder" and entry.path in before]:
+        raise SetupError(f"The workspace already has a file {taken[0]!r}. Give the new one another name.")
+    try:
+        added = await upload(plan, HostFiles(), sandbox.files)
+    except OSError as error:
+        raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
+    await state.shared.hooks.inputs_added(state, plan)
+    if state.run.baseline is not None:  # they are no outputs of a run that is under way
+        state.run.baseline |= {
+            path: entry for path, entry in (await sandbox.files.snapshot()).items() if path not in before
+        }
+    state.has_inputs = True
+    for notice in notices_of(added, "inputs"):
+        state.emit(Notice, text=notice)
+    text = f"The user has added files.\n{await describe_inputs(state, added)}"
+    await _tell(state, UserMessage(content=text), UserAction(kind="files", names=tuple(added.paths)))
+    return added
+
+
+async def run_cell(state: AgentState, sandbox: Sandbox, io: SessionIO, code: str) -> ToolResult[Transfer]:
+    """Run the user's cell as if the model had called it, and hand over the files that it writes."""
+    before = await sandbox.files.snapshot()
+    ran = await cut_to_size(await PYTHON.execute(PYTHON.validate({"code": code}), state.context()), sandbox)
+    result = ToolMessage(call_id="user", name="python", content=ran.text, is_error=ran.is_error)
+    is_altered = state.shared.hooks.redactor.holds_a_key(code)
+    text = f"The user ran this cell in your kernel:\n```python\n{code}\n```\nIts result:\n{ran.text}"
+    message = UserMessage(content=text, images=ran.images if state.client.supports("images") else ())
+    plan = await plan_for_ending(sandbox.files, (), before)
+    outputs = await io.hand_over(plan, sandbox.files) if plan.items else Transfer(omitted=plan.omitted)
+    action = UserAction(
+        kind="code", code=code, result=result, names=tuple(outputs.paths), is_altered=is_altered
+    )
+    await _tell(state, message, action)
+    for notice in notices_of(outputs, "outputs"):
+        state.emit(Notice, text=notice)
+    return ToolResult(ran.content, outputs, is_error=ran.is_error)
+
+
+async def _tell(state: AgentState, message: UserMessage, action: UserAction) -> None:
+    state.add(message, action=action)
+    await state.shared.hooks.user_acted(state, action)
