@@ -45,8 +45,9 @@ constraints:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The whole of the data extra would take much longer to install than the demo takes to run.
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[data]'
+	$(INSTALL) --editable . matplotlib pandas
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
