@@ -168,7 +168,7 @@ def _check_type(key: str, value: object, expected: Any) -> None:
 
     if isinstance(value, Mapping) and key in ("env", "build_args"):  # a number is as good as its text
         value = {name: str(text) if type(text) in (int, float) else text for name, text in value.items()}
-    elif isinstance(value, str | os.PathLike) and key in ("env", "mounts", "preload"):
+    elif isinstance(value, str | os.PathLike) and key in ("env", "mounts", "preload", "packages"):
         value = [value]
     config = ConfigDict(strict=True, arbitrary_types_allowed=True)
     try:

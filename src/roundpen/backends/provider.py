@@ -33,6 +33,8 @@ class CodeExecToolProvider(SandboxSettings, ToolProvider):
         mounts: Host folders to show read-only, as `{host: inside}`, or as a list that puts each at `/mnt/NAME`.
         timeout: Seconds that a command or a cell may take, unless the call gives its own.
         preload: Modules that the kernel imports while the model thinks.
+        packages: Python packages to install before the sandbox starts, such as "duckdb" or "scikit-learn==1.5".
+            Your own pip fetches their wheels once, so the sandbox needs no network. Local and Docker only.
 
     Raises:
         SetupError: A setting is wrong, or the backend cannot enforce it.
@@ -57,7 +59,7 @@ class CodeExecToolProvider(SandboxSettings, ToolProvider):
         """Return the settings that this backend honours.
 
         Returns:
-            Any of "network", "allow_list", "memory_mb", "cpus", "max_processes" and "mounts".
+            Any of "network", "allow_list", "memory_mb", "cpus", "max_processes", "mounts" and "packages".
         """
         return set()
 
@@ -107,6 +109,11 @@ class CodeExecToolProvider(SandboxSettings, ToolProvider):
         yield CODE_TOOLS
 
     def _refuse_what_is_not_enforced(self) -> None:
+        if self.packages and "packages" not in self.enforces():
+            raise SetupError(
+                f"{type(self).__name__} cannot install packages. "
+                "Put them in its image or template, or use the local or Docker backend."
+            )
         asked = {
             name: name for name in ("memory_mb", "cpus", "max_processes", "mounts") if getattr(self, name)
         }

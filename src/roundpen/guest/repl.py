@@ -32,7 +32,7 @@ OWN_DESCRIPTORS = {"0", "1", "2", "3", "9"}
 # Worth a mention to a model, under the names that it would import.
 NOTABLE = (
     "pandas numpy scipy matplotlib seaborn plotly sklearn statsmodels polars duckdb pyarrow openpyxl xlrd "
-    "PIL sympy torch requests bs4 docx pypdf pytest"
+    "PIL sympy torch requests bs4 docx pypdf pdfplumber reportlab xlsxwriter pytest"
 )
 
 

@@ -17,6 +17,7 @@ MODEL_KEYS = {
     *("temperature", "top_p", "frequency_penalty", "presence_penalty", "max_tokens", "reasoning_effort"),
     *("timeout", "retry_delays", "max_concurrent_calls"),
 }
+# `packages` is left out, since it has this machine download whatever is named.
 SANDBOX_KEYS = {"image", "template", "timeout", "preload"}
 SANDBOX_CHOICES = {
     "profile": ("local", "docker", "e2b", "data", "minimal"),

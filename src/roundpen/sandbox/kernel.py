@@ -69,7 +69,9 @@ class Kernel:
     async def describe(self) -> KernelFacts:
         """Start the kernel, and learn its version and its main packages."""
         async with self._client.call("kernels.describe", patience=KERNEL_SLACK) as call:
-            return await call.receive_message(KERNEL_FACTS)
+            facts = await call.receive_message(KERNEL_FACTS)
+        asked = self._client.details.get("modules", "").split()  # those of the provider's `packages`
+        return facts.model_copy(update={"packages": list(dict.fromkeys([*facts.packages, *asked]))})
 
     async def set(self, pieces: Sequence[Any]) -> None:
         """Define the variables that `encode_variables` has encoded."""

@@ -1,6 +1,7 @@
 """The settings that sandboxes of every backend have."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,9 @@ from typing import Literal
 from roundpen.core.errors import SetupError
 from roundpen.core.validation import Positive, StrPath, WholeNumber, check_fields
 from roundpen.sandbox.network.allow_list import AllowList
+
+#: What pip takes for a file, although it may be a valid name too.
+FILE = re.compile(r"[/\\]|\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.\w+)\s*(\[.*\])?\s*(;|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +27,14 @@ class SandboxSettings:
     mounts: Mapping[StrPath, str] | Collection[StrPath] = ()
     timeout: Positive = 120.0
     preload: Collection[str] = ()
+    packages: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("env", "mounts", "preload"):
+        for name in ("env", "mounts", "preload", "packages"):
             if isinstance(value := getattr(self, name), str | os.PathLike):
                 object.__setattr__(self, name, [value])
         check_fields(self, SandboxSettings, skip=["network"])
+        object.__setattr__(self, "packages", _checked_packages(self.packages))
         if isinstance(self.network, Collection) and not isinstance(self.network, str):
             AllowList(self.network)  # which refuses a malformed entry
         elif self.network not in (None, "none", "open"):
@@ -57,3 +63,30 @@ class SandboxSettings:
                 raise SetupError(f"{host} and {resolved[inside]} would both be mounted at {inside}.")
             resolved[inside] = host
         return resolved
+
+
+def _checked_packages(packages: Collection[str]) -> tuple[str, ...]:
+    """Refuse all but names with versions, since pip would run the code that a URL or a path leads to."""
+    if isinstance(packages, Mapping):
+        raise SetupError("packages must be a list, such as ['duckdb', 'scikit-learn==1.5'].")
+    for text in packages:
+        if not _is_a_name(text):
+            raise SetupError(
+                f"packages takes names such as 'duckdb' or 'scikit-learn==1.5', and no URLs, paths or options. "
+                f"It has {text!r}."
+            )
+    return tuple(packages)
+
+
+def _is_a_name(text: object) -> bool:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    try:
+        return (
+            isinstance(text, str)
+            and text.isprintable()
+            and not Requirement(text).url
+            and not FILE.search(text)
+        )
+    except InvalidRequirement:
+        return False

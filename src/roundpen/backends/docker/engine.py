@@ -1,15 +1,10 @@
 """Reaching a Docker engine, and calling its blocking SDK from async code."""
 
-import fcntl
-import hashlib
 import os
 import socket
-import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from typing import TYPE_CHECKING
-
-import anyio
 
 from roundpen.core.concurrency import in_own_thread
 from roundpen.core.errors import SandboxStartError
@@ -77,28 +72,6 @@ def starting(what: str) -> Iterator[None]:
     except engine_failures() as error:
         reason = getattr(error, "explanation", None) or _cause(error)
         raise SandboxStartError(f"Docker could not {what}: {str(reason).rstrip('. ')}.") from error
-
-
-@asynccontextmanager
-async def one_at_a_time(key: str) -> AsyncIterator[None]:
-    """Exclude every other task and process of this user that names the same key."""
-    name = f"roundpen-{os.getuid()}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.lock"
-    path = os.path.join(tempfile.gettempdir(), name)
-    while True:
-        descriptor = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(descriptor).st_nlink:  # or else the last holder has just removed it
-                break
-        except BlockingIOError:
-            pass
-        os.close(descriptor)
-        await anyio.sleep(0.05)
-    try:
-        yield
-    finally:
-        os.unlink(path)
-        os.close(descriptor)
 
 
 def _api_version(api: "APIClient") -> str:

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from roundpen.backends.docker.context import BuildContext
-from roundpen.backends.docker.engine import connect, engine_failures, one_at_a_time, starting
+from roundpen.backends.docker.engine import connect, engine_failures, starting
+from roundpen.backends.locks import one_at_a_time
 from roundpen.backends.shipped import shipped
 from roundpen.core.concurrency import in_own_thread
 from roundpen.core.errors import SandboxStartError, SetupError
@@ -61,6 +62,18 @@ class Images:
             context = await in_own_thread(BuildContext.read, dockerfile, build_args)
             tag = f"roundpen-build:{await in_own_thread(context.digest)}"
         return await self._get(tag, f"build {dockerfile}", partial(_build, context, tag, {}))
+
+    async def generated(
+        self, tag: str, what: str, write_context: Callable[[Path], Awaitable[Mapping[str, str]]]
+    ) -> ContainerImage:
+        """Unless `tag` exists, build it from a folder that `write_context` fills, with the labels that it returns."""
+
+        async def build(job: _Job) -> None:
+            with tempfile.TemporaryDirectory(prefix="roundpen-") as folder:
+                labels = await write_context(Path(folder))
+                await _build(await in_own_thread(BuildContext.read, folder, {}), tag, labels, job)
+
+        return await self._get(tag, what, build)
 
     async def _shipped(self, name: str) -> ContainerImage:
         """The tag depends on the shipped files alone, so an image built once serves with no variable set."""

@@ -8,8 +8,8 @@ from typing import Any, Literal, cast
 import anyio
 
 from roundpen.backends.docker.container import Container, run_container
-from roundpen.backends.docker.engine import one_at_a_time
 from roundpen.backends.docker.images import Images
+from roundpen.backends.locks import one_at_a_time
 from roundpen.core.errors import SandboxStartError
 
 VOLUME = "roundpen-python-1"

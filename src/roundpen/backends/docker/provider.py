@@ -105,25 +105,26 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             raise SetupError(f"gpus must be a count, 'all' or a list of devices. It is {self.gpus!r}.")
 
     def enforces(self) -> set[str]:
-        return {"network", "allow_list", "memory_mb", "cpus", "max_processes", "mounts"}
+        return {"network", "allow_list", "memory_mb", "cpus", "max_processes", "mounts", "packages"}
 
     async def prepare(self) -> str:
-        """Pull or build the image now. Opening a sandbox does this by itself.
+        """Pull or build the image now, and install `packages` in it. Opening a sandbox does this by itself.
 
         Returns:
             The image's id.
 
         Raises:
-            SetupError: There is no engine, or the image cannot be pulled or built.
+            SetupError: There is no engine, the image cannot be pulled or built, or a package cannot be installed.
         """
         async with open_engine() as api:
-            return (await self._image(Images(api, self.build_timeout))).id
+            image, _ = await self._image(Images(api, self.build_timeout))
+            return image.id
 
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[Connection]:
         async with open_engine() as api, in_background(lambda: in_own_thread(sweep, api)):
             images = Images(api, self.build_timeout)
-            image = await self._image(images)
+            image, installed = await self._image(images)
             user = image.user if self.user is None else str(self.user)
             # An image that was made for this user and this folder is tried with no root in the container.
             made_for_it = (user, self.workdir or image.workdir) == (image.user, image.workdir)
@@ -136,7 +137,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
                     report = await read_report(container, image.name)
                     if report == "ready":
                         lease = REMOTE_LEASE if is_remote(api) else None
-                        yield self._connection(container, image, user if as_root else "", lease)
+                        yield self._connection(container, image, user if as_root else "", lease, installed)
                         return
                 if report == "unwritable" and not as_root:
                     as_root = True
@@ -148,14 +149,28 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
                         f"{image.name} cannot run the Python that it was lent. Add python3 to it."
                     )
 
-    async def _image(self, images: Images) -> ContainerImage:
+    async def _image(self, images: Images) -> tuple[ContainerImage, dict[str, str]]:
+        """The image to run, and facts for the record about the `packages` in it."""
         if self.dockerfile is not None:
             build_args = {name: str(value) for name, value in self.build_args.items()}
-            return await images.built(self.dockerfile, build_args)
-        return await images.named(self.image or DEFAULT_IMAGE)
+            image = await images.built(self.dockerfile, build_args)
+        else:
+            image = await images.named(self.image or DEFAULT_IMAGE)
+        if not self.packages:
+            return image, {}
+        from roundpen.backends.docker.packages import with_packages
+
+        entrypoint = image.entrypoint if self.use_entrypoint else []
+        image, installation = await with_packages(images, image, self.packages, entrypoint)
+        return image, installation.details()
 
     def _connection(
-        self, container: Container, image: ContainerImage, user: str, lease: float | None
+        self,
+        container: Container,
+        image: ContainerImage,
+        user: str,
+        lease: float | None,
+        installed: Mapping[str, str],
     ) -> Connection:
         return Connection(
             container.stream,
@@ -169,6 +184,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
                 "image": image.name,
                 "image_id": image.id,
                 "container_id": container.id,
+                **installed,
             },
         )
 

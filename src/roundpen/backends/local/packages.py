@@ -9,6 +9,7 @@ from pathlib import Path
 from shlex import quote
 
 from roundpen.backends.local.interpreter import Interpreter
+from roundpen.backends.packages.sandbox_pip import RUN_PIP
 
 LAYER = ".packages"
 
@@ -42,24 +43,17 @@ if os.path.basename(sys.argv[0]).rstrip("0123456789.") == "pip":
     run_in_layer()
 __path__ = pkgutil.extend_path(__path__, __name__)
 """
-RUN_PIP = """\
-import glob, importlib.util, runpy, sys, sysconfig
-
-if not importlib.util.find_spec("pip"):
-    folder = sysconfig.get_config_var("WHEEL_PKG_DIR") or sysconfig.get_path("stdlib") + "/ensurepip/_bundled"
-    wheels = sorted(glob.glob(glob.escape(folder) + "/pip-*.whl"))
-    if not wheels:
-        sys.exit("This Python has neither pip nor ensurepip, so it cannot install packages.")
-    sys.path.append(wheels[-1])
-runpy.run_module("pip", run_name="__main__", alter_sys=True)
-"""
 
 
-def make_layer(folder: Path, inside: str, python: Interpreter) -> dict[str, str]:
-    """Fill `folder`, which the sandbox knows as `inside`, and return the variables that put it to use."""
+def make_layer(folder: Path, inside: str, python: Interpreter, cached: list[str]) -> dict[str, str]:
+    """Fill `folder`, which the sandbox knows as `inside`, and return the variables that put it to use.
+
+    `cached` is where the sandbox sees the provider's `packages`. They come after the layer and before the host's.
+    """
     real, own_site = os.path.realpath(python.executable), f"lib/{python.lib_name}/site-packages"
     user_site = [python.user_site] if python.user_site else []
     sites = [*user_site, *python.sites]
+    behind = [*cached, *sites]
     # The host's Python again, for a command that sets a PYTHONPATH of its own.
     add_hook = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{quote(inside)}/hook'
     run_python = f"{add_hook}\nexec {quote(python.executable)}"
@@ -72,12 +66,14 @@ def make_layer(folder: Path, inside: str, python: Interpreter) -> dict[str, str]
             identity=(os.path.realpath(python.prefixes[0]), real),
             sites=sites,
             front=f"{inside}/front",
-            added=[f"{inside}/{own_site}", *user_site],
+            added=[f"{inside}/{own_site}", *cached, *user_site],
         ),
         "front/pip/__init__.py": PIP_PACKAGE.format(pip=f"{inside}/bin/pip"),
         "front/pip/__main__.py": "from pip import run_in_layer\nrun_in_layer()\n",
         # As plain lines first, which is how pip knows to hide them from an isolated build.
-        f"{own_site}/host.pth": "\n".join([*sites, f"import site; list(map(site.addsitedir, {sites!a}))\n"]),
+        f"{own_site}/host.pth": "\n".join(
+            [*behind, f"import site; list(map(site.addsitedir, {behind!a}))\n"]
+        ),
         **{f"bin/{name}": f'#!/bin/sh\n{script} "$@"\n' for name, script in scripts.items()},
     }
     for name, text in files.items():
@@ -87,5 +83,6 @@ def make_layer(folder: Path, inside: str, python: Interpreter) -> dict[str, str]
         (folder / "bin" / name).chmod(0o755)
     (folder / "libexec/python").symlink_to(real)
     (folder / "lib64").symlink_to("lib")
-    path = f"{inside}/bin:{os.path.dirname(python.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+    programs = ":".join(f"{each}/bin" for each in (inside, *cached))
+    path = f"{programs}:{os.path.dirname(python.executable)}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
     return {"PATH": path, "PYTHONPATH": f"{inside}/hook"}

@@ -26,6 +26,8 @@ from roundpen.sandbox.connection import Connection, connect_process
 
 #: Seconds before each try to tidy up. A killed process holds its group, and can write, for a moment longer.
 PAUSES = (0, 0.1, 1, 5)
+#: Where an isolated sandbox sees its `packages`.
+PACKAGES = "/.roundpen/site-packages"
 
 # Runs the sandbox in its cgroups, and then removes those and its folder. Being a process apart, it does so
 # after a SIGKILL of ours too. With cgroup v1, joining as a thread saves a wait for a lock on the whole machine.
@@ -82,15 +84,28 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
     def enforces(self) -> set[str]:
         watched = {"memory_mb", "max_processes"} if sys.platform == "linux" else set()
         if self.isolation == "none":
-            return watched
-        return {"network", "allow_list", "mounts", *watched, *cgroups.own_groups()}
+            return {"packages", *watched}
+        return {"network", "allow_list", "mounts", "packages", *watched, *cgroups.own_groups()}
+
+    async def prepare(self) -> str | None:
+        """Install `packages` now. Opening a sandbox does this by itself.
+
+        Returns:
+            The name of their folder in the cache, or None if there are no packages.
+
+        Raises:
+            SetupError: A package cannot be installed.
+        """
+        site, _ = await self._install()
+        return site.parent.name if site else None
 
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[Connection]:
+        site, installed = await self._install()
         folder, groups = Path(tempfile.mkdtemp(prefix="roundpen-")), cgroups.Groups()
         try:
             command, env, workspace = await uninterrupted(
-                anyio.to_thread.run_sync(self._prepare, folder, groups)
+                anyio.to_thread.run_sync(self._prepare, folder, groups, site)
             )
             janitor = ["/bin/sh", "-c", JANITOR, "sh", str(folder), "\n".join(map(str, groups.paths))]
             async with connect_process([*janitor, *command], env=env) as connection:
@@ -108,7 +123,7 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
                     watchdog=True,
                     proxy=True,
                     explain_loss=explain_loss,
-                    details={"backend": "local", "isolation": self.isolation},
+                    details={"backend": "local", "isolation": self.isolation, **installed},
                 )
         finally:
             if _is_left(folder, groups):  # the janitor never ran, or was killed
@@ -118,22 +133,38 @@ class LocalCodeExecToolProvider(CodeExecToolProvider):
     def _interpreter(self) -> Interpreter:
         return Interpreter.find(self.python)
 
+    async def _install(self) -> tuple[Path | None, dict[str, str]]:
+        """The folder that holds `packages`, and facts about them for the record."""
+        if not self.packages:
+            return None, {}
+        from roundpen.backends.local.cache import install
+
+        site, installation = await install(
+            self.packages, await anyio.to_thread.run_sync(lambda: self._interpreter)
+        )
+        return site, installation.details()
+
     def _layer_in(self, folder: Path) -> str:
         """Where the sandbox finds its own packages."""
         return f"{folder}/tmp/{LAYER}" if self.isolation == "none" else f"/tmp/{LAYER}"
 
-    def _prepare(self, folder: Path, groups: cgroups.Groups) -> tuple[list[str], dict[str, str], str]:
+    def _prepare(
+        self, folder: Path, groups: cgroups.Groups, site: Path | None
+    ) -> tuple[list[str], dict[str, str], str]:
         """The command that starts the guest, its environment and its workspace."""
         python = self._interpreter
         guest = self.guest_command(python.executable)
-        env = make_layer(folder / "tmp" / LAYER, self._layer_in(folder), python)
+        cached = {PACKAGES: site} if site else {}
+        if site and self.isolation == "none":  # nothing is read-only here, so the sandbox gets a copy
+            cached = {str(shutil.copytree(site, folder / site.name)): site}
+        env = make_layer(folder / "tmp" / LAYER, self._layer_in(folder), python, list(cached))
         if self.isolation == "none":
             return guest, env | {"HOME": str(folder), "TMPDIR": str(folder)}, str(folder / "workspace")
         if problem := bubblewrap.missing_bubblewrap():
             raise SandboxStartError(problem)
         if limits := {name: value for name in cgroups.CONTROLLERS if (value := getattr(self, name))}:
             groups.create(limits)
-        mounts = groups.mounts | self.resolved_mounts()
+        mounts = groups.mounts | cached | self.resolved_mounts()
         isolate = bubblewrap.isolate(
             folder, python, mounts, network=self.network == "open", spare_memory=bool(self.memory_mb)
         )

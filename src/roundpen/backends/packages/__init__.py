@@ -1,0 +1,1 @@
+"""What the local and Docker backends share in order to install a provider's `packages`."""
