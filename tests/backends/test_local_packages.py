@@ -13,27 +13,11 @@ from roundpen import DockerCodeExecToolProvider, LocalCodeExecToolProvider, Roun
 from roundpen.testing.conformance.support import output_of, value_of
 from tests.support.docker import base_image
 from tests.support.web import fake_resolver, serving
+from tests.support.wheels import make_wheel
 
 # From 3.15 on, Python complains of an editable install whose source it cannot see.
 SOURCE = str(Path(roundpen.__file__).parents[1])
 EDITABLE = {SOURCE: SOURCE}
-
-
-def make_wheel(folder, name, version, requires=()):
-    info = f"{name}-{version}.dist-info"
-    needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
-    files = {
-        f"{name}.py": f"version = {version!r}\ndef main(): print(version)\n",
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        for path, text in files.items():
-            wheel.writestr(path, text)
-        wheel.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in files))
-    return wheel.filename
 
 
 @pytest.fixture

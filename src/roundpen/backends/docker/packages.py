@@ -32,8 +32,7 @@ async def with_packages(
     async def write_context(folder: Path) -> dict[str, str]:
         environment = await _probe(images, base, entrypoint)
         installation = await download(packages, environment, folder / "wheels")
-        wheels = sorted(path.name for path in folder.glob("wheels/*.whl"))
-        steps = _steps(base, environment, wheels, installation.pins) if wheels else []
+        steps = _steps(base, environment, installation.pins) if installation.pins else []
         (folder / "Dockerfile").write_text("\n".join([f"FROM {base.id}", *steps]), encoding="utf-8")
         return {LABEL: installation.model_dump_json()}
 
@@ -53,15 +52,15 @@ async def _probe(images: Images, image: ContainerImage, entrypoint: Sequence[str
         return Environment.read(b"".join([chunk async for chunk in container.stream]), image.name)
 
 
-def _steps(base: ContainerImage, environment: Environment, wheels: list[str], pins: list[str]) -> list[str]:
+def _steps(base: ContainerImage, environment: Environment, pins: list[str]) -> list[str]:
     """The owner of site-packages installs, so that whoever could upgrade a package there still can."""
-    pip = ["env", "PIP_BREAK_SYSTEM_PACKAGES=1", environment.executable, "-c", RUN_PIP]
+    script = f'PIP_BREAK_SYSTEM_PACKAGES=1 "$@" {WHEELS}/*.whl && rm -r {WHEELS}'
+    pip = [environment.executable, "-c", RUN_PIP]
     install = [*pip, "install", "--no-index", "--no-deps", "--no-cache-dir", "--no-user"]
     return [
         f"COPY --chown={environment.owner} wheels {WHEELS}",
         f"USER {environment.owner}",
-        f"RUN {json.dumps([*install, *(f'{WHEELS}/{name}' for name in wheels)])}",
-        f"RUN {json.dumps(['rm', '-r', WHEELS])}",
+        f"RUN {json.dumps(['/bin/sh', '-c', script, 'sh', *install])}",
         f"USER {base.user or 0}",
         f"RUN {json.dumps([environment.executable, '-c', CHECK, *pins])}",
     ]

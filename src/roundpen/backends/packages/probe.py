@@ -19,7 +19,7 @@ def distributions(path: list[str]) -> list[dict[str, Any]]:
     found = []
     for each in metadata.distributions(path=path):
         try:
-            fields = each.metadata
+            fields: Any = each.metadata
         except (OSError, ValueError, TypeError):  # what a failed install left behind
             continue
         if fields and fields.get("Name") and fields.get("Version"):

@@ -102,16 +102,15 @@ async def download(packages: Collection[str], environment: Environment, folder: 
     """Put in `folder` the wheels that `environment` lacks in order to have `packages`."""
     log.info("Installing %s. Later runs reuse that.", ", ".join(packages))
     versions = await _resolve(packages, environment)
-    pins = [f"{name}=={version}" for name, version in sorted(versions.items())]
-    if pins:
+    if pins := [f"{name}=={version}" for name, version in versions.items()]:
         await run_pip(environment, "download", "--no-deps", "--dest", str(folder), *pins)
-    added = [Distribution(**each) for each in probe.distributions(sorted(map(str, folder.glob("*.whl"))))]
+    added = [Distribution(**each) for each in probe.distributions([str(path) for path in wheels_in(folder)])]
     present = environment.installed | {each.key: each for each in added}
     asked = [
         present[key] for each in packages if (key := canonicalize_name(Requirement(each).name)) in present
     ]
     return Installation(
-        pins=pins,
+        pins=[f"{each.key}=={each.version}" for each in added],
         modules=[name for each in asked for name in each.modules if not name.startswith("_")],
         replaced=[
             f"{old.name} {old.version} with {new.name} {new.version}"
@@ -120,6 +119,10 @@ async def download(packages: Collection[str], environment: Environment, folder: 
             if old.key == new.key or (old.key not in versions and {*old.modules} & {*new.modules} - {"tests"})
         ],
     )
+
+
+def wheels_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.whl"))
 
 
 async def run_pip(environment: Environment, command: str, *arguments: str) -> None:
