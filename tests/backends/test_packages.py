@@ -126,6 +126,13 @@ async def test_a_sandbox_can_upgrade_or_damage_a_package_only_for_itself(backend
         assert await output_of(sandbox, "top") == "1\n"
 
 
+async def test_an_environment_that_is_reached_through_a_link_gets_the_packages(local, index, tmp_path):
+    make_wheel(index, "top", "1")
+    (tmp_path / "link").symlink_to(local().python)
+    async with local(python=tmp_path / "link", packages=["top"]).open() as sandbox:
+        assert await value_of(sandbox, "import top; top.version") == "'1'"
+
+
 async def test_a_sandbox_without_isolation_gets_a_copy_of_the_cache(local, index):
     make_wheel(index, "top", "1")
     with pytest.warns(RoundpenWarning, match="isolation"):
@@ -245,19 +252,19 @@ def test_a_profile_takes_packages_and_other_backends_refuse_them(tmp_path):
         E2BCodeExecToolProvider(packages=["duckdb"])
 
 
-async def test_a_replay_gets_the_packages_again_and_a_copy_has_to_be_trusted(index, tmp_path):
+def test_a_replay_gets_the_packages_again_and_a_copy_has_to_be_trusted(index, tmp_path):
     make_wheel(index, "top", "1")
     script = python("import top; top.main()"), call("finish", answer="done")
     agent = agent_of(*script, sandbox=LocalCodeExecToolProvider(packages=["top"]))
-    result = await agent.run("Go.", runs_dir=tmp_path / "runs")
+    result = agent.run_sync("Go.", runs_dir=tmp_path / "runs")
     assert results_of(result)[0].strip() == "1"
     assert RunBundle.open(result.run_dir).manifest.sandbox["packages"] == "top==1"
     shutil.rmtree(tmp_path / "cache")
     copy = shutil.copytree(result.run_dir, tmp_path / "copy")
     with pytest.raises(SetupError, match=r'sandbox.packages = \["top"\]'):
-        await load_run(copy).replay()
+        load_run(copy).replay_sync()
     assert not (tmp_path / "cache").exists()
-    assert (await load_run(copy).replay(trust=True)).is_identical
+    assert load_run(copy).replay_sync(trust=True).is_identical
 
 
 @pytest.mark.docker

@@ -16,7 +16,7 @@ LAYER = ".packages"
 SITECUSTOMIZE = """\
 import os, site, sys
 
-if (os.path.realpath(sys.prefix), os.path.realpath(sys.executable)) == {identity!r}:
+if os.path.realpath(sys.prefix) in {prefixes!r} and os.path.realpath(sys.executable) == {executable!r}:
     first = next((index for index, path in enumerate(sys.path) if path in {sites!r}), len(sys.path))
     behind = sys.path[first:]
     sys.path[first:] = [{front!r}]
@@ -63,7 +63,9 @@ def make_layer(folder: Path, inside: str, python: Interpreter, cached: list[str]
         "pyvenv.cfg": f"home = {os.path.dirname(real)}\ninclude-system-site-packages = false\n",
         "libexec/run_pip.py": RUN_PIP,
         "hook/sitecustomize.py": SITECUSTOMIZE.format(
-            identity=(os.path.realpath(python.prefixes[0]), real),
+            # A link on the way to the environment is a plain folder in an isolated sandbox.
+            prefixes=(python.prefixes[0], os.path.realpath(python.prefixes[0])),
+            executable=real,
             sites=sites,
             front=f"{inside}/front",
             added=[f"{inside}/{own_site}", *cached, *user_site],
