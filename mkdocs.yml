@@ -58,6 +58,7 @@ nav:
       - guides/docker.md
       - guides/e2b.md
       - guides/network.md
+      - guides/packages.md
   - Work with runs:
       - guides/events.md
       - guides/resume.md
