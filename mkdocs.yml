@@ -43,7 +43,9 @@ nav:
   - index.md
   - tutorial.md
   - Run agents:
+      - guides/chat.md
       - guides/python.md
+      - guides/dataframes.md
       - guides/files.md
       - guides/models.md
       - guides/budgets.md

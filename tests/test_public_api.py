@@ -15,7 +15,16 @@ from tests.support.public_api import parameters_of, public_objects
 HERE = Path(__file__).parent
 PUBLIC = dict(public_objects())
 #: Members that Roundpen's other packages use. They are not part of the API.
-UNDOCUMENTED = {"attach", "check_is_alive", "end_processes", "finish_tools", "check", "ready", "solve"}
+UNDOCUMENTED = {
+    "attach",
+    "check_is_alive",
+    "end_processes",
+    "finish_tools",
+    "has_typed_result",
+    "check",
+    "ready",
+    "solve",
+}
 CALLABLES = {
     name: value
     for name, value in PUBLIC.items()
@@ -25,7 +34,13 @@ CALLABLES = {
     and ".SandboxConformance." not in name
 }
 #: Programs are handed these, and do not make them.
-NOT_CONSTRUCTED = {"roundpen.Run", "roundpen.Sandbox", "roundpen.Session", "roundpen.bench.Job"}
+NOT_CONSTRUCTED = {
+    "roundpen.Run",
+    "roundpen.Sandbox",
+    "roundpen.Session",
+    "roundpen.SyncSession",
+    "roundpen.bench.Job",
+}
 
 
 def test_every_released_name_still_takes_its_arguments():
@@ -87,10 +102,9 @@ def test_every_public_callable_describes_its_arguments_and_its_result():
     assert {name: missing for name, missing in gaps.items() if missing} == {}
 
 
-def test_run_sync_spells_out_the_options_of_a_session():
-    session, run_sync = (
-        inspect.signature(each).parameters for each in (roundpen.Agent.session, roundpen.Agent.run_sync)
-    )
+@pytest.mark.parametrize("method", [roundpen.Agent.run_sync, roundpen.Agent.session_sync])
+def test_a_blocking_method_spells_out_the_options_of_a_session(method):
+    session, run_sync = (inspect.signature(each).parameters for each in (roundpen.Agent.session, method))
     assert dict(session) == {name: each for name, each in run_sync.items() if name != "task"}
 
 

@@ -34,6 +34,18 @@ SCRIPTS = {
         call("python", code=GROWTH),
         call("submit", region="South", growth=0.68),
     ],
+    "Give the region that grew fastest.": [
+        call("python", code=GROWTH),
+        call("finish", output={"region": "South", "growth": 0.68}),
+    ],
+    "Keep only the South.": [
+        call("python", code="sales = sales[sales.region == 'South']"),
+        "Six rows are left.",
+    ],
+    "Total the revenue by region.": [
+        call("python", code="totals = sales.groupby('region')[['revenue']].sum()"),
+        call("finish", variable="totals"),
+    ],
     "Have the growth by region charted.": [
         call("python", code=GROWTH),
         call("plotter", task="Chart `sales`."),

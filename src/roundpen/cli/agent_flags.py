@@ -31,6 +31,10 @@ class AgentFlags:
         list[str] | None,
         Option(metavar="PATH", help="Show this read-only at /mnt/NAME, without copying it. Repeat for more."),
     ] = None
+    packages: Annotated[
+        list[str] | None,
+        Option("--with", metavar="NAME", help="A Python package to add to the sandbox. Repeat for more."),
+    ] = None
     timeout: Annotated[
         float | None,
         Option(metavar="S", help="Seconds that one command or cell may take. The default is 120."),
@@ -50,6 +54,7 @@ class AgentFlags:
         sandbox = {
             "profile": self.sandbox,
             "mounts": self.mount,
+            "packages": self.packages,
             "timeout": self.timeout,
             "memory_mb": self.memory,
         }
