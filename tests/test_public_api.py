@@ -6,9 +6,11 @@ import typing
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import pydantic
 import pytest
 
 import roundpen
+from roundpen.agent.config.schema import Section
 from roundpen.runs.bundle import KINDS
 from tests.support.public_api import parameters_of, public_objects
 
@@ -83,6 +85,10 @@ def gaps_in_docstring(name, value):
         return []
     if not (text := vars(value).get("__doc__") if is_class else inspect.getdoc(value)):
         return ["a docstring"]
+    if is_class and issubclass(value, Section):  # the page on configs describes their keys
+        return []
+    if is_class and issubclass(value, pydantic.BaseModel):
+        value.model_rebuild()  # it has no signature until it is first used
     if is_class:  # the arguments may be those of a base class
         text = " ".join(each.__doc__ or "" for each in value.__mro__)
     if name in NOT_CONSTRUCTED or (is_class and issubclass(value, roundpen.Event)):

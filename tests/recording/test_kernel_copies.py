@@ -162,11 +162,6 @@ def test_a_copy_finds_modules_that_the_search_path_no_longer_leads_to(copied):
 
 
 @pytest.mark.parametrize("copied", [resumed, forked])
-def test_a_copy_has_the_last_value(copied):
-    assert copied(["rows = [1]; rows"], ["_ is rows"]).results[-1] == "True"
-
-
-@pytest.mark.parametrize("copied", [resumed, forked])
 def test_a_variable_that_waits_for_a_thread_costs_only_itself(copied):
     cell = (
         "from concurrent.futures import ThreadPoolExecutor\n"

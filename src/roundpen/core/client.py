@@ -50,22 +50,26 @@ class Request:
 
 
 class Reply(Record):
-    """A model's answer.
+    """A model's answer to one call.
 
-    `finish_reason` is "stop" or "tool_calls" for a complete reply, "length" for one that was cut off,
-    "content_filter" for one that the provider stopped, and "bad_call" where the provider could not parse the
-    model's call. Any other value is the provider's own word, and the reply then counts as incomplete.
+    Attributes:
+        message: What it said.
+        usage: The tokens and cost of the call.
+        finish_reason: "stop" or "tool_calls" for a complete reply, "length" for one that was cut off,
+            "content_filter" for one that the provider stopped, and "bad_call" for a call that could not be read.
+            Any other value is the provider's own word, and the reply then counts as incomplete.
+        latency: Seconds that the call took, including retries.
+        model: The `model_slug` of the client that gave the reply. A client that wraps several passes it on.
+        provider: The service that was called, such as "openai" or "gcp.gemini".
+        finish_detail: The provider's explanation of a reply that was filtered or held a bad call.
     """
 
     message: AssistantMessage
     usage: Usage = Field(default_factory=lambda: Usage(calls=1))
     finish_reason: str = "stop"
     latency: float | None = None
-    #: The `model_slug` of the client that gave the reply. A client that wraps several passes it on.
     model: str | None = None
-    #: The service that was called, such as "openai" or "gcp.gemini".
     provider: str | None = None
-    #: The provider's explanation of a reply that was filtered or held a bad call.
     finish_detail: Text | None = None
 
     @property

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import SetupError, missing_extra
-from roundpen.core.validation import WholeNumber, check_fields
+from roundpen.core.validation import check_fields
 from roundpen.sandbox.connection import Connection
 from roundpen.sandbox.network.allow_list import AllowList
 
@@ -45,15 +45,16 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
     template: str = "base"
     api_key: str | None = field(default=None, repr=False)
     user: str | int = "user"
-    lifetime: WholeNumber = 120
+    lifetime: int = 120
     queue_timeout: Annotated[float, Field(ge=0)] = 600.0
     sdk_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fields(self, E2BCodeExecToolProvider)
+        check_fields(self, E2BCodeExecToolProvider, skip=["lifetime"])
         for name in ("lifetime", "cpus", "memory_mb", "max_processes"):
-            if (value := getattr(self, name)) and value % 1:
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and value >= 1 and value % 1 == 0):
                 raise SetupError(f"On E2B, {name} must be a whole number above 0. It is {value!r}.")
 
     def enforces(self) -> set[str]:
