@@ -1,12 +1,12 @@
 """A session for programs and notebooks that do not use `await`."""
 
 import atexit
+import threading
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import anyio
 
@@ -108,17 +108,21 @@ class SyncSession:
     def _call(self, method: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         if self._stack is None:
             raise RuntimeError("The session is closed. Call agent.session_sync() for another.")
-        scope = self._portal.call(anyio.CancelScope)
+        scope, is_done = self._portal.call(anyio.CancelScope), threading.Event()
+        is_done.set()
 
-        async def call() -> T | None:
-            with scope:
-                return await method(*arguments)
-            return None
+        async def call() -> Any:
+            is_done.clear()
+            try:
+                with scope:
+                    await anyio.lowlevel.checkpoint()
+                    return await method(*arguments)
+            finally:
+                is_done.set()
 
-        future: Future[Any] = self._portal.start_task_soon(call)
         try:
-            return future.result()  # type: ignore[no-any-return]
+            return cast(T, self._portal.call(call))
         except KeyboardInterrupt:
             self._portal.call(scope.cancel)
-            future.result()  # the run saves its outputs first
+            is_done.wait()  # the run saves its outputs first
             raise

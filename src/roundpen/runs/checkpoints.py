@@ -82,6 +82,7 @@ class CheckpointStore:
         self.held: set[str] = set()
         self._latest: _Kept | None = None
         self._earlier: dict[Path, _Kept] = {}
+        self._sizes: dict[str, int] = {}
 
     def admit(self, arrivals: Sequence[str]) -> dict[str, str]:
         """Move files from `incoming` to their digests, and return those. One that holds an API key stays out."""
@@ -150,7 +151,7 @@ class CheckpointStore:
         ranked = sorted(self._earlier, key=lambda path: self._earlier[path][:2], reverse=True)
         for rank, path in enumerate(ranked):
             more = (self._earlier[path].digests - needed) & self.held
-            size = sum(each.stat().st_size for each in (path, *(self.objects / digest for digest in more)))
+            size = self._size(path) + sum(self._size(self.objects / digest) for digest in more)
             if rank < MAX_EARLIER and size <= room:
                 needed, room = needed | more, room - size
             else:
@@ -158,6 +159,11 @@ class CheckpointStore:
         for unused in self.held - needed:
             (self.objects / unused).unlink(missing_ok=True)
         self.held &= needed
+
+    def _size(self, path: Path) -> int:
+        if path.name not in self._sizes:
+            self._sizes[path.name] = path.stat().st_size
+        return self._sizes[path.name]
 
     def _drop(self, path: Path) -> None:
         del self._earlier[path]

@@ -35,6 +35,7 @@ class Settings:
             "cpus": {"cpus": 1},
             "max_processes": {"max_processes": 100},
             "mounts": {"mounts": [tmp_path]},
+            "packages": {"packages": ["duckdb"]},
         }
         assert provider.enforces() <= set(examples)
         for name in set(examples) - provider.enforces():
