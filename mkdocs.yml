@@ -47,6 +47,7 @@ nav:
       - guides/python.md
       - guides/dataframes.md
       - guides/files.md
+      - guides/profiles.md
       - guides/models.md
       - guides/budgets.md
       - guides/tools.md

@@ -148,9 +148,12 @@ def test_flags_set_the_instructions_mounts_timeout_and_memory(server, tmp_path):
     (tmp_path / "big").mkdir()
     (tmp_path / "rules.md").write_text("Use euros.")
     flags = ["--instructions", "rules.md", "--mount", "big", "--timeout", "77", "--memory", "1.5G"]
+    (tmp_path / "t.csv").write_text("who,n\nAlma,1\nBert,2\n")
+    flags += ["-i", "t.csv", "--profile-inputs", "schema"]
     assert piped(["1"], *on(server), *flags, cwd=tmp_path)[0] == 0
     prompt = server.requests[0]["messages"][0]["content"]
-    assert all(each in prompt for each in ("Use euros.", "/mnt/big", "77 s", "1536 MB"))
+    assert all(each in prompt for each in ("Use euros.", "/mnt/big", "77 s", "1536 MB", "who"))
+    assert "Alma" not in prompt
 
 
 def test_runs_are_listed_latest_first_and_old_ones_are_pruned(server, tmp_path):

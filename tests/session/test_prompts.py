@@ -1,9 +1,11 @@
 import platform
+from datetime import date
 
-import openpyxl
+import pandas as pd
 import pytest
 
-from roundpen import LocalCodeExecToolProvider
+from roundpen import Agent, LocalCodeExecToolProvider
+from roundpen.testing import ScriptedClient
 from tests.support.agents import play
 from tests.support.model_server import call
 
@@ -11,11 +13,31 @@ from tests.support.model_server import call
 async def test_the_prompt_gives_the_real_conditions_and_the_inputs(tmp_path):
     (tmp_path / "t.csv").write_bytes(b"\xef\xbb\xbfa;b\r\n\r\n1;2\r\n3;4\r\n5;6\r\n")
     (tmp_path / "t.bin").write_bytes(b"PK\0\0" * 512)
+    today = date.today()
     prompt = (await play(["ok"], out=tmp_path / "out", inputs=tmp_path / "t.*")).system_prompt
-    assert f"Python {platform.python_version()} with pandas" in prompt
+    assert f"Today is {today}." in prompt or f"Today is {date.today()}." in prompt
+    assert f"Python {platform.python_version()} with pandas {pd.__version__.rpartition('.')[0]}, " in prompt
     assert "no network access" in prompt
-    assert "- t.bin (2.0 KiB)\n- t.csv (25 B)\n    a;b\n    1;2\n    3;4\n" in prompt
-    assert "5;6" not in prompt
+    assert "- t.csv (25 B): 3 rows, 2 columns\n" in prompt
+    assert "  Load: df = pd.read_csv('t.csv', sep=';')\n- t.bin (2.0 KiB)\n" in prompt
+
+
+async def test_a_configs_stricter_profile_mode_holds_for_its_sub_agents(tmp_path):
+    (tmp_path / "t.csv").write_text("name,age\nAnn,41\nBob,52\n")
+    child = Agent(ScriptedClient(["ok"]), "child").to_tool()
+    script = [call("child", task="Look.", input_files=["t.csv"]), "ok"]
+    played = await play(
+        script,
+        out=tmp_path / "out",
+        inputs=tmp_path / "t.csv",
+        tools=[LocalCodeExecToolProvider(), child],
+        profile_inputs=Agent.from_config(
+            {"profile_inputs": "schema"}, client=ScriptedClient([])
+        ).profile_inputs,
+    )
+    messages = [event.message for event in played.events if event.type == "message_added"]
+    prompts = [message.content for message in messages if message.role == "system"]
+    assert [("age: int" in prompt, "Ann" in prompt) for prompt in prompts] == [(True, False)] * 2
 
 
 async def test_an_open_network_is_told_as_such(tmp_path):
@@ -59,15 +81,6 @@ async def test_ignored_files_stay_out_and_both_model_and_user_are_told(tmp_path)
         assert "p/old/a.log (named in .roundpenignore)" in text
 
 
-@pytest.mark.parametrize(
-    ("name", "example"),
-    [("Q1.CSV", "pd.read_csv('Q1.CSV')"), ("Q1.xlsx", "pd.read_excel('Q1.xlsx', sheet_name=None)")],
-)
-async def test_the_prompt_shows_how_to_load_a_table(tmp_path, name, example):
-    (tmp_path / name).touch()
-    assert example in (await play(["Done."], inputs=tmp_path / name, out=tmp_path / "out")).system_prompt
-
-
 async def test_a_folder_that_ignores_all_of_itself_is_one_omission(tmp_path):
     (tmp_path / "p/run").mkdir(parents=True)
     for name in ("p/data.csv", "p/run/a", "p/run/b", "p/run/.roundpenignore"):
@@ -76,36 +89,15 @@ async def test_a_folder_that_ignores_all_of_itself_is_one_omission(tmp_path):
     assert "Left out: p/run (its .roundpenignore names everything)\n" in played.system_prompt
 
 
-async def test_the_prompt_shows_the_top_of_each_sheet_of_a_workbook(tmp_path):
-    book = openpyxl.Workbook()
-    book.active.title, book.active["A1"] = "Cover", "Read me\nfirst"
-    sales = book.create_sheet("Q1 sales")
-    for row in (["Sales"], [], ["region", None, "units"], *(["North", None, n] for n in range(9))):
-        sales.append(row)
-    for number in range(8):
-        book.create_sheet(f"Old {number}")
-    book.save(tmp_path / "a b.xlsx")
-    (tmp_path / "damaged.xlsx").write_text("no zip")
-    (tmp_path / "openpyxl.py").write_text("raise SystemExit(1)")
-    played = await play(["ok"], out=tmp_path / "o", inputs=[tmp_path / "*.xlsx", tmp_path / "*.py"])
-    assert "    Sheet 'Cover':\n      row 1: Read me first\n    Sheet 'Q1 sales':\n" in played.system_prompt
-    assert (
-        "      row 1: Sales\n      row 3: region | | units\n      row 4: North | | 0\n"
-        in played.system_prompt
-    )
-    assert "row 8" not in played.system_prompt
-    assert "More sheets: 'Old 6', 'Old 7'\n- damaged.xlsx (6 B)\n- openpyxl.py" in played.system_prompt
-
-
 @pytest.mark.parametrize(
     ("encoding", "city"), [("cp1252", "München"), ("utf-16", "München"), ("cp932", "東京都,大阪府")]
 )
 async def test_a_file_that_is_not_utf_8_is_previewed_and_fails_with_the_encoding_to_try(
     tmp_path, encoding, city
 ):
-    (tmp_path / "t.csv").write_text(f"Stadt\n{city}\n", encoding=encoding)
-    script = [call("python", code="open('t.csv').read()"), "ok"]
-    played = await play(script, out=tmp_path / "o", inputs=tmp_path / "t.csv")
+    (tmp_path / "t.txt").write_text(f"Stadt\n{city}\n", encoding=encoding)
+    script = [call("python", code="open('t.txt').read()"), "ok"]
+    played = await play(script, out=tmp_path / "o", inputs=tmp_path / "t.txt")
     assert f"[The file's encoding is {encoding!r}" in played.system_prompt
     assert f"    Stadt\n    {city}" in played.system_prompt
-    assert f"[For 't.csv', try encoding={encoding!r}" in played.results[0]
+    assert f"[For 't.txt', try encoding={encoding!r}" in played.results[0]

@@ -40,6 +40,9 @@ class Agent(AgentSettings):
             providers require. The built-in clients send them that way in any case.
         redaction: What its sessions leave out of their records, unless they are told otherwise. The strictest
             mode among an agent and its sub-agents holds for all of them.
+        profile_inputs: What the prompt says about the input files. "values" profiles each table, "schema" does so
+            without any value from the files, and "none" gives only names and sizes. A stricter mode also holds
+            for its sub-agents.
 
     Raises:
         SetupError: A setting is wrong.

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
@@ -22,6 +22,10 @@ class AgentFlags:
     model: options.Model = None
     instructions: Annotated[
         Path | None, Option(metavar="FILE", help="A text file with your standing instructions for the agent.")
+    ] = None
+    profile_inputs: Annotated[
+        Literal["values", "schema", "none"] | None,
+        Option(help="What the model is told of the inputs. With schema it is sent no value from them."),
     ] = None
     sandbox: options.SandboxName = None
     image: options.ImageName = None
@@ -63,6 +67,7 @@ class AgentFlags:
             "sandbox": sandbox | options.sandbox_overrides(self.image, self.network, self.allow_host),
             "budget": options.budget_from(*budget),
             "max_turns": self.max_turns,
+            "profile_inputs": self.profile_inputs,
             **({"system_prompt_file": str(self.instructions)} if self.instructions else {}),
         }
 

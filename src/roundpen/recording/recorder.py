@@ -75,6 +75,7 @@ SETTINGS = (
     "budget",
     "context_summarization_cutoff",
     "text_only_tool_responses",
+    "profile_inputs",
 )
 
 

@@ -16,6 +16,7 @@ from roundpen.core.events import Listener, Redaction
 from roundpen.core.messages import ToolCall
 from roundpen.core.validation import Count, StrPath, check_fields
 from roundpen.session.finish import DEFAULT_FINISH
+from roundpen.session.inputs.profile import ProfileMode
 from roundpen.session.typed_output import finish_tool_for
 from roundpen.tools.base import Tool, ToolProvider, check_name, check_unique
 from roundpen.tools.code import CODE_TOOLS
@@ -42,6 +43,7 @@ class AgentSettings:
     run_sync_in_thread: bool = True
     text_only_tool_responses: bool = True
     redaction: Redaction | None = None
+    profile_inputs: ProfileMode = "values"
 
     def __post_init__(self) -> None:
         check_name("agent", self.name)

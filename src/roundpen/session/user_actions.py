@@ -13,8 +13,9 @@ from roundpen.sandbox.files.transfer import upload
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.values import Encoded
+from roundpen.session.inputs.profile import describe_inputs
 from roundpen.session.io import SessionIO, find_inputs
-from roundpen.session.prompts import describe_inputs, notices_of
+from roundpen.session.prompts import notices_of, profile_mode
 from roundpen.session.state import AgentState
 from roundpen.tools.base import ToolResult
 from roundpen.tools.code import CODE_TOOLS
@@ -27,7 +28,8 @@ MAX_DESCRIPTION = 4000
 async def set_variables(state: AgentState, sandbox: Sandbox, variables: Encoded) -> None:
     await sandbox.kernel.set(variables.pieces)
     digest = await state.shared.hooks.keep_variables(variables.pieces)
-    listing = "\n".join(f"- {name}: {about}" for name, about in variables.descriptions.items())
+    described = [f"- {name}: {about}" for name, about in variables.descriptions.items()]
+    listing = ", ".join(variables.descriptions) if profile_mode(state) == "none" else "\n".join(described)
     text = (
         f"These Python variables are defined for you. Use them as they are:\n{clip(listing, MAX_DESCRIPTION)}"
     )
@@ -51,7 +53,7 @@ async def add_files(state: AgentState, sandbox: Sandbox, patterns: Sequence[str]
     state.has_inputs = True
     for notice in notices_of(added, "inputs"):
         state.emit(Notice, text=notice)
-    text = f"The user has added files.\n{await describe_inputs(state, added)}"
+    text = f"The user has added files.\n{await describe_inputs(added, sandbox, profile_mode(state))}"
     await _tell(state, UserMessage(content=text), UserAction(kind="files", names=tuple(added.paths)))
     return added
 

@@ -29,7 +29,13 @@ from roundpen.tools.base import Tool, ToolProvider, tool
 
 Built = TypeVar("Built", bound=AgentSettings)
 
-AS_THEY_ARE = ("system_prompt", "max_turns", "context_summarization_cutoff", "text_only_tool_responses")
+AS_THEY_ARE = (
+    "system_prompt",
+    "max_turns",
+    "context_summarization_cutoff",
+    "text_only_tool_responses",
+    "profile_inputs",
+)
 NOT_DATA = ("client", "ask", "approve", "finish_tool", "output_type", "run_sync_in_thread")
 
 

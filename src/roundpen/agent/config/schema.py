@@ -237,6 +237,7 @@ class Defaults(Section):
     max_turns: Count | None = None
     context_summarization_cutoff: Annotated[Positive, Field(le=1)] | None = None
     text_only_tool_responses: bool | None = None
+    profile_inputs: Literal["values", "schema", "none"] | None = None
 
     @field_validator("sandbox", mode="before")
     @classmethod

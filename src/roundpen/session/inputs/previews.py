@@ -1,7 +1,6 @@
-"""The first lines of an input, for the system prompt. They are read in the sandbox, as the file may be a model's."""
+"""The first lines of an input that has no profile. They are read in the sandbox, as the file may be a model's."""
 
 import shlex
-from collections.abc import Collection
 
 import anyio
 
@@ -18,8 +17,8 @@ MAX_WORKBOOK = 5 * 1024**2
 WORKBOOK_TIME = 10.0
 
 
-async def preview(file: CopiedFile, sandbox: Sandbox, packages: Collection[str]) -> list[str]:
-    is_workbook = file.path.lower().endswith((".xlsx", ".xlsm")) and "openpyxl" in packages
+async def preview(file: CopiedFile, sandbox: Sandbox) -> list[str]:
+    is_workbook = file.path.lower().endswith((".xlsx", ".xlsm"))
     lines = await (_workbook if is_workbook else _text)(file, sandbox)
     return [f"    {printable(line)[:LINE_WIDTH]}{'...' * (len(line) > LINE_WIDTH)}" for line in lines]
 
@@ -37,7 +36,7 @@ async def _text(file: CopiedFile, sandbox: Sandbox) -> list[str]:
 
 
 async def _workbook(file: CopiedFile, sandbox: Sandbox) -> list[str]:
-    """Nothing, if it is large or damaged. Under -I no other input can pass for a module."""
+    """Nothing, if it is large or damaged, or openpyxl is missing. Under -I no other input can pass for a module."""
     if file.size > MAX_WORKBOOK:
         return []
     program = await anyio.Path(__file__).with_name("print_sheets.py").read_bytes()
