@@ -1,5 +1,10 @@
 """A wrong argument is named at once, and a client of the user's own needs only the documented members."""
 
+from decimal import Decimal
+from types import MappingProxyType
+
+import httpx
+import numpy as np
 import pytest
 
 from roundpen import (
@@ -16,6 +21,7 @@ from roundpen import (
     Tool,
 )
 from roundpen.testing import ScriptedClient
+from tests.support.model_server import ModelServer
 
 CLIENT = ScriptedClient(["Done."])
 MAKERS = {
@@ -58,6 +64,8 @@ MAKERS = {
         ("docker", "build_timeout", None),
         ("e2b", "api_key", 12345678),
         ("budget", "cost", "5"),
+        ("budget", "cost", Decimal("1.5")),
+        ("docker", "memory_mb", np.int64(2048)),
     ],
 )
 def test_a_wrong_argument_is_named(maker, name, value):
@@ -79,6 +87,16 @@ def test_a_wrong_argument_is_named(maker, name, value):
 )
 def test_a_value_of_a_neighbouring_type_is_kept_as_it_is(maker, name, value):
     assert getattr(MAKERS[maker](**{name: value}), name) is value
+
+
+def test_numbers_from_numpy_and_other_kinds_of_url_and_mapping_work(tmp_path):
+    with ModelServer(["Done."]) as server:
+        options = {"temperature": np.float64(0.5), "extra_body": MappingProxyType({"seed": 1})}
+        agent = Agent(ChatCompletionsClient("m", base_url=httpx.URL(server.url), **options), "a", tools=[])
+        result = agent.run_sync(
+            "Go.", runs_dir=tmp_path, max_children=np.int64(4), max_depth=np.inf, redaction=""
+        )
+    assert (result.answer, server.requests[0]["temperature"], server.requests[0]["seed"]) == ("Done.", 0.5, 1)
 
 
 class Own:

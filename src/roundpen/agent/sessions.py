@@ -26,7 +26,9 @@ def build_session(
     variables = encode_variables(options.variables) if options.variables else None
     recorder, io = custom or _recorder_and_io(agent, options)
     listeners = [options.on_event] if options.on_event else []
-    return Session(agent, io, SharedState(recorder, listeners, options.max_children), variables=variables)
+    return Session(
+        agent, io, SharedState(recorder, listeners, int(options.max_children)), variables=variables
+    )
 
 
 def _recorder_and_io(agent: AgentSettings, options: SessionOptions) -> tuple[Recorder, SessionIO]:

@@ -45,10 +45,10 @@ def mcp(
     raise typer.Exit(INTERRUPTED if interrupted else FINISHED)
 
 
-async def _serve(exchange: SessionIO, output_dir: Path | None, view: ConsoleView) -> None:
+async def _serve(io: SessionIO, output_dir: Path | None, view: ConsoleView) -> None:
     from roundpen.tools.mcp_server import serve
 
-    async with exchange.open() as opened:
+    async with io.open() as opened:
         sandbox = opened.sandbox
         assert sandbox is not None
         files = sandbox.files
@@ -61,7 +61,7 @@ async def _serve(exchange: SessionIO, output_dir: Path | None, view: ConsoleView
         finally:
             with anyio.CancelScope(shield=True):  # a host sends SIGTERM soon after it disconnects
                 changes = plan_changes(baseline, await files.snapshot(), sandbox.workspace)
-                _report("outputs", await exchange.hand_over(changes, files), view)
+                _report("outputs", await io.hand_over(changes, files), view)
 
 
 def _instructions(sandbox: Sandbox, inputs: Transfer, output_dir: Path | None) -> str:

@@ -125,7 +125,7 @@ class BaseClient(ABC, Generic[Link]):
             "headers": sorted(name.lower() for name in self._endpoint.headers),
             "extra_body": _without_credentials(self._extra_body),
         }
-        return {name: value for name, value in description.items() if value not in (None, [], {})}
+        return {name: value for name, value in description.items() if not _is_empty(value)}
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -338,6 +338,10 @@ class BaseClient(ABC, Generic[Link]):
                 stacklevel=1,
             )
         return usage.model_copy(update={"cost": table.cost(usage)})
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, list | dict) and not value)
 
 
 def _without_credentials(extra_body: Mapping[str, Any]) -> Any:

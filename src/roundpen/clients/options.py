@@ -76,6 +76,10 @@ def check_options(model: str, options: Mapping[str, Any]) -> None:
     if unknown := [name for name in options if name not in known]:
         raise SetupError(f"A client has no option {unknown[0]!r}. It has: {', '.join(known)}.")
     plain = {name: value for name, value in options.items() if name not in ("headers", "prices")}
+    if hasattr(plain.get("base_url"), "host"):  # the URL class of an HTTP library
+        del plain["base_url"]
+    if isinstance(plain.get("extra_body"), Mapping):
+        del plain["extra_body"]
     check_arguments(ClientOptions, plain, secret=["api_key", "base_url", "extra_body"])
     prices = options.get("prices")
     fits = isinstance(prices, Mapping) and {"input", "output"} <= {*prices} <= {*Prices.__annotations__}

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from roundpen.core.validation import check_fields
+from roundpen.core.validation import Number, check_fields
 
-Limit = Annotated[float, Field(gt=0), "a number above 0"]
+Limit = Annotated[Number, Field(gt=0), "a number above 0"]
 
 
 @dataclass(frozen=True, kw_only=True)

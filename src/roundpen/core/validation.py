@@ -7,13 +7,24 @@ from dataclasses import fields
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from roundpen.core.errors import SetupError
 
+PLAIN_WORDS = {"callable": "a function", "integer": "whole number", "Collection": "list", "Mapping": "dict"}
+
+
+def _plain_number(value: object) -> object:
+    """pydantic would pass a `Decimal` or a numpy integer, which fail later, in arithmetic or in JSON."""
+    if not isinstance(value, int | float):
+        raise ValueError("not a number")
+    return value
+
+
 StrPath = str | os.PathLike[str]
+Number = Annotated[float, BeforeValidator(_plain_number)]
 Count = Annotated[int, Field(gt=0), "a whole number above 0"]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), "a number above 0"]
+Positive = Annotated[Number, Field(gt=0, allow_inf_nan=False), "a number above 0"]
 if TYPE_CHECKING:
     WholeNumber = int
 else:  # programs also write 1e6, or 1.5 * 1024
@@ -59,7 +70,7 @@ def _expected(annotation: Any, error: ValidationError) -> str:
     rules = (
         re.sub(r"Input should be |valid |(?<=\ba)n instance of", "", each["msg"]) for each in error.errors()
     )
-    words = (rule.replace("callable", "a function") for rule in rules)
+    words = (re.sub(r"\w+$", lambda word: PLAIN_WORDS.get(word[0], word[0]), rule) for rule in rules)
     return next((note for note in notes if isinstance(note, str)), " or ".join(dict.fromkeys(words)))
 
 

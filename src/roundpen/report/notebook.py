@@ -16,7 +16,7 @@ from roundpen.core.events import Outcome, ToolFinished, UserAction
 from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
 from roundpen.runs.manifest import Manifest
-from roundpen.runs.transcript import Call, Run, Transcript
+from roundpen.runs.transcript import Call, TaskRun, Transcript
 
 INPUTS_NAMED = 20
 ALTERED = "an API key was taken out of its record"
@@ -121,7 +121,7 @@ def _action_cells(actions: Iterable[UserAction]) -> Iterator[Cell]:
             yield from _call_cells(Call(request, end=end, is_altered=action.is_altered), 0)
 
 
-def _ending(run: Run) -> str:
+def _ending(run: TaskRun) -> str:
     if run.end and run.end.answer:
         return _prose(run.end.answer)
     error = f"\n\n{_fenced(run.end.error)}" if run.end and run.end.error else ""

@@ -137,7 +137,7 @@ class Spent:
 
 
 @dataclass
-class Run:
+class TaskRun:
     """The work on one task. Its `turns` include a last one whose model call failed or was cut short.
 
     `number` counts the agent's tasks from 1, undone ones too, and `position` is where the agent stood before it.
@@ -169,7 +169,7 @@ class Transcript:
 
     start: AgentStarted
     opening: list[Aside] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    runs: list[TaskRun] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     timeline: list[RunStarted | MessageAdded | Turn | ContextCompacted] = field(default_factory=list)
     actions: list[Action] = field(default_factory=list)
@@ -200,7 +200,7 @@ class Transcript:
         return Position(len(self.turns), len(self.actions))
 
     @property
-    def last_run(self) -> Run | None:
+    def last_run(self) -> TaskRun | None:
         return self.runs[-1] if self.runs else None
 
     @property
@@ -231,7 +231,7 @@ class Transcript:
                 _set_end(run, None)
             case RunStarted():
                 self.tasks += 1
-                self.runs.append(Run(event, self.tasks, self.position))
+                self.runs.append(TaskRun(event, self.tasks, self.position))
                 self.timeline.append(event)
             case RunFinished() if run:
                 _set_end(run, event)
@@ -270,7 +270,7 @@ class Transcript:
         for aside in asides:
             self._add_aside(aside, run, run.turns[-1] if run and run.turns else None)
 
-    def _add_reply(self, run: Run, turn: Turn, event: events.ModelReplied) -> None:
+    def _add_reply(self, run: TaskRun, turn: Turn, event: events.ModelReplied) -> None:
         if turn.replied:  # a refused reply was asked for again under the same number
             run.turns.append(turn := Turn(turn.number, turn.task, turn.clock))
         turn.spend_until(event.time)
@@ -279,7 +279,7 @@ class Transcript:
         self.turns.append(turn)
         self.timeline.append(turn)
 
-    def _add_aside(self, event: Aside, run: Run | None, turn: Turn | None) -> None:
+    def _add_aside(self, event: Aside, run: TaskRun | None, turn: Turn | None) -> None:
         if isinstance(event, MessageAdded) and event.action:
             self.actions.append(Action(event.action, event, len(self.turns)))
         if isinstance(event, events.AgentResumed):
@@ -341,7 +341,7 @@ def _add_agent(event: AgentStarted, agents: dict[str, Transcript]) -> None:
         agents[path] = agent
 
 
-def _set_end(run: Run, end: RunFinished | None) -> None:
+def _set_end(run: TaskRun, end: RunFinished | None) -> None:
     run.end = end
     if turn := run.last_reply:
         turn.end = end

@@ -47,6 +47,7 @@ class AgentSettings:
 
     def __post_init__(self) -> None:
         check_name("agent", self.name)
+        object.__setattr__(self, "redaction", self.redaction or None)
         check_fields(self, AgentSettings, skip=["client", "tools", "finish_tool", "output_type"])
         if self.output_type is not None and self.finish_tool:
             raise SetupError("Give output_type or finish_tool, not both.")
@@ -102,10 +103,11 @@ class SessionOptions:
     trace_redaction: Redaction = "metadata_only"
     checkpoints: bool = True
     on_event: Listener | None = None
-    max_depth: Annotated[int, Field(ge=0)] = MAX_DEPTH
-    max_children: Count = MAX_CHILDREN
+    max_depth: Annotated[float, Field(ge=0), "a number, 0 or more"] = MAX_DEPTH
+    max_children: Annotated[float, Field(ge=1, allow_inf_nan=False), "a number, 1 or more"] = MAX_CHILDREN
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "redaction", self.redaction or None)
         check_fields(self, SessionOptions)
 
 

@@ -115,13 +115,13 @@ class SharedState:
         """Log each failure, and warn of the first. An exception may quote the event, so redaction hides its text."""
         details = error if self.hooks.redactor.mode == "none" else None
         cause = describe(details) if details else type(error).__name__
-        logger.error("A listener failed on a %s event, with %s.", event.type, cause, exc_info=details)
+        logger.error("A listener failed on the event %s, with %s.", event.type, cause, exc_info=details)
         if self._has_failed_listener:
             return
         self._has_failed_listener = True
         place = traceback.extract_tb(error.__traceback__)[-1]
         text = (
-            f"A listener failed on a {event.type} event, at {place.filename}:{place.lineno}, with {cause}. The run "
+            f"A listener failed on the event {event.type}, at {place.filename}:{place.lineno}, with {cause}. The run "
             "goes on, and further failures are only logged."
         )
         with suppress(RoundpenWarning):  # even where warnings are errors, a listener does not end a run

@@ -19,7 +19,7 @@ exec {home}/lib/{loader} --inhibit-cache --library-path {home}/lib \\
 """
 
 
-def lend(home: Path) -> None:
+def make_portable(home: Path) -> None:
     draft = Path(tempfile.mkdtemp(dir=home.parent))
     draft.chmod(0o755)
     stdlib = Path(sysconfig.get_path("stdlib"))
@@ -43,4 +43,4 @@ def lend(home: Path) -> None:
 
 
 if __name__ == "__main__":
-    lend(Path(sys.argv[1]))
+    make_portable(Path(sys.argv[1]))

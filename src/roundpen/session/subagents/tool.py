@@ -58,7 +58,7 @@ class SubAgent(Tool):
         return self.mode != "own" or self.agent.sandbox is not None
 
 
-def check_tree(agent: AgentSettings, *, has_sandbox: bool, depth_left: int) -> None:
+def check_tree(agent: AgentSettings, *, has_sandbox: bool, depth_left: float) -> None:
     """Agents never change, so what is wrong with a tree can be found before any of it runs."""
     for child in (each for each in agent.tools or () if isinstance(each, SubAgent)):
         if depth_left < 1:
