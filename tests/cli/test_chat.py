@@ -203,17 +203,43 @@ def test_typing_steers_the_agent_and_ctrl_c_keeps_the_variables(server, tmp_path
         screen.type("/quit\r")
 
 
+def test_lines_keep_their_order_and_a_killed_kernel_gets_its_variables_back(server, tmp_path):
+    (tmp_path / "n.txt").write_text("6")
+    with terminal(server, tmp_path) as screen:
+        screen.type("kept = 7; kept\r", "Got 7")
+        screen.type("sum(range(10**13))\r", "running python...")
+        screen.type("Never mind.\r", "before its next turn")
+        screen.type("/add n.txt\rkept * int(open('n.txt').read())\r", "> kept *")
+        screen.type(CTRL_C, "Got 42")
+        assert "never read this: Never mind." in screen.text
+        screen.type("/quit\r")
+
+
+def test_an_undo_that_could_not_be_resumed_leaves_the_chat_as_it_is(server, tmp_path):
+    (tmp_path / "n.txt").write_text("6")
+    with terminal(server, tmp_path, "-i", "n.txt") as screen:
+        screen.type("kept = 7; kept\r", "Got 7")
+        (tmp_path / "n.txt").write_text("edited")
+        screen.type("/undo\r", "has changed")
+        screen.type("kept * 6\r", "Got 42")
+        screen.type("/quit\r")
+
+
 def test_answers_tables_and_charts_are_drawn_and_stay_text(server, tmp_path):
     work = (
         f"open('t.csv', 'w').write('region,[b]sum\\nNorth,12\\n'); open('c.png', 'wb').write({picture(8)!r})"
     )
-    answer = "It is **North**.\x1b[2J\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\nThe end."
+    answer = "It is **North** <b>.\x1b[2J\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\nThe end."
     server.script.extend([call("python", code=work), Say(answer)])
     with terminal(server, tmp_path, "--confirm", TERM_PROGRAM="iTerm.app") as screen:
         screen.type("Go.\r", "Allow it?")
         screen.type("y\r", "saved", 2)
         screen.type("/quit\r")
-    assert [screen.text.count(each) for each in ("It is North.\\x1b[2J", "The end.", "|---|")] == [1, 1, 0]
+    assert [screen.text.count(each) for each in ("It is North <b>.\\x1b[2J", "The end.", "|---|")] == [
+        1,
+        1,
+        0,
+    ]
     assert ["region", "[b]sum"] in [line.split() for line in screen.text.splitlines()]
     assert "\x1b]1337;File=inline=1" in screen.raw
     assert "\x1b]8;" in screen.raw

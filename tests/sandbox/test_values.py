@@ -31,10 +31,13 @@ COLUMNS = pd.DataFrame(
         "lists": [[1], [], {"a": (1, 2)}],
         "dates": [dt.date(2026, 1, 1), None, dt.date(1, 1, 1)],
         "money": [Decimal("1.10"), Decimal(2), None],
+        "arrow lists": pd.array([[1], None, []], dtype=pd.ArrowDtype(pa.list_(pa.int8()))),
+        "sparse": pd.arrays.SparseArray([0, 0, 4]),
         "complex": [1j, 2, 3],
         "arrow": pd.array([1, None, 3], dtype="int32[pyarrow]"),
     }
 )
+COLUMNS.attrs["unit"] = "kg"
 FRAMES = [
     COLUMNS,
     COLUMNS.iloc[:0],
@@ -46,7 +49,7 @@ FRAMES = [
     COLUMNS.set_index("mixed"),
     COLUMNS.groupby("band", observed=False).agg({"small": ["sum", "mean"]}),
     pd.DataFrame([[1, 2, 3]], columns=["a", "a", 3]),
-    pd.DataFrame(np.eye(2)),
+    pd.DataFrame(np.eye(2), pd.MultiIndex([[7], ["a"]], [[0, -1], [0, 0]])),
     pd.DataFrame(),
 ]
 
@@ -68,7 +71,7 @@ async def test_a_pandas_table_keeps_its_types_and_labels(sandbox, frame):
     pd.testing.assert_frame_equal(
         back, frame, check_exact=True, check_index_type=True, check_column_type=True
     )
-    assert repr(back) == repr(frame)
+    assert (repr(back), back.attrs) == (repr(frame), frame.attrs)
 
 
 async def test_a_table_can_be_changed_on_both_sides(sandbox):

@@ -176,6 +176,13 @@ def test_a_table_is_an_output_without_being_retyped():
     )
 
 
+def test_a_table_does_not_pass_for_a_list_of_its_column_names():
+    agent = analyst(
+        [call("finish", variable="sales"), call("finish", output=["01234"])], output_type=list[str]
+    )
+    assert agent.run_sync("Go.", variables={"sales": SALES}, output_dir="out").output == ["01234"]
+
+
 @pytest.mark.parametrize("wrong", ["Forecast", Forecast(units=1)])
 def test_an_output_type_must_be_a_type(wrong):
     with pytest.raises(SetupError, match="output_type must be a type"):

@@ -46,7 +46,7 @@ def decode(decoder: Any, kind: str, contents: Any) -> Any:
         return _decode_columns(decoder, pandas, contents).iloc[0, 0]
     table = _decode_columns(decoder, pandas, contents["data"], contents["rows"])
     table.index = decoder.value(contents["index"])
-    labels = decoder.value(contents["labels"])
+    labels, table.attrs = decoder.value(contents["labels"])
     if kind == "series":
         table = table.iloc[:, 0]
         table.name = labels
@@ -69,30 +69,33 @@ def _encode_pandas(encoder: Any, pandas: Any, value: Any) -> Any:
     else:
         return None
     data, index = _encode_columns(encoder, pandas, columns), encoder.tree(value.index)
-    return [kind, {"data": data, "rows": len(value), "index": index, "labels": encoder.tree(labels)}]
+    labels = encoder.tree([labels, value.attrs])
+    return [kind, {"data": data, "rows": len(value), "index": index, "labels": labels}]
 
 
 def _encode_index(encoder: Any, pandas: Any, index: Any) -> Any:
-    tree = {"names": encoder.tree(list(index.names)), "is_multi": isinstance(index, pandas.MultiIndex)}
+    tree = {"names": encoder.tree(list(index.names))}
     if isinstance(index, pandas.RangeIndex):
         return {**tree, "range": [int(index.start), int(index.stop), int(index.step)]}
-    levels = [index.get_level_values(level) for level in range(index.nlevels)]
+    if isinstance(index, pandas.MultiIndex):
+        return {**tree, "levels": encoder.tree([list(index.levels), list(index.codes)])}
     frequency = index.freqstr if isinstance(index, (pandas.DatetimeIndex, pandas.TimedeltaIndex)) else None
-    columns = [pandas.Series(level, dtype=level.dtype) for level in levels]
-    return {**tree, "levels": _encode_columns(encoder, pandas, columns), "frequency": frequency}
+    labels = _encode_columns(encoder, pandas, [pandas.Series(index, dtype=index.dtype)])
+    return {**tree, "labels": labels, "frequency": frequency}
 
 
 def _decode_index(decoder: Any, pandas: Any, tree: Any) -> Any:
     if "range" in tree:
         index = pandas.RangeIndex(*tree["range"])
+    elif "levels" in tree:
+        index = pandas.MultiIndex(*decoder.value(tree["levels"]))
     else:
-        levels = [level for _, level in _decode_columns(decoder, pandas, tree["levels"]).items()]
-        levels = [pandas.Index(level, dtype=level.dtype, tupleize_cols=False) for level in levels]
-        index = pandas.MultiIndex.from_arrays(levels) if tree["is_multi"] else levels[0]
+        labels = _decode_columns(decoder, pandas, tree["labels"])[0]
+        index = pandas.Index(labels, dtype=labels.dtype, tupleize_cols=False)
         if tree["frequency"]:
             try:
                 index.freq = tree["frequency"]
-            except ValueError:  # another version of pandas has another name for it
+            except ValueError:  # it has holidays of its own, or another name in this version of pandas
                 index.freq = index.inferred_freq
     index.names = decoder.value(tree["names"])
     return index
@@ -111,7 +114,11 @@ def _encode_columns(encoder: Any, pandas: Any, columns: list[Any]) -> Any:
                 ["category", encoder.tree(dtype.categories), bool(dtype.ordered)],
                 column.cat.codes,
             )
-        elif dtype.kind == "c" or isinstance(dtype, pandas.SparseDtype):
+        elif isinstance(dtype, getattr(pandas, "ArrowDtype", ())):
+            other, column = ["arrow", encoder.tree(pyarrow.table([pyarrow.array(column.array)], ["0"]))], None
+        elif isinstance(dtype, pandas.SparseDtype):
+            other, column = ["sparse", encoder.tree([column.to_numpy(), dtype.fill_value])], None
+        elif dtype.kind == "c":
             other, column = ["cells", encoder.tree(column.to_numpy())], None
         elif pandas.api.types.is_object_dtype(dtype):
             missing = column[column.isna()]
@@ -136,6 +143,11 @@ def _decode_columns(decoder: Any, pandas: Any, tree: Any, rows: int = 0) -> Any:
             cells = column.to_numpy(object, copy=True)
             cells[column.isna().to_numpy()] = decoder.value(other[1])
             column = pandas.Series(cells, dtype=object)
+        elif other and other[0] == "arrow":
+            column = pandas.arrays.ArrowExtensionArray(decoder.value(other[1])[0])
+        elif other and other[0] == "sparse":
+            cells, fill_value = decoder.value(other[1])
+            column = pandas.arrays.SparseArray(cells, fill_value=fill_value)
         elif other:
             cells = decoder.value(other[1])
             column = pandas.Series(cells, dtype=cells.dtype)

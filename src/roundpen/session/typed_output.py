@@ -63,7 +63,8 @@ async def with_output(ending: Ending, output_type: Any, sandbox: Sandbox | None)
     if sandbox is None:
         raise ToolError("Not finished. You have no Python variables, so give the output itself.")
     try:
-        return typed(ending, _holder(output_type)(output=await sandbox.kernel.get(name)).output)
+        value = await sandbox.kernel.get(name)
+        output = _holder(output_type)(output=value).output
     except (KeyError, TypeError) as error:
         raise ToolError(f"Not finished. {error.args[0]}") from None
     except ValidationError as error:
@@ -71,6 +72,9 @@ async def with_output(ending: Ending, output_type: Any, sandbox: Sandbox | None)
             f"{'.'.join(map(str, [name, *each['loc'][1:]]))}: {each['msg']}" for each in error.errors()
         ]
         raise ToolError(f"Not finished. The variable does not fit. {'; '.join(problems[:10])}.") from None
+    if hasattr(value, "columns") and output is not value:  # as a list, a table is the names of its columns
+        raise ToolError(f"Not finished. {name} is a table. Convert it to the type of the result first.")
+    return typed(ending, output)
 
 
 def typed(ending: Ending, output: Any) -> Ending:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
 
@@ -20,6 +21,7 @@ from roundpen.cli.questions import Questions, read_line
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.events import MessageAdded, RunStarted
 from roundpen.core.text import clip, format_size
+from roundpen.recording.inputs import SameInputs
 from roundpen.recording.undo import transcript_to_undo
 from roundpen.report.console import describe_usage
 from roundpen.runs.bundle import RunBundle
@@ -42,6 +44,8 @@ KEYS = "Alt+Enter starts a new line. What you type while the agent works reaches
 COMMAND = re.compile(r"/(\w+)(?:\s|$)")
 MENTION = re.compile(r"""(?<!\S)@(?:"([^"]+)"|((?:\\ |\S)*[^\s,;:.?!)]))""")
 FILES_LISTED = 50
+
+T = TypeVar("T")
 
 
 class Conversation:
@@ -101,7 +105,7 @@ class Conversation:
             elif line.strip():
                 await self._task(line)
         except (RoundpenError, OSError) as error:
-            if not self._is_open:  # /undo could not open the session again
+            if not self._is_open:  # it could not be opened again
                 raise
             self.has_failed = True
             self._view.complain(str(error))
@@ -119,6 +123,42 @@ class Conversation:
             self.has_failed |= result.status != "finished"
             self._view.show_result(result)
             task = "\n\n".join(take_unread(self._session))
+            if result.status == "cancelled":
+                if task:
+                    self._view.say(f"The agent never read this: {task}", "yellow")
+                await self._recover_kernel()
+                return
+
+    async def _recover_kernel(self) -> None:
+        """Code that ignores an interrupt, as a long native call does, is killed with its kernel and its variables."""
+        if (sandbox := self._session.sandbox) is None:
+            return
+        await sandbox.kernel.variables()
+        for loss in sandbox.kernel.take_losses()[:1]:
+            try:
+                await self._reopen(lambda: None)
+                self._view.say(
+                    "The kernel had to be killed. The variables are back as they were before that cell."
+                )
+            except SetupError as error:
+                if not self._is_open:
+                    raise
+                self._session.send(loss)
+                self._view.complain(f"{loss} They cannot be brought back. {error}")
+
+    async def _reopen(self, meanwhile: Callable[[], T]) -> T:
+        """Close the session and resume its record. What would stop the resume is found while it is still open."""
+        bundle, inputs = (
+            RunBundle.as_stored(self._run.path),
+            self._launch.inputs if self._launch.resume else None,
+        )
+        bundle.check_is_complete("resumed")
+        await SameInputs(self._agent.sandbox, bundle, inputs, None).plan()
+        self._is_open = False
+        await self._stack.aclose()
+        result = await anyio.to_thread.run_sync(meanwhile)
+        await self._open(replace(self._launch, resume=bundle.path, runs_dir=None, inputs=inputs))
+        return result
 
     def _new_mentions(self, line: str) -> list[str]:
         sandbox = self._session.sandbox
@@ -148,15 +188,13 @@ class Conversation:
             self.has_failed |= result.is_error
             self._view.say(result.text, "red" if result.is_error else "")
             self._view.show_files([Path(path) for path in result.metadata.paths] if result.metadata else [])
+            return
+        await self._recover_kernel()
 
     async def _undo(self, _: str) -> None:
         run = self._run
         transcript_to_undo(RunBundle.as_stored(run.path))  # which refuses while the session is still open
-        self._is_open = False
-        await self._stack.aclose()
-        task = await anyio.to_thread.run_sync(run.undo)
-        moved_inputs = self._launch.inputs if self._launch.resume else None
-        await self._open(replace(self._launch, resume=run.path, runs_dir=None, inputs=moved_inputs))
+        task = await self._reopen(run.undo)
         self._view.say(f"Undone: {clip(task, 200)}", "green")
 
     async def _vars(self, _: str) -> None:

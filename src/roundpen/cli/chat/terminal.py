@@ -82,7 +82,7 @@ class Terminal(Questions):
 
     def interrupt(self) -> None:
         if self.conversation.interrupt():
-            self._chat_view.say("Stopping. The variables and files are kept.", "yellow")
+            self._chat_view.say("Stopping.", "yellow")
         elif self._wants_to_leave:
             self._lines.close()
         else:
@@ -108,7 +108,11 @@ class Terminal(Questions):
         if self._answers is not None:
             self._answers.append(line.strip())
             self._is_answered.set()
-        elif line.strip() and self.conversation.steer(line):
+        elif (
+            line.strip()
+            and not self._queued.statistics().current_buffer_used
+            and self.conversation.steer(line)
+        ):
             self._chat_view.say("The agent reads that before its next turn.", "dim")
         else:
             self._lines.send_nowait(line)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from markdown_it import MarkdownIt
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.markdown import Markdown
@@ -113,7 +114,11 @@ class TerminalView(PlainView):
 
     def _flush(self) -> None:
         if self.pending.strip():
-            self._console.print(Markdown(printable(self.pending), hyperlinks=False))
+            markdown = Markdown(printable(self.pending), hyperlinks=False)
+            markdown.parsed = MarkdownIt("js-default").parse(
+                markdown.markup
+            )  # rich would drop <text> as HTML
+            self._console.print(markdown)
             self._console.print()
         self._shown, self.pending = self._shown + self.pending, ""
 
