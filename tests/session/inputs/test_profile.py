@@ -86,6 +86,7 @@ async def test_text_from_a_file_cannot_end_the_block(describe):
 async def test_without_a_working_pandas_the_first_lines_are_shown(describe, pandas):
     files = {"lib/pandas.py": pandas, "t.csv": b"\xef\xbb\xbfa;b\r\n\r\n1;2\r\n3;4\r\n5;6\r\n"}
     text = (await describe(files, env={"PYTHONPATH": "lib"})).text
+    assert "No load line for t.csv: the profiler failed" in text
     assert (
         "- t.csv (25 B)\n    a;b\n    1;2\n    3;4\n    [The file's encoding is 'utf-8-sig'.]\n- lib" in text
     )
@@ -97,11 +98,22 @@ async def test_without_pandas_the_top_of_each_sheet_is_shown(describe):
     assert "    Sheet 'Sheet1':\n      row 1: region | units\n      row 2: North | 3\n" in text
 
 
-async def test_a_table_for_which_the_time_runs_out_gets_its_first_lines(describe, monkeypatch):
+async def test_the_first_table_is_read_however_short_the_time_and_the_rest_get_a_reason(
+    describe, monkeypatch
+):
     monkeypatch.setattr(profiling, "PROCESSOR_SECONDS", 0.001)
-    text = (await describe({"t.csv": ORDERS + "5,9,L,4\n" * 100_000})).text
-    assert "    id,customer_id,size,price\n" in text
-    assert "Load" not in text
+    described = await describe({f"{name}.csv": f"{name},n\n" + "x,4\n" * 100_000 for name in "abc"})
+    assert described.load("a.csv")["n"] == [4] * 100_000
+    assert "Only a sample of" in described.entry("a.csv")
+    assert described.entry("c.csv").splitlines()[1] == "    c,n"
+    assert "c.csv: profiling reached its limit of time" in described.text
+
+
+async def test_a_profiler_that_is_too_slow_is_given_as_the_reason(describe, monkeypatch):
+    monkeypatch.setattr(profiling, "TIMEOUT", 0.5)
+    files = {"lib/pandas.py": "import signal; signal.pause()", "t.csv": ORDERS}
+    text = (await describe(files, env={"PYTHONPATH": "lib"})).text
+    assert "No load line for t.csv: the time for profiling ran out." in text
 
 
 async def test_a_file_that_comes_late_is_profiled_and_the_session_is_undisturbed(tmp_path):

@@ -177,8 +177,12 @@ def _column_lines(table: TableProfile, detailed: int, named: int) -> list[str]:
 
 
 def _remarks(profile: Profile) -> Iterable[list[str]]:
-    for problem in profile.problems[:GROUPS_LISTED]:
-        yield [f"No load line for {_label(problem.name, problem.part)}: {problem.reason}."]
+    labels: dict[str, list[str]] = {}
+    for problem in profile.problems:
+        labels.setdefault(problem.reason, []).append(_label(problem.name, problem.part))
+    for reason, alike in list(labels.items())[:GROUPS_LISTED]:
+        rest = f" and {len(alike) - 3:,} more" * (len(alike) > 3)
+        yield [f"No load line for {', '.join(alike[:3])}{rest}: {reason}."]
     if profile.other_members:
         few = len(profile.other_members) <= GROUPS_LISTED
         names = ", ".join(map(_name, profile.other_members)) if few else _groups(profile.other_members)

@@ -66,7 +66,7 @@ class Profile(Record):
 
 
 async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_values: bool) -> Profile:
-    """Profile those files that may hold tables. The profile is empty if the sandbox cannot make one."""
+    """Profile those files that may hold tables. If the sandbox cannot, the profile holds only the reason."""
     paths = [file.path for file in files if file.size and _suffix(file.path) in (*FORMATS, *ARCHIVES)]
     encodings, has_text_tables = {}, False
     for path in [path for path in paths if FORMATS.get(_suffix(path)) == "delimited"][:MAX_ENCODINGS_FOUND]:
@@ -85,7 +85,8 @@ async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_va
         "seconds": PROCESSOR_SECONDS,
     }
     program = f"{sandbox.scratch}/profiler-{secrets.token_hex(4)}.zip"
-    try:
+    reason = "the profiler failed, as it does without pandas"
+    with suppress(OSError, ValidationError):
         await sandbox.write_file_bytes(program, _program())
         # The zip file, not the workspace, is on the module path, so no input can pass for a module.
         result = await sandbox.run_command(
@@ -95,9 +96,10 @@ async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_va
             env={"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
             timeout=TIMEOUT,
         )
+        if result.timed_out:
+            reason = "the time for profiling ran out"
         return Profile.model_validate_json(result.stdout)
-    except (OSError, ValidationError):
-        return Profile()
+    return Profile(problems=[Problem(path=path, name=path, part="", reason=reason) for path in paths])
 
 
 def _suffix(path: str) -> str:

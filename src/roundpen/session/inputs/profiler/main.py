@@ -55,6 +55,12 @@ class Profiler:
                 self._read(source, max(BUDGET // len(queue), MIN_BUDGET))
                 self._done.add(source.name)
 
+    def stop(self, *_: object) -> None:
+        """Handle the timer's signal. It is ignored until the first table has been read, or a file has failed."""
+        if self._groups or self._done:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            raise OutOfTime
+
     def _list(self, path: str) -> None:
         for source in sources_in(path, self._request["encodings"].get(path)):
             if source is None:
@@ -78,6 +84,7 @@ class Profiler:
         except Exception as error:
             self._report(source.path, source.name, "", error)
         except OutOfTime:
+            self._done.add(source.name)
             self._report(
                 source.path,
                 source.name,
@@ -116,10 +123,17 @@ class Profiler:
             if is_uniform and read[0] and "skiprows" not in read[0].members[0][1].options:
                 read[0].unread += [source for source in sources if source.name not in self._done]
         covered = {*group_of, *(source.name for group in groups for source in group.unread)}
+        for source in (source for sources in self._alike.values() for source in sources):
+            if source.name not in covered and source.name not in self._done:
+                reason = Unreadable("profiling reached its limit of time or of files")
+                self._report(source.path, source.name, "", reason)
         tables, links = [], []
         for group in groups:
-            with suppress(Exception):
+            try:
                 tables.append(describe(group, self._shows_values))
+            except Exception as error:
+                for source, table, _ in group.members:
+                    self._report(source.path, source.name, table.part, error)
         with suppress(Exception):
             links = list(joins(groups)) if len(groups) > 1 else []
         members = [source.name for source in self._members if source.name not in covered]
@@ -129,18 +143,14 @@ class Profiler:
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
-def _stop(*_: object) -> None:
-    raise OutOfTime
-
-
 def main() -> None:
     warnings.simplefilter("ignore")
     request = json.load(sys.stdin)
     profiler = Profiler(request)
-    # Processor time is counted, so that a busy machine gives the same profile as an idle one.
-    signal.signal(signal.SIGPROF, _stop)
+    # The timer starts after pandas is imported, and counts processor time, which depends less on the machine's load.
+    signal.signal(signal.SIGPROF, profiler.stop)
     with suppress(OutOfTime):
-        signal.setitimer(signal.ITIMER_PROF, request["seconds"])
+        signal.setitimer(signal.ITIMER_PROF, request["seconds"], 0.01)
         profiler.read()
         signal.setitimer(signal.ITIMER_PROF, 0)
     print(json.dumps(profiler.result()), flush=True)

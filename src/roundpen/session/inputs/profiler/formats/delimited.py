@@ -16,11 +16,15 @@ from ..tables import Note, Source, Table, Unreadable
 SEPARATORS = ("\t", ";", "|", ",")
 #: A large file is sampled at its start and at this many later places, the last of which is its end.
 PLACES = 8
+#: The time depends on the number of rows as well as on the bytes, so short lines get a smaller sample.
+MAX_LINES = 20_000
 
 
 def tables(source: Source, budget: int, shows_values: bool) -> Iterator[Table]:
     with source.open() as file:
         data = file.read(budget + 1)
+    if (lines := data.count(b"\n")) > MAX_LINES:
+        budget = len(data) * MAX_LINES // lines
     table = Table(f"pd.read_csv({source.code}", is_sampled=len(data) > budget)
     encoding = _encoding(source, data)
     text = data[: budget // 2 if table.is_sampled else None].decode(encoding, "replace")
