@@ -56,6 +56,7 @@ SAVED = {
     "serial_dates": csv(("45322", "45325", "45355")),
     "accounting": csv(amounts=('"$1,234.50"', "($7.25)", "$20.00")),
     "units": csv(amounts=("1\xa0234.5 kg", "\u22127.25 kg", "20 kg")),
+    "text_formulas": csv().replace("01234", '="01234"').replace("00501", '"=""00501"""'),
     "full_width": csv(amounts=("\uff11234\uff0e5", "-7.25", "20")),
 }
 
@@ -218,3 +219,23 @@ async def test_a_large_table_is_sampled_and_its_line_loads_all_of_it(describe, s
     rows = described.entry(path.name).partition(" rows")[0].split()[-1]
     assert int(rows.replace(",", "")) == pytest.approx(count, rel=0.1)
     assert described.load(path.name) == values
+
+
+async def test_months_are_not_read_as_decimals(describe):
+    described = await describe(
+        {"t.csv": "a;b;c;d\n01.2024;10.2020;2024.01;1,5\n10.2020;11.2020;2024.10;2,5\n"}
+    )
+    assert described.load("t.csv") == {
+        "a": ["01.2024", "10.2020"],
+        "b": ["10.2020", "11.2020"],
+        "c": ["2024.01", "2024.10"],
+        "d": [1.5, 2.5],
+    }
+    assert "'a', 'b', 'c': AMBIGUOUS: these could be months" in described.text
+
+
+async def test_a_large_integer_that_becomes_a_float_is_named(describe):
+    rows = [{"gaps": 2**53 + 1, "full": 2**53 + 1}, {"gaps": None, "full": 1}]
+    described = await describe({"t.jsonl": "\n".join(map(json.dumps, rows))})
+    assert "Note: 'gaps': CHECK: numbers above 2**53" in described.text
+    assert described.load("t.jsonl")["full"] == [2**53 + 1, 1]

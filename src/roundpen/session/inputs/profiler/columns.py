@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
+import sys
 import unicodedata
 from collections import Counter
 from contextlib import suppress
@@ -20,6 +21,9 @@ MAJORITY = 0.95
 MAX_LISTED = 5
 _PLAIN = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][-+]?\d+)?|-?(?i:inf|infinity)", re.ASCII)
 _IDENTIFIER = re.compile(r"0\d+|\d{16,}|\+\d{8,}")
+_MONTH = re.compile(r"(?:0?[1-9]|1[0-2])\.(?:19|20)\d\d|(?:19|20)\d\d\.(?:0[1-9]|1[0-2])")
+#: How a CSV file makes a spreadsheet keep a value as text.
+_TEXT_FORMULA = r'^="(.*)"$'
 _MISSING_CODE = r"-9{3,}(\.[09]*)?"
 _DATE_NAME = re.compile(r"(?i:(?<![a-z])(?:date|datum|fecha|day)(?![a-z]))|[a-z]Date|_at$")
 
@@ -95,6 +99,9 @@ class Column:
                 self._note("CHECK: numbers are mixed with text, and all are left as text", strays)
             return False
         self._numbers = {text: number for text, number in parsed.items() if number}
+        if not self._others and all(_MONTH.fullmatch(t.strip()) for t in self._texts if t not in strays):
+            self._note("AMBIGUOUS: these could be months or decimals, and are kept as text", self._texts[:2])
+            return False
         if identifiers := [text for text in unusual if _IDENTIFIER.fullmatch(text.strip())]:
             self._note("leading zeros or long identifiers, kept as text", identifiers[:1])
             return False
@@ -144,6 +151,10 @@ class Column:
         self.code = f"pd.to_numeric({code}{self._on_errors()})"
         values = eval(self.code, {"pd": pd, "s": self.cells}).dropna()
         self._read_missing_codes(values)
+        if values.dtype.kind == "f" and values.abs().between(2.0**53, sys.float_info.max).any():
+            self._note(
+                "CHECK: numbers above 2**53 are read as floats, so an integer may lose its last digits"
+            )
         if _DATE_NAME.search(self.name) and len(values) and values.between(20_000, 60_000).all():
             self.kind, self.code = "date", f"pd.to_datetime({self.code}, unit='D', origin='1899-12-30')"
             self._note("CHECK: these numbers are taken for a spreadsheet's serial dates")
@@ -266,6 +277,9 @@ class Column:
             self._note("CHECK: a word that pandas would read as missing is kept as text", kept)
         if markers := [text for text in self._markers if text.strip() and text not in kept]:
             self._note("some values look like markers for missing", markers)
+        if formulas := [text for text in self._texts if re.match(_TEXT_FORMULA, text)]:
+            self.code += _replace(_TEXT_FORMULA, r"\1")
+            self._note('the ="..." around values is removed, and they are kept as text', formulas[:1])
         if self._others:
             return
         if any(text != text.strip() for text in self._texts):
