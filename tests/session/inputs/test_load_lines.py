@@ -239,3 +239,21 @@ async def test_a_large_integer_that_becomes_a_float_is_named(describe):
     described = await describe({"t.jsonl": "\n".join(map(json.dumps, rows))})
     assert "Note: 'gaps': CHECK: numbers above 2**53" in described.text
     assert described.load("t.jsonl")["full"] == [2**53 + 1, 1]
+
+
+async def test_a_doubt_about_the_rows_is_named(describe):
+    large = "2024-01-01,7\n" * 30_000
+    described = await describe(
+        {
+            "quote.csv": 'p,size,c\na,5" nail,1\nb,"big, red,2\nc,small,3\nd,7",4\ne,x,5\n',
+            "names.csv": "name\nSmith, John\nDoe, Jane\nLi, Wu\n",
+            "total.csv": f"day,amount\n{large},210000\n",
+            "no_total.csv": f"day,n\n{large}",
+            "sound.csv": 'Sales\nwho,text,n\nAnn,"two\nlines",1\nBob,x,2\n',
+        }
+    )
+    assert "a stray quote may have joined rows" in described.entry("quote.csv")
+    assert "one column whose values hold commas, read the file with sep='\\t'" in described.entry("names.csv")
+    assert "the last row may be a total, and is still in the table ('210000')" in described.entry("total.csv")
+    for name in ("no_total.csv", "sound.csv"):
+        assert [word for word in ("CHECK", "AMBIGUOUS") if word in described.entry(name)] == []

@@ -85,6 +85,15 @@ def lay_out(table: Table, grid: list[Row], skips_blank_lines: bool) -> None:
     if dropped:
         table.trim += f".iloc[:-{dropped}].copy()"
     table.notes += _rows_that_are_not_data(rows, body, names, typed)
+    labels = [str(rows[index][kept[0]]).strip() for index in body]
+    # The sum cannot be checked in a sample, so a last row without a label is only named.
+    is_odd = (
+        len(labels) > 3 and labels[-1] in ("", "All") and labels.count(labels[-1]) <= 1 + len(labels) // 20
+    )
+    if is_odd and table.has_end and any(map(_is_figure, last := _filled(rows[body[-1]]))):
+        table.notes.append(
+            Note("CHECK: the last row may be a total, and is still in the table", quoted(last))
+        )
 
 
 def _is_lost_with_gaps(cell: Any) -> bool:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Iterator
 
 from ..layout import lay_out
-from ..tables import Note, Source, Table, Unreadable
+from ..tables import Note, Source, Table, Unreadable, quoted
 
 SEPARATORS = ("\t", ";", "|", ",")
 #: A large file is sampled at its start and at this many later places, the last of which is its end.
@@ -50,12 +50,33 @@ def tables(source: Source, budget: int, shows_values: bool) -> Iterator[Table]:
     if "\0" in text:
         raise Unreadable("it holds NUL characters, at which pandas cuts a value short")
     lay_out(table, grid, skips_blank_lines=True)
+    table.notes += _doubts(table, grid, dialect)
     if table.is_sampled:
         table.sample = text.encode(encoding, "replace")
         table.stand_ins = {source.code: "io.BytesIO(sample)"}
         if source.size:
             table.rows, table.is_estimate = len(grid) * source.size // len(table.sample), True
     yield table
+
+
+def _doubts(table: Table, grid: list[list[str]], dialect: dict[str, str | bool]) -> Iterator[Note]:
+    """Signs that the text was split into other rows or columns than its author meant."""
+    separator = str(dialect["delimiter"])
+    if joined := [
+        cell
+        for row in grid
+        for cell in row
+        if ("\n" in cell or "\r" in cell) and cell.count(separator) >= len(row) - 1
+    ]:
+        text = f"CHECK: {len(joined)} cell(s) hold line breaks and separators, so a stray quote may have joined rows"
+        yield Note(text, quoted(joined, 1))
+    has_bare_title = "skiprows" in table.options and len(grid[0]) == 1 and bool(grid[1])
+    has_clear_header = table.has_sure_names and "header" not in table.options
+    if separator == "," and has_bare_title and (dialect["skipinitialspace"] or not has_clear_header):
+        yield Note(
+            "AMBIGUOUS: the first line is taken for a title. If it is the header of one column whose values hold"
+            " commas, read the file with sep='\\t' and no other option"
+        )
 
 
 def signature(source: Source) -> bytes:
