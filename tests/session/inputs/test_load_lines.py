@@ -257,3 +257,36 @@ async def test_a_doubt_about_the_rows_is_named(describe):
     assert "the last row may be a total, and is still in the table ('210000')" in described.entry("total.csv")
     for name in ("no_total.csv", "sound.csv"):
         assert [word for word in ("CHECK", "AMBIGUOUS") if word in described.entry(name)] == []
+
+
+@pytest.mark.parametrize("count", [4, 4000])
+async def test_what_a_sheet_shows_and_pandas_does_not_read_is_named(describe, count):
+    book = openpyxl.Workbook()
+    sheet, sound = book.active, book.create_sheet("Sound")
+    sheet.append(["region", "zip", "n", "double"])
+    for row in range(2, count + 2):
+        sheet.append(["N", 1234, row, f"=C{row}*2"])
+        sheet.cell(row, 2).number_format = "00000"
+    sheet.merge_cells("A2:A3")
+    for row in (["Title"], [], ["a", "b"], ["x", 1.5], ["y", 2.5]):
+        sound.append(row)
+    sound.merge_cells("A1:B2")
+    sound["B4"].number_format = "0.00"
+    book.save("b.xlsx")
+    described = await describe()
+    entry = described.entry("b.xlsx['Sheet']")
+    assert "CHECK: cells are merged downwards ('A2:A3')" in entry
+    assert "CHECK: formulas seem not to be calculated ('D2', 'D3', 'D4', ...)" in entry
+    assert "CHECK: the sheet's column(s) 'B' show leading zeros" in entry
+    assert "CHECK" not in described.entry("b.xlsx['Sound']")
+
+
+async def test_formulas_that_all_store_zero_are_named_and_calculated_ones_are_not(describe):
+    with pd.ExcelWriter("b.xlsx", engine="xlsxwriter") as writer:
+        for name, results in {"Zeros": (0, 0), "Calculated": (0, 2)}.items():
+            pd.DataFrame({"n": [0, 1], "double": None}).to_excel(writer, sheet_name=name, index=False)
+            for row, result in enumerate(results, 2):
+                writer.sheets[name].write_formula(f"B{row}", f"=A{row}*2", None, result)
+    described = await describe()
+    assert "formulas seem not to be calculated ('B2', 'B3')" in described.entry("b.xlsx['Zeros']")
+    assert "CHECK" not in described.entry("b.xlsx['Calculated']")

@@ -25,8 +25,8 @@ _REMARK = re.compile(r"(?i)[*#`©]|(?:sources?|notes?|quelle|generated|exported)
 _UNIT = re.compile(r"[(\[].*[)\]]|\D{1,4}|\w{1,3}/\w{1,3}|(?i:units?|count|years|days|text|date)")
 
 
-def lay_out(table: Table, grid: list[Row], skips_blank_lines: bool) -> None:
-    """Set the table's cells, and the options and methods that make its reader give just those."""
+def lay_out(table: Table, grid: list[Row], skips_blank_lines: bool) -> int:
+    """Set the table's cells and the code that reads just those, and return the index at which the data starts."""
     used = [index for index, row in enumerate(grid) if _filled(row)]
     if not used:
         raise Unreadable("it is empty")
@@ -94,6 +94,7 @@ def lay_out(table: Table, grid: list[Row], skips_blank_lines: bool) -> None:
         table.notes.append(
             Note("CHECK: the last row may be a total, and is still in the table", quoted(last))
         )
+    return start
 
 
 def _is_lost_with_gaps(cell: Any) -> bool:

@@ -6,12 +6,12 @@ import io
 import itertools
 import re
 import zipfile
-from typing import IO, Iterator
+from typing import IO, Any, Iterator
 
 import pandas as pd
 
 from ..layout import lay_out
-from ..tables import Note, Source, Table, Unreadable
+from ..tables import Note, Source, Table, Unreadable, quoted
 
 MAX_UNPACKED = 48 * 1024**2
 MAX_OTHER_FORMAT = 3 * 1024**2
@@ -19,6 +19,11 @@ _SHEET = re.compile(r"xl/worksheets/[^/]+\.xml")
 _STRINGS = "xl/sharedStrings.xml"
 _ROW = re.compile(rb'(<row [^>]*?\br=")(\d+)')
 _STRING_CELL = re.compile(rb'(<c [^>]*\bt="s"[^>]*>\s*<v>)(\d+)')
+_MERGED = re.compile(rb'<mergeCell ref="([A-Z]+(\d+):[A-Z]+(\d+))"')
+#: A formula's cell and its stored result. A result of the type "str" may rightly be empty.
+_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b[^>]*>(?:[^<]*</f>)?(?:<v>([^<]*))?')
+_PADDED_FORMAT = re.compile(r"0[-0\\ ]*0(;|$)")
+ROWS_CHECKED_FOR_FORMATS = 50
 
 
 def tables(source: Source, budget: int, shows_values: bool) -> Iterator[Table | tuple[str, Exception]]:
@@ -33,25 +38,58 @@ def tables(source: Source, budget: int, shows_values: bool) -> Iterator[Table | 
         table = Table(f"pd.read_excel({source.code}", {"sheet_name": repr(name)}, part=name)
         table.sample, table.stand_ins = book, {source.code: "sample"}
         try:
-            _read_sheet(table, book, cut)
+            _read_sheet(table, book, data, cut)
         except Unreadable as error:
             yield name, error
         else:
             yield table
 
 
-def _read_sheet(table: Table, book: pd.ExcelFile, cut: dict[str, tuple[int, bool]]) -> None:
+def _read_sheet(table: Table, book: pd.ExcelFile, data: bytes, cut: dict[str, tuple[int, bool]]) -> None:
     sheet = book.book[table.part] if book.engine == "openpyxl" else None
     if place := cut.get(getattr(sheet, "_worksheet_path", "")):
         table.is_sampled = table.is_estimate = True
         table.rows, table.has_end = place
     frame = book.parse(table.part, header=None, dtype=object, keep_default_na=False)
     errors = int(frame.isna().sum().sum())
-    lay_out(table, frame.where(frame.notna(), "#N/A").to_numpy().tolist(), skips_blank_lines=False)
+    start = lay_out(table, frame.where(frame.notna(), "#N/A").to_numpy().tolist(), skips_blank_lines=False)
     if errors:
         table.notes.append(Note(f"{errors} cell(s) hold spreadsheet errors, and are read as missing"))
     if getattr(sheet, "sheet_state", "visible") != "visible":
         table.notes.append(Note("the sheet is hidden"))
+    if sheet is not None:
+        table.notes += _doubts(
+            sheet, zipfile.ZipFile(io.BytesIO(data)).read(sheet._worksheet_path), start + 1
+        )
+
+
+def _doubts(sheet: Any, xml: bytes, first_row: int) -> Iterator[Note]:
+    """Where a spreadsheet shows other values than pandas reads. A cell's address is no value, so it is in the text."""
+    merged = [
+        cells.decode() for cells, top, end in _MERGED.findall(xml) if int(end) > max(int(top), first_row)
+    ]
+    if merged:
+        yield Note(
+            f"CHECK: cells are merged downwards ({quoted(merged)}) and load as missing below their first row,"
+            " so labels need .ffill()"
+        )
+    formulas = _FORMULA.findall(xml)
+    # A library that writes formulas without calculating them stores nothing, or 0 for every one.
+    unknown = (b"", b"0") if all(result == b"0" for _, result in formulas) else (b"",)
+    if uncalculated := [cell.decode() for cell, result in formulas if result in unknown]:
+        yield Note(
+            f"CHECK: formulas seem not to be calculated ({quoted(uncalculated)}), and load as missing or 0"
+        )
+    padded = [
+        cell.column_letter
+        for row in sheet.iter_rows(first_row, first_row + ROWS_CHECKED_FOR_FORMATS)
+        for cell in row
+        if isinstance(cell.value, (int, float)) and _PADDED_FORMAT.match(cell.number_format)
+    ]
+    if padded:
+        yield Note(
+            f"CHECK: the sheet's column(s) {quoted(padded, 8)} show leading zeros, which the loaded numbers lack"
+        )
 
 
 def _cut_down(file: IO[bytes], budget: int) -> tuple[bytes, dict[str, tuple[int, bool]]]:
@@ -95,7 +133,8 @@ def _start_and_end(xml: bytes, share: int, size: int) -> tuple[bytes, int]:
         rows = max([int(number) for _, number in _ROW.findall(end)] or numbers)
         following = itertools.count(numbers[-1] + 1)
         end = _ROW.sub(lambda match: b"%s%d" % (match[1], next(following)), end)
-    return start + end + b"</sheetData></worksheet>", rows
+    merged = re.search(rb"<mergeCells\b.*</mergeCells>", xml, re.DOTALL)
+    return start + end + b"</sheetData>" + (merged[0] if merged else b"") + b"</worksheet>", rows
 
 
 def _drop_unused_strings(parts: dict[str, bytes], sheets: list[str]) -> None:
