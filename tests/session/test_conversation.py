@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -124,7 +125,12 @@ def test_a_message_from_another_thread_is_read_before_the_answer_is_final(first)
     assert agent.run_sync(resume=session.run_dir).answer == "Use net prices."
 
 
-def test_ctrl_c_ends_a_blocking_run_and_keeps_the_session():
+def test_ctrl_c_ends_a_blocking_run_and_keeps_the_session(request):
+    # A shell starts its background jobs with SIGINT ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+
     def press(event):
         if event.type == "tool_started" and "sleep" in event.call.arguments["code"]:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

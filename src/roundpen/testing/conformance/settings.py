@@ -39,7 +39,7 @@ class Settings:
         }
         assert provider.enforces() <= set(examples)
         for name in set(examples) - provider.enforces():
-            with pytest.raises(SetupError, match="cannot enforce"):
+            with pytest.raises(SetupError, match=r"cannot (enforce|install)"):
                 replace(provider, **examples[name])
 
     async def test_only_the_variables_that_are_named_get_in(self, provider, monkeypatch):
