@@ -113,9 +113,9 @@ async def test_packages_are_installed_once_for_sessions_that_start_together(back
     await use()
 
 
-async def test_a_sandbox_can_upgrade_or_damage_a_package_only_for_itself(backend, index, tmp_path):
+async def test_a_sandbox_can_upgrade_or_damage_a_package_only_for_itself(local, index, tmp_path):
     make_wheel(index, "top", "1")
-    provider = backend(packages="top")
+    provider = local(packages="top")
     await provider.prepare()
     shutil.rmtree(index)
     async with provider.open() as sandbox:

@@ -6,6 +6,7 @@ import pytest
 
 from roundpen import Agent, LocalCodeExecToolProvider
 from roundpen.testing import ScriptedClient
+from roundpen.testing import call as scripted_call
 from tests.support.agents import play
 from tests.support.model_server import call
 
@@ -101,3 +102,11 @@ async def test_a_file_that_is_not_utf_8_is_previewed_and_fails_with_the_encoding
     assert f"[The file's encoding is {encoding!r}" in played.system_prompt
     assert f"    Stadt\n    {city}" in played.system_prompt
     assert f"[For 't.txt', try encoding={encoding!r}" in played.results[0]
+
+
+def test_pandas_is_imported_ahead_for_a_table_and_no_name_is_defined(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1,2\n")
+    look = scripted_call("python", code="import sys; 'pandas' in sys.modules, 'pandas' in dir()")
+    agent = Agent(ScriptedClient([look, lambda request: request.messages[-1].content]), "a")
+    for inputs, seen in ((tmp_path / "t.csv", "(True, False)"), (None, "(False, False)")):
+        assert agent.run_sync("Look.", input_files=inputs, output_dir=tmp_path / "out").answer == seen

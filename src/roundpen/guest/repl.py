@@ -152,7 +152,9 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     packages = [name for name in NOTABLE.split() if find_spec(name)]
-    say("started", {"python": sys.version.split()[0], "packages": packages})
+    say(
+        "started", {"python": sys.version.split()[0], "packages": packages, "distributions": _distributions()}
+    )
     os.makedirs(settings["workspace"], exist_ok=True)
     os.chdir(settings["workspace"])
     sys.argv = [""]
@@ -163,6 +165,15 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     for line in requests:
         say("done", repl.answer(json.loads(line)))
     os._exit(0)
+
+
+def _distributions() -> list[str]:
+    """Listing the folders spares every kernel the import of `importlib.metadata`."""
+    found = []
+    for folder in sys.path:
+        with suppress(OSError):
+            found += [name for name in os.listdir(folder) if name.endswith(".dist-info")]
+    return found
 
 
 def _parse(lines: list[str], filename: str) -> ast.Module:

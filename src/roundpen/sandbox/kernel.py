@@ -73,6 +73,11 @@ class Kernel:
         asked = self._client.details.get("modules", "").split()  # those of the provider's `packages`
         return facts.model_copy(update={"packages": list(dict.fromkeys([*facts.packages, *asked]))})
 
+    async def import_ahead(self, module: str) -> None:
+        """Import a module without defining its name, so that a cell's own import is instant."""
+        with suppress(SandboxError):  # the next call will meet it too
+            await self._client.ask_between_cells("variables.import_modules", TIMEOUT, names=[module])
+
     async def set(self, pieces: Sequence[Any]) -> None:
         """Define the variables that `encode_variables` has encoded."""
         await values.set_variables(self._client, pieces)

@@ -26,6 +26,8 @@ class CommandReply(Record):
 class KernelFacts(Record):
     python: str
     packages: list[str]
+    #: The names of the `.dist-info` folders on its path.
+    distributions: tuple[str, ...] = ()
 
 
 class KernelLoss(Record):

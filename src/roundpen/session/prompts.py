@@ -8,7 +8,7 @@ from typing import get_args
 from roundpen.sandbox.replies import KernelFacts
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
-from roundpen.session.inputs.libraries import installed_versions, with_version
+from roundpen.session.inputs.libraries import versions_in, with_version
 from roundpen.session.inputs.profile import GROUPS_LISTED, ProfileMode, describe_inputs
 from roundpen.session.inputs.profile import list_omissions as list_omissions
 from roundpen.session.state import AgentState
@@ -39,11 +39,10 @@ async def _examine(sandbox: Sandbox, inputs: Transfer, mode: ProfileMode) -> tup
     try:
         async with asyncio.TaskGroup() as group:
             python = group.create_task(sandbox.kernel.describe())
-            versions = group.create_task(installed_versions(sandbox))
             profile = group.create_task(describe_inputs(inputs, sandbox, mode))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return _conditions(sandbox, python.result(), versions.result()), profile.result()
+    return _conditions(sandbox, python.result()), profile.result()
 
 
 def how_to_finish(state: AgentState) -> str:
@@ -60,8 +59,8 @@ def _how_to_end(state: AgentState) -> str:
     )
 
 
-def _conditions(sandbox: Sandbox, python: KernelFacts, versions: dict[str, str]) -> str:
-    provider = sandbox.settings
+def _conditions(sandbox: Sandbox, python: KernelFacts) -> str:
+    provider, versions = sandbox.settings, versions_in(python.distributions)
     libraries = [with_version(module, versions) for module in python.packages[:50]]
     packages = f"with {', '.join(libraries)}" if libraries else "with no data packages"
     if provider.network in ("none", "open"):

@@ -2,16 +2,19 @@
 
 import io
 import json
+import math
 import secrets
 import shlex
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+import anyio
 from pydantic import ValidationError
 
+from roundpen.core.errors import SandboxError
 from roundpen.core.record import Record
 from roundpen.sandbox.files.text_files import read_start
 from roundpen.sandbox.results import CopiedFile
@@ -32,6 +35,7 @@ MAX_FILES = 5000
 MAX_ENCODINGS_FOUND = 12
 PROCESSOR_SECONDS = 1.2
 TIMEOUT = 15.0
+MEMORY_FOR_TWO_IMPORTS = 1024  # MB
 _MAIN = "import os\nfrom profiler.main import main\nmain()\nos._exit(0)\n"  # pandas is slow to unload
 
 
@@ -84,6 +88,18 @@ async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_va
         "shows_values": shows_values,
         "seconds": PROCESSOR_SECONDS,
     }
+    async with anyio.create_task_group() as group:
+        # The model's first cell will load a table, and the kernel is idle until then.
+        if (sandbox.settings.memory_mb or math.inf) >= MEMORY_FOR_TWO_IMPORTS:
+            group.start_soon(sandbox.kernel.import_ahead, "pandas")
+        try:
+            return await _run_profiler(request, paths, sandbox)
+        except SandboxError as error:  # raised from in here, it would be wrapped in a group
+            lost = error
+    raise lost
+
+
+async def _run_profiler(request: Mapping[str, object], paths: Sequence[str], sandbox: Sandbox) -> Profile:
     program = f"{sandbox.scratch}/profiler-{secrets.token_hex(4)}.zip"
     reason = "the profiler failed, as it does without pandas"
     with suppress(OSError, ValidationError):
