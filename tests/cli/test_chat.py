@@ -118,6 +118,7 @@ def test_a_piped_chat_takes_files_undoes_a_task_and_goes_on_another_day(server, 
     ):
         assert shown in stdout
     assert not (tmp_path / "out/bad").exists()
+    assert "new input files" not in json.dumps(server.requests)
 
     assert piped([], *on(server), cwd=tmp_path)[0] == 0
     assert piped(["x += 1; x", "x += 1; x"], "--continue", cwd=tmp_path)[:2] == (0, "Got 43\nGot 44\n")

@@ -150,7 +150,7 @@ class ResumingRecorder(BundleRecorder):
             self._provenance.seen = await files.snapshot()
             baseline |= inputs.unchanged_in(self._provenance.seen)
             sandbox.files.originals.update(file.source for file in self._manifest.inputs if file.source)
-            notices += self._about_new_inputs(opened)
+            notices += self._about_new_inputs(past, opened)
         for text in notices:
             state.emit(Notice, text=text)
         cause = (
@@ -166,11 +166,13 @@ class ResumingRecorder(BundleRecorder):
         state.briefing = " ".join([opening, *notices])
         return ResumeState(past, baseline, has_differences=bool(differences))
 
-    def _about_new_inputs(self, opened: PreparedSandbox) -> list[str]:
+    def _about_new_inputs(self, past: Transcript, opened: PreparedSandbox) -> list[str]:
         """Inputs from an earlier resume are named too, if the model has had no turn since."""
         turns = self._inputs.turns_so_far
         entries = [entry for _, entry in self._inputs.by_turn[turns]] if turns else self._inputs.added
-        if not (names := ", ".join(repr(entry.path) for entry in entries if entry.kind == "file")):
+        told = {name for each in past.actions if each.action.kind == "files" for name in each.action.names}
+        paths = [entry.path for entry in entries if entry.kind == "file" and entry.path not in told]
+        if not (names := ", ".join(map(repr, paths))):
             return []
         sentences = [f"These new input files are in the workspace: {clip(names, 2000)}."]
         if opened.inputs.omitted:
