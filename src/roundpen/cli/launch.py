@@ -9,6 +9,7 @@ import typer
 from roundpen.agent.agent import Agent
 from roundpen.agent.config import AgentConfig, build_agent, load_config
 from roundpen.agent.config.headers import with_header_values, without_header_values
+from roundpen.agent.sessions import recorder_of
 from roundpen.cli import options
 from roundpen.cli.agent_flags import AgentFlags
 from roundpen.cli.model_flags import ModelFlags, how_to_name_a_model
@@ -123,8 +124,6 @@ class Launch:
 
     def session(self, agent: Agent, on_event: Listener, task: str | None = None) -> Session:
         """A new run stores its config and its `task`, so that a resume needs neither."""
-        from roundpen.agent.sessions import recorder_of
-
         session = agent.session(
             input_files=self.inputs,
             output_dir=self.output_dir,

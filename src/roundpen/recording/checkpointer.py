@@ -172,7 +172,7 @@ class SandboxSnapshotter:
         loaded = await self._sandbox.kernel.load(self._pickles, checkpoint.variables)
         if checkpoint.python:
             await self._sandbox.run_python(checkpoint.python)
-        if lost := await abandon(self._files, checkpoint.incomplete, await self._files.snapshot()):
+        if lost := await abandon(self._files, checkpoint.incomplete):
             differences.append(
                 f"These files were still being written, and may be cut short: {list_names(lost)}."
             )

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from roundpen.core.errors import SandboxError, SetupError, describe
 from roundpen.core.text import clip, format_size, printable
 from roundpen.guest import values
+from roundpen.sandbox.files.systems import SandboxFiles
 from roundpen.sandbox.guest_client import GuestClient
 
 MAX_BYTES = 2 * 1024**3
@@ -71,12 +72,11 @@ async def get_variable(client: GuestClient, name: str) -> Any:
         raise KeyError(printable(f"There is no variable {name}.{meant} The variables are: {names}."))
     if "refused" in answer:
         raise TypeError(f"The variable {name!r} cannot be taken out: {_last_line(answer['refused'])}.")
-    async with client.call("files.read", path=path, limit=MAX_BYTES, user=None) as call:
-        try:
-            data = await call.receive_all(MAX_BYTES)
-        finally:
-            with anyio.CancelScope(shield=True):
-                await client.ask_between_cells("values.discard", TIMEOUT, path=path)
+    try:
+        data = await SandboxFiles(client).read(path, MAX_BYTES)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await client.ask_between_cells("values.discard", TIMEOUT, path=path)
     try:
         return await anyio.to_thread.run_sync(lambda: values.decode(data, is_trusted=False))
     except ImportError as error:

@@ -77,11 +77,7 @@ class HostIO:
         if self._output_dir:
             await anyio.to_thread.run_sync(_check_writable, self._output_dir)
         async with self._provider.open() as sandbox:
-            try:
-                inputs = await upload(plan, HostFiles(), sandbox.files)
-            except OSError as error:
-                raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
-            yield PreparedSandbox(sandbox, inputs)
+            yield PreparedSandbox(sandbox, await upload_inputs(plan, sandbox))
 
     async def plan(self) -> TransferPlan:
         return plan_inputs(await find_inputs(HostFiles(), self._patterns))
@@ -100,6 +96,13 @@ class HostIO:
         if self._output_dir is None:
             return Transfer()
         return await deliver(outputs, source, self._output_dir, None, move_aside=True)
+
+
+async def upload_inputs(plan: TransferPlan, sandbox: Sandbox) -> Transfer:
+    try:
+        return await upload(plan, HostFiles(), sandbox.files)
+    except OSError as error:
+        raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
 
 
 async def find_inputs(place: FileSystem, patterns: Sequence[str]) -> Listing:

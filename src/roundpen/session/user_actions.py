@@ -9,12 +9,11 @@ from roundpen.core.text import clip, printable
 from roundpen.sandbox.files.output_plans import plan_for_ending
 from roundpen.sandbox.files.plans import plan_inputs
 from roundpen.sandbox.files.systems import HostFiles
-from roundpen.sandbox.files.transfer import upload
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.values import Encoded
 from roundpen.session.inputs.profile import describe_inputs
-from roundpen.session.io import SessionIO, find_inputs
+from roundpen.session.io import SessionIO, find_inputs, upload_inputs
 from roundpen.session.prompts import notices_of, profile_mode
 from roundpen.session.state import AgentState
 from roundpen.tools.base import ToolResult
@@ -41,10 +40,7 @@ async def add_files(state: AgentState, sandbox: Sandbox, patterns: Sequence[str]
     plan, before = plan_inputs(await find_inputs(HostFiles(), patterns)), await sandbox.files.snapshot()
     if taken := [entry.path for _, entry in plan.items if entry.kind != "folder" and entry.path in before]:
         raise SetupError(f"The workspace already has a file {taken[0]!r}. Give the new one another name.")
-    try:
-        added = await upload(plan, HostFiles(), sandbox.files)
-    except OSError as error:
-        raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
+    added = await upload_inputs(plan, sandbox)
     await state.shared.hooks.inputs_added(state, plan)
     if state.run.baseline is not None:  # they are no outputs of a run that is under way
         state.run.baseline |= {

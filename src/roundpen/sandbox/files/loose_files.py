@@ -87,9 +87,11 @@ async def being_written(files: SandboxFiles) -> list[str]:
     return sorted({path.removeprefix(inside) for path in paths if path.startswith(inside)})
 
 
-async def abandon(files: SandboxFiles, paths: Iterable[str], now: Snapshot) -> list[str]:
+async def abandon(files: SandboxFiles, paths: Collection[str]) -> list[str]:
     """Take note that the writers of these files are gone, unless the kernel has opened them again. Returns them."""
-    reopened = (await _list_open(files)).in_kernel
+    if not paths:
+        return []
+    now, reopened = await files.snapshot(), (await _list_open(files)).in_kernel
     lost = [path for path in paths if path in now and f"{files.workspace}/{path}" not in reopened]
     files.client.abandoned.update({path: now[path] for path in lost})
     return lost
