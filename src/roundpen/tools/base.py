@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from typing import Any, Generic, cast, get_args, get_type_hints, overload
 
@@ -47,12 +47,15 @@ class ToolResult(Generic[Metadata]):
         content: What the model is shown: text, an image, or a list of both.
         metadata: Any value for your program. It ends up in `RunResult.metadata`, under the tool's name.
         is_error: Tell the model that the call failed.
+        value: What code in the sandbox gets if it made the call: JSON, bytes, an array or a table. Without a value
+            it gets the text in `content`.
     """
 
     content: str | Image | Sequence[str | Image]
     metadata: Metadata | None = None
     _: KW_ONLY
     is_error: bool = False
+    value: Any = field(default=..., compare=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -77,11 +80,13 @@ class ToolContext:
         sandbox: The calling agent's sandbox, if it has one.
         agent_path: The agent's place in the tree of agents, such as "lead/plotter-1".
         budget: The agent's budget, or else that of the nearest agent above it.
+        from_code: Whether code in the sandbox made the call, and so gets the result's `value` and not its text.
     """
 
     sandbox: Sandbox | None
     agent_path: str
     budget: Budget | None
+    from_code: bool = False
 
 
 class NoParameters(BaseModel):
@@ -168,7 +173,8 @@ class Tool(Generic[Params, Metadata]):
             call = partial(self.executor, **{rest[0]: parameters}, **injected)
         else:
             call = partial(self.executor, *([parameters] if rest else []), **injected)
-        return _as_result(await call_either(call, in_thread=in_thread))
+        value = await call_either(call, in_thread=in_thread)
+        return _as_result(value, needs_text=not (context and context.from_code))
 
 
 def failure_of(tool: str, error: BaseException) -> ToolResult:
@@ -252,9 +258,7 @@ def tool(
         wants_context = _context_parameters(function)
 
         def call(parameters: BaseModel, context: ToolContext) -> Any:
-            values = {
-                field.alias or key: getattr(parameters, key) for key, field in model.model_fields.items()
-            }
+            values = {info.alias or key: getattr(parameters, key) for key, info in model.model_fields.items()}
             return function(**values, **dict.fromkeys(wants_context, context))
 
         async def call_async(parameters: BaseModel, context: ToolContext) -> Any:
@@ -276,15 +280,17 @@ async def call_either(function: Callable[[], Any], *, in_thread: bool = True) ->
     return await value if inspect.isawaitable(value) else value
 
 
-def _as_result(value: Any) -> ToolResult:
+def _as_result(value: Any, *, needs_text: bool) -> ToolResult:
     from pydantic_core import to_json
 
     if isinstance(value, ToolResult):
         return value
     parts = value if isinstance(value, list | tuple) else [value]
     if isinstance(value, str) or any(isinstance(part, Image) for part in parts):
-        return ToolResult(value)
-    return ToolResult("Done." if value is None else to_json(value, fallback=str).decode())
+        return ToolResult(value, value=value)
+    if not needs_text:  # that of a large table is slow to make
+        return ToolResult("", value=value)
+    return ToolResult("Done." if value is None else to_json(value, fallback=str).decode(), value=value)
 
 
 def _context_parameters(function: Callable[..., Any]) -> list[str]:
