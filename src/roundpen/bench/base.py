@@ -2,6 +2,9 @@
 
 The runner calls `Task.run` with a `TrialContext`. The task sets up a `TaskEnvironment` and passes it to
 `TrialContext.solve`, which runs the solver and returns a `SolverResult`. The task then returns a `Grade`.
+
+Tasks and solvers need not decide who is to blame for a failure. They raise, and run/attempt.py applies one rule:
+from the moment the solver starts, a failure is the solver's own unless it is an `InfrastructureError`.
 """
 
 from abc import ABC, abstractmethod
@@ -22,11 +25,25 @@ from roundpen.sandbox.sandbox import Sandbox
 
 
 class TrialError(RoundpenError):
-    """A trial cannot be graded. It is retried, unless `final` says that it would end the same way again."""
+    """An attempt cannot go on.
 
-    def __init__(self, message: str, *, final: bool = False) -> None:
+    `final` says that it would end the same way again, and `usage` is what a judge had spent by then.
+    """
+
+    def __init__(self, message: str, *, final: bool = False, usage: Usage | None = None) -> None:
         super().__init__(message)
-        self.final = final
+        self.final, self.usage = final, usage or Usage()
+
+
+class InfrastructureError(TrialError):
+    """A failure that no solver can bring about, such as a provider's outage. The trial is left out of the score."""
+
+
+class SharedError(InfrastructureError):
+    """A failure that all of a solver's trials will meet, such as a refused key. After a few, its trials stop."""
+
+    def __init__(self, message: str, *, usage: Usage | None = None) -> None:
+        super().__init__(message, final=True, usage=usage)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +53,31 @@ class JobOptions:
     sandbox: CodeExecToolProvider | None = None
     strict: bool = False
     timeout: float | None = None
+    timeout_factor: float = 1.0
     allow_env: Sequence[str] = ()
+    reward_key: str | None = None
+    retries: int = 0
 
 
 @dataclass(frozen=True)
 class SolverResult:
-    """How a solver stopped, and its answer. `ran` is the command that it ran, if any, with its result."""
+    """How a solver stopped, and its answer. The task grades what it left, however it stopped.
+
+    `ran` is the command that it ran, if any, with its result. If it did not finish, `reason` says why in words, and
+    `cause` may name a `Trial.cause` that is more exact than the ending.
+    """
 
     ending: str
     answer: str | None = None
     ran: tuple[str, CommandResult] | None = None
+    reason: str | None = None
+    cause: str | None = None
 
     @classmethod
     def from_command(cls, command: str, result: CommandResult) -> Self:
         ending = "timeout" if result.timed_out else "error" if result.exit_code else "finished"
-        return cls(ending, result.stdout.strip(), ran=(command, result))
+        reason = f"Exit status {result.exit_code}. {result.stderr.strip()[-400:]}".strip()
+        return cls(ending, result.stdout.strip(), (command, result), reason if ending == "error" else None)
 
 
 @dataclass(frozen=True)
@@ -64,6 +91,7 @@ class TaskEnvironment:
         inputs: The files that the task copied into the sandbox.
         timeout: The seconds that the task gives a solver.
         keeps_outputs: Whether the files that the solver changes are saved in the trial's folder.
+        step: The step's name, in a task that runs the solver several times. Each step has a run bundle of its own.
     """
 
     prompt: str
@@ -72,16 +100,23 @@ class TaskEnvironment:
     inputs: Transfer = field(default_factory=Transfer)
     timeout: float | None = None
     keeps_outputs: bool = False
+    step: str | None = None
 
 
 @dataclass(frozen=True)
 class Grade:
-    """A task's verdict on a solver's work. `Trial` describes the fields."""
+    """A task's verdict on a solver's work. `Trial` describes the fields, and `usage` is its `grading_usage`.
 
-    reward: float
+    A task with named `rewards` gives None as the `reward`, since the job decides which of them is the score.
+    """
+
+    reward: float | None
     grading: str
     rewards: Mapping[str, float] = field(default_factory=dict)
     expected: str | None = None
+    reason: str | None = None
+    cause: str | None = None
+    usage: Usage = field(default_factory=Usage)
 
 
 class TrialContext(Protocol):
@@ -89,9 +124,9 @@ class TrialContext(Protocol):
 
     Attributes:
         options: The job's options.
-        folder: The folder for the run bundle. It becomes the trial's folder.
+        folder: The trial's folder. While a solver runs, it is the folder for that solver's run bundle.
         warnings: Reasons to doubt this trial's score. Tasks and solvers add to them.
-        usage: The tokens and cost so far. A solver sets it even when it fails.
+        usage: The tokens and cost of the current call of `solve`. A solver sets it even when it fails.
         redactor: Redacts the trial's stored result. A solver sets it to that of its run bundle.
     """
 
@@ -137,10 +172,21 @@ class Task(Portable, ABC):
     id: str
     metadata: Mapping[str, Any]
     needs_docker: ClassVar[bool] = False
+    #: Whether it has `regrade`. If its grading fails, only that is tried again, and the solver's work is kept.
+    can_regrade: ClassVar[bool] = False
 
     @abstractmethod
     async def run(self, context: TrialContext) -> Grade:
         """Set up an environment, pass it to `context.solve`, and grade what the solver did."""
+
+    async def regrade(self, answer: str | None, context: TrialContext) -> Grade:
+        """Grade an answer and the outputs in `context.folder`, with no solver."""
+        raise NotImplementedError
+
+    @asynccontextmanager
+    async def ready(self) -> AsyncIterator[None]:
+        """Hold open what its trials on this machine share. Raise any error that would fail them all."""
+        yield
 
     @abstractmethod
     async def digest(self, files: FileDigests) -> str:

@@ -23,8 +23,9 @@ from roundpen.bench.digests import digest_of
 from roundpen.bench.results.stats import Summary, summarise
 from roundpen.bench.results.trial import Trial
 from roundpen.core.errors import SetupError
+from roundpen.core.events import RunFinished
 from roundpen.core.record import Record
-from roundpen.runs.bundle import MANIFEST
+from roundpen.runs.bundle import MANIFEST, RunBundle
 from roundpen.runs.writer import replace_file
 from roundpen.sandbox.files.ignore import IGNORE_FILE
 
@@ -132,10 +133,22 @@ def read_trial(job: Path, task: str, agent: str, epoch: int) -> Trial | None:
     try:
         trial = Trial.model_validate_json((job / path / TRIAL).read_bytes())
         if trial.status != "error":
-            json.loads((job / path / MANIFEST).read_bytes())
+            for bundle in trial.steps or ["."]:
+                json.loads((job / path / bundle / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return None
     return trial if (trial.task, trial.agent, trial.epoch, trial.path) == (task, agent, epoch, path) else None
+
+
+def stored_answer(folder: Path) -> str | None:
+    """Read the whole answer from a trial's run bundle. Raise `SetupError` if the bundle does not hold it."""
+    bundle = RunBundle.open(folder)
+    if bundle.manifest.redaction != "none":
+        raise SetupError("Its agent is redacted, so its answer was not stored.")
+    ends = [each for each in bundle.events() if isinstance(each, RunFinished) and "/" not in each.agent]
+    if not ends:
+        raise SetupError("Its journal does not hold the end of the run.")
+    return ends[-1].answer
 
 
 class JobWriter:
@@ -190,10 +203,10 @@ class JobWriter:
 
 
 def _trial_path(task: str, agent: str, epoch: int) -> str:
-    return f"trials/{_folder_name(agent)}/{_folder_name(task)}/{epoch}"
+    return f"trials/{folder_name(agent)}/{folder_name(task)}/{epoch}"
 
 
-def _folder_name(name: str) -> str:
+def folder_name(name: str) -> str:
     """Make a safe folder name. Different names get different folders, even where case is ignored."""
     plain = re.sub(r"[^a-z0-9._-]+", "-", name.lower())[:80].strip(".-")
     return plain if plain == name else f"{plain}_{digest_of(name)[:8]}"

@@ -1,5 +1,6 @@
 """The stored result of one agent's try at one task."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field, FiniteFloat
@@ -9,47 +10,63 @@ from roundpen.core.record import Record
 from roundpen.core.usage import Usage
 
 Phase = Literal["build", "setup", "agent", "verify", "worker"]
+#: The `grading` of a trial whose agent left nothing that could be graded.
+FORFEIT = "forfeit"
+STEPS = "steps"
 
 
 class Trial(Record):
     """The result of one agent's try at one task, as trial.json stores it.
 
-    Later versions may add statuses, endings, phases and kinds of grading. The agent's redaction holds for
-    `answer` and `error`.
+    Later versions may add statuses, endings, causes, phases and kinds of grading. The agent's redaction holds for
+    `answer`, `reason` and `error`.
 
     Attributes:
         task: The task's id.
         agent: The agent's name.
         epoch: Which of the agent's tries at this task it is, from 1.
-        status: "passed" for a reward of 1 or more, and "failed" for a lower one. "error" means that the
-            infrastructure failed, so the trial has no reward and is not in the score.
-        reward: The grade, usually from 0 to 1. For a Harbor task it is `reward` in reward.json, or the mean of
-            that file's numbers if it has no such key, or else the number in reward.txt.
+        status: "passed" for a reward of 1 or more, and "failed" for a lower one. "error" means that the trial has
+            no grade. "unscored" means that it has several `rewards`, and the job has not chosen one as the score.
+        reward: The grade, usually from 0 to 1. Of several `rewards` it is the one that the job's `reward_key`
+            names, or else the one named "reward".
         rewards: All the rewards that a Harbor task's tests wrote, by name.
+        counts_as: What an error counts as in the score, if the agent may have caused it: the reward for giving up,
+            and at most 0. It is None for an error that the agent had no part in, which is left out.
+        cause: Why it did not pass. The answer may be at fault: "wrong_value", "wrong_form", "no_answer" or
+            "failed_tests". The agent may have stopped early: "max_turns", "budget_exceeded", "timeout", "refusal",
+            "context_overflow", "stuck", "bad_reply", "rejected_request" or "agent_error". It may have left nothing
+            to grade: "broke_sandbox" or "broke_grading". An error has "grading_error", "setup" for a failure that
+            all the agent's trials would meet, or "infrastructure".
+        reason: More about the grade in words, such as a judge's reasons or why the agent stopped.
         grading: How the trial was graded. "host" is for questions. "separate" is in a container of its own.
             "strict" is in the agent's container, after its processes were ended. "shared" is beside the agent's
-            processes, which could forge the reward.
+            processes, which could forge the reward. "forfeit" is for an agent that left nothing to grade.
         ending: How the agent stopped: "finished", "max_turns", "budget_exceeded", "timeout" or "error". It is
             graded on what it left in each case. "error" includes an answer with an output that is incomplete.
         answer: The agent's answer, cut to 4,000 characters. The whole answer was graded.
         expected: A question's expected answer. A redacted agent's trials have none.
-        phase: Where the infrastructure failed: "build", "setup", "agent", "verify" or "worker".
-        error: How the infrastructure failed, cut to 4,000 characters.
+        phase: Where an error happened: "build", "setup", "agent", "verify" or "worker".
+        error: What the error was, cut to 4,000 characters.
         retried: The phase and the error of each earlier attempt.
         warnings: Reasons to doubt this trial's grade.
         usage: The tokens and cost of the last attempt.
+        grading_usage: The tokens and cost of a judge, in all attempts.
         retried_usage: The tokens and cost of the earlier attempts.
         seconds: How long the last attempt took, with its set-up and grading.
         agent_seconds: How much of that time the agent took.
-        path: The trial's folder, relative to the job's. It is a run bundle.
+        path: The trial's folder, relative to the job's. It is a run bundle, unless the trial has `steps`.
+        steps: The folders of the steps' run bundles, relative to the trial's, for a task with several steps.
     """
 
     task: Text
     agent: Text
     epoch: int
-    status: Literal["passed", "failed", "error"]
+    status: Literal["passed", "failed", "error", "unscored"]
     reward: FiniteFloat | None = None
     rewards: dict[Text, FiniteFloat] = Field(default_factory=dict)
+    counts_as: FiniteFloat | None = None
+    cause: str | None = None
+    reason: Text | None = None
     grading: str | None = None
     ending: str | None = None
     answer: Text | None = None
@@ -59,7 +76,30 @@ class Trial(Record):
     retried: tuple[Text, ...] = ()
     warnings: tuple[Text, ...] = ()
     usage: Usage = Field(default_factory=Usage)
+    grading_usage: Usage = Field(default_factory=Usage)
     retried_usage: Usage = Field(default_factory=Usage)
     seconds: float = 0
     agent_seconds: float = 0
     path: str = ""
+    steps: tuple[str, ...] = ()
+
+    @property
+    def score(self) -> float | None:
+        """What the trial counts as in the agent's score, or None if it is left out."""
+        return self.counts_as if self.reward is None else self.reward
+
+    @property
+    def total_usage(self) -> Usage:
+        """All that the trial has cost, with its earlier attempts and its judge."""
+        return self.usage + self.retried_usage + self.grading_usage
+
+
+def choose_reward(rewards: Mapping[str, float], key: str | None) -> float | None:
+    """Return the reward that is the score: `key`, or else "reward", or else the only one. They are never blended."""
+    if key is not None:
+        return rewards.get(key, 0.0)
+    return next(iter(rewards.values())) if len(rewards) == 1 else rewards.get("reward")
+
+
+def status_of(reward: float | None) -> str:
+    return "unscored" if reward is None else "passed" if reward >= 1 else "failed"

@@ -1,10 +1,23 @@
-"""One attempt at a trial, on the machine that runs it. A trial takes several attempts if some end in errors."""
+"""One attempt at a trial, on the machine that runs it, and the rule that decides who is to blame for a failure.
+
+Leaving a trial out of the score, or trying it again, would reward an agent for causing an error. So that is done only
+for a failure before the agent starts, or for an `InfrastructureError`. Any other failure counts as giving up would,
+and the agent does not run again.
+
+What giving up is worth is found by a control: the same task, with a solver that does nothing.
+
+    The control is graded.          The agent broke something. The trial has failed.
+    Its grading fails too.          The task may be at fault. The trial is shown as an error, and still counts.
+    It cannot even be set up.       The machine has broken down. The trial is left out, and retried.
+"""
 
 import re
+import tempfile
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import anyio
 
@@ -12,7 +25,10 @@ from roundpen.backends.docker.engine import open_engine
 from roundpen.backends.docker.images import ContainerImage, Images
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import (
+    Grade,
+    InfrastructureError,
     JobOptions,
+    SharedError,
     Solver,
     SolverResult,
     Task,
@@ -20,26 +36,49 @@ from roundpen.bench.base import (
     TrialContext,
     TrialError,
 )
-from roundpen.bench.results.trial import Phase, Trial
-from roundpen.core.errors import RoundpenError, SandboxStartError, SetupError, describe
+from roundpen.bench.results.folder import folder_name, stored_answer
+from roundpen.bench.results.trial import FORFEIT, STEPS, Phase, Trial, choose_reward, status_of
+from roundpen.bench.solvers.script import Nop
+from roundpen.core.errors import RoundpenError, SandboxError, SandboxStartError, SetupError, describe
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
 from roundpen.runs.redaction import Redactor
 
 MAX_TEXT = 4000
+#: Failures that are believed to be no agent's doing. A sandbox that does not start is a new, untouched one.
+Blameless = InfrastructureError | SandboxStartError
 #: A Dockerfile that declares this argument is built on Roundpen's minimal image.
 BASE_ARGUMENT = re.compile(rb"^ARG ROUNDPEN_BASE\b", re.MULTILINE)
+#: The fields of a trial that grading does not change.
+AGENTS_WORK = {
+    "ending",
+    "answer",
+    "warnings",
+    "usage",
+    "retried",
+    "retried_usage",
+    "seconds",
+    "agent_seconds",
+}
+
+T = TypeVar("T")
+#: The fields of a trial that say how it was graded or why it was not, and `final`.
+Verdict = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """A trial to run. `retries` is the number of its attempts that have failed so far."""
+    """A trial to run. `retries` is the number of its attempts that have failed so far.
+
+    With `stored`, the solver does not run. That trial's bundle is in the attempt's folder, and is graded again.
+    """
 
     task: Task
     solver: Solver
     epoch: int
     options: JobOptions
     retries: int = 0
+    stored: Trial | None = None
 
 
 @dataclass(frozen=True)
@@ -88,66 +127,180 @@ async def _get_image(source: str | Path, timeout: float) -> ContainerImage:
 
 
 class Attempt(TrialContext):
-    """Runs a task once, and keeps track of the phase so that an error can say where it happened."""
+    """Runs a task once, and keeps track of the phase, which decides what a failure means."""
 
     def __init__(self, spec: TrialSpec, folder: Path, images: ImageCache) -> None:
         self.options, self.folder = spec.options, folder
         self.warnings, self.usage, self.redactor = [], Usage(), Redactor("none")
         self._spec, self._images = spec, images
         self._phase: Phase = "setup"
+        self._has_started = False
         self._solved: SolverResult | None = None
-        self._agent_seconds = 0.0
+        self._steps: list[str] = []
+        self._agent_usage, self._grading_usage, self._agent_seconds = Usage(), Usage(), 0.0
 
     async def provider(self) -> CodeExecToolProvider | None:
         if provider := self.options.sandbox or await self._spec.solver.sandbox():
-            self._phase = "build"
-            await provider.prepare()
-            self._phase = "setup"
+            await self._build(provider.prepare())
         return provider
 
     async def image(self, source: str | Path, timeout: float) -> ContainerImage:
-        self._phase = "build"
-        image = await self._images.get(source, timeout, self._spec.retries)
-        self._phase = "setup"
-        return image
+        return await self._build(self._images.get(source, timeout, self._spec.retries))
 
     async def solve(self, environment: TaskEnvironment) -> SolverResult:
-        self._phase, started = "agent", time.monotonic()
+        trial_folder, started = self.folder, time.monotonic()
+        if environment.step is not None:
+            self._steps.append(f"{STEPS}/{folder_name(environment.step)}")
+            self.folder = trial_folder / self._steps[-1]
+            await anyio.Path(self.folder).mkdir(parents=True, exist_ok=True)
         timeout = self.options.timeout or environment.timeout
-        self._solved = await self._spec.solver.solve(environment, self, timeout)
-        self._phase, self._agent_seconds = "verify", time.monotonic() - started
+        self._phase, self._has_started, self.usage = "agent", True, Usage()
+        try:
+            self._solved = await self._spec.solver.solve(
+                environment, self, timeout and timeout * self.options.timeout_factor
+            )
+        finally:
+            self.folder = trial_folder
+            self._agent_usage += self.usage
+            self._agent_seconds += time.monotonic() - started
+        self._phase = "verify"
         return self._solved
 
     async def run(self) -> AttemptResult:
+        if stored := self._spec.stored:
+            return await self._run_on(stored)
         started = time.monotonic()
-        fields: dict[str, Any]
-        try:
-            grade = await self._spec.task.run(self)
-            fields = asdict(grade) | {"status": "passed" if grade.reward >= 1 else "failed", "expected": None}
-            if grade.expected and self.redactor.mode == "none":
-                fields["expected"] = self._for_record(grade.expected)
-        except Exception as error:
-            fields = error_fields(self._phase, error)
-            fields["error"] = self._for_record(fields["error"])
-        solved = self._solved
+        verdict = await self._verdict(self._spec.task.run(self))
         return AttemptResult.of(
             self._spec,
-            **fields,
-            ending=solved and solved.ending,
-            answer=self._for_record(solved.answer) if solved and solved.answer else None,
-            usage=self.usage,
+            **verdict,
+            ending=self._solved.ending if self._solved else "error" if verdict.get("grading") else None,
+            answer=self._for_record(self._solved and self._solved.answer),
+            usage=self._agent_usage,
+            grading_usage=self._grading_usage,
             warnings=self.warnings,
             seconds=round(time.monotonic() - started, 3),
             agent_seconds=round(self._agent_seconds, 3),
+            steps=self._steps,
         )
 
-    def _for_record(self, text: str) -> str:
-        return clip(self.redactor.without_keys(self.redactor.redact(text)), MAX_TEXT)
+    async def _run_on(self, stored: Trial) -> AttemptResult:
+        """Grade a stored trial again. It keeps all that describes the agent's work."""
+        self._phase, self._has_started = "verify", True
+        try:
+            answer = await anyio.to_thread.run_sync(stored_answer, self.folder)
+        except SetupError as error:
+            verdict = await self._grading_error(TrialError(f"It cannot be graded again. {error}"))
+        else:
+            self._solved = SolverResult(stored.ending or "finished", answer)
+            verdict = await self._verdict(self._spec.task.regrade(answer, self))
+        work = {name: value for name, value in stored if name in AGENTS_WORK}
+        usage = stored.grading_usage + self._grading_usage
+        return AttemptResult.of(self._spec, **work, **verdict, grading_usage=usage)
+
+    async def _build(self, building: Awaitable[T]) -> T:
+        phase, self._phase = self._phase, "build"
+        built = await building
+        self._phase = phase
+        return built
+
+    async def _verdict(self, grading: Awaitable[Grade], retries: int = 0) -> Verdict:
+        try:
+            return self._graded(await grading)
+        except Exception as raised:
+            error = _first(raised)
+        if isinstance(error, TrialError):
+            self._grading_usage += error.usage
+        if not (self._solved and self._spec.task.can_regrade):
+            is_blameless = isinstance(error, Blameless) or not self._has_started
+            return self._error(error) if is_blameless else await self._forfeit(error)
+        if _is_final(error) or retries >= self.options.retries:
+            return await self._grading_error(error)
+        return await self._verdict(self._spec.task.regrade(self._solved.answer, self), retries + 1)
+
+    def _graded(self, grade: Grade) -> Verdict:
+        self._grading_usage += grade.usage
+        reward, solved = self._reward_of(grade), self._solved or SolverResult("finished")
+        cause = grade.cause
+        if solved.ending != "finished":
+            cause = solved.cause or ("agent_error" if solved.ending == "error" else solved.ending)
+        return {
+            "status": status_of(reward),
+            "reward": reward,
+            "rewards": grade.rewards,
+            "grading": grade.grading,
+            "cause": None if status_of(reward) == "passed" else cause,
+            "reason": self._for_record("\n".join(filter(None, (solved.reason, grade.reason)))),
+            "expected": self._for_record(grade.expected) if self.redactor.mode == "none" else None,
+        }
+
+    def _error(self, error: BaseException, **changes: object) -> Verdict:
+        fields = error_fields(self._phase, error)
+        return fields | {"error": self._for_record(fields["error"])} | changes
+
+    async def _forfeit(self, error: BaseException) -> Verdict:
+        """Judge a failure that the agent may have caused, by what happens to an agent that does nothing."""
+        with tempfile.TemporaryDirectory(prefix="roundpen-control-") as folder:
+            control = self._control(folder)
+            try:
+                grade = await self._spec.task.run(control)
+            except Exception as also:
+                if isinstance(_first(also), Blameless) or not control._has_started:
+                    return self._error(error)
+                return self._error(error, cause="grading_error", counts_as=0.0, final=True)
+        return {
+            "status": "failed",
+            "reward": min(0.0, self._reward_of(grade) or 0.0),
+            "rewards": {name: min(0.0, reward) for name, reward in grade.rewards.items()},
+            "grading": FORFEIT,
+            "cause": "broke_sandbox" if isinstance(error, SandboxError) else "broke_grading",
+            "reason": self._error(error)["error"],
+        }
+
+    async def _grading_error(self, error: BaseException) -> Verdict:
+        """Report that a scorer failed. The answer may be why, so until it is graded it counts as giving up."""
+        self._phase = "verify"
+        if isinstance(error, Blameless):
+            return self._error(error, final=True)
+        with tempfile.TemporaryDirectory(prefix="roundpen-control-") as folder:
+            try:
+                reward = self._reward_of(await self._spec.task.regrade(None, self._control(folder)))
+            except Exception:
+                reward = None
+        return self._error(error, cause="grading_error", counts_as=min(0.0, reward or 0.0), final=True)
+
+    def _control(self, folder: str) -> "Attempt":
+        return Attempt(replace(self._spec, solver=_Idle(self._spec.solver)), Path(folder), self._images)
+
+    def _reward_of(self, grade: Grade) -> float | None:
+        return choose_reward(grade.rewards, self.options.reward_key) if grade.rewards else grade.reward
+
+    def _for_record(self, text: str | None) -> str | None:
+        return clip(self.redactor.without_keys(self.redactor.redact(text)), MAX_TEXT) if text else None
 
 
-def error_fields(phase: Phase, error: BaseException) -> dict[str, Any]:
-    """Describe an error for `AttemptResult.of`. A wrong setting is final, since a retry would meet it again."""
+class _Idle(Nop):
+    """Does nothing, in the sandbox that another solver would get."""
+
+    def __init__(self, solver: Solver) -> None:
+        self._solver = solver
+
+    async def sandbox(self) -> Any:
+        return await self._solver.sandbox()
+
+
+def error_fields(phase: Phase, error: BaseException) -> Verdict:
+    """Describe an error that is left out of the score, for `AttemptResult.of`."""
+    text = clip(str(error) if isinstance(error, RoundpenError) else describe(error), MAX_TEXT)
+    cause = "setup" if isinstance(error, SharedError) else "infrastructure"
+    return {"status": "error", "phase": phase, "error": text, "cause": cause, "final": _is_final(error)}
+
+
+def _is_final(error: BaseException) -> bool:
+    """A wrong setting is final, since a retry would meet it again."""
     is_wrong_setting = isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
-    text = str(error) if isinstance(error, RoundpenError) else describe(error)
-    final = error.final if isinstance(error, TrialError) else is_wrong_setting
-    return {"status": "error", "phase": phase, "error": clip(text, MAX_TEXT), "final": final}
+    return error.final if isinstance(error, TrialError) else is_wrong_setting
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -110,7 +110,7 @@ async def run_job(
     given = {name: value for name, value in locals().items() if name not in ("agents", "scheduler")}
     check_arguments(run_job, given)
     allowed = (allow_env,) if isinstance(allow_env, str) else tuple(allow_env)
-    options = JobOptions(sandbox=sandbox, strict=strict, timeout=timeout, allow_env=allowed)
+    options = JobOptions(sandbox=sandbox, strict=strict, timeout=timeout, allow_env=allowed, retries=retries)
     by_id = await run_sync(_checked_tasks, tasks, options)
     solvers = {solver.name: solver for solver in await run_sync(load_solvers, agents)}
     plan = await _plan(by_id.values(), solvers.values(), options, epochs)

@@ -21,7 +21,7 @@ from roundpen.agent.config.secrets import expand
 from roundpen.agent.sessions import build_session
 from roundpen.backends.description import backend_of, settings_of
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
-from roundpen.bench.base import Solver, SolverResult, TaskEnvironment, TrialContext, TrialError
+from roundpen.bench.base import InfrastructureError, Solver, SolverResult, TaskEnvironment, TrialContext
 from roundpen.bench.digests import digest_of
 from roundpen.clients.fallback import FallbackClient
 from roundpen.core.budget import Budget
@@ -94,9 +94,9 @@ class AgentSolver(Solver):
         if _has_fallbacks(agent):
             context.warnings += await anyio.to_thread.run_sync(_fallback_warnings, context.folder)
         if result.status == "error" and not isinstance(result.exception, AgentFault):
-            raise TrialError(result.error or "The run failed.")
+            raise InfrastructureError(result.error or "The run failed.")
         if failures := DISK_FAILURES.intersection(result.omitted.values()):
-            raise TrialError(f"The outputs were not saved: {min(failures)}.")
+            raise InfrastructureError(f"The outputs were not saved: {min(failures)}.")
         is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
         return SolverResult("timeout" if is_late else result.status, result.answer)
 

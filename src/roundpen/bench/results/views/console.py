@@ -18,7 +18,7 @@ from roundpen.bench.results.views.figures import figures_of, notes_on
 from roundpen.core.text import printable
 from roundpen.report.pages import counted
 
-STYLES = {"passed": "green", "failed": "red", "error": "yellow"}
+STYLES = {"passed": "green", "failed": "red", "error": "yellow", "unscored": "yellow"}
 LISTED = 10
 
 
