@@ -86,6 +86,7 @@ class Agent(AgentSettings):
         output_dir: StrPath | None = None,
         runs_dir: StrPath | None = None,
         resume: StrPath | None = None,
+        at_turn: int | None = None,
         redaction: Redaction | None = None,
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
@@ -102,6 +103,8 @@ class Agent(AgentSettings):
             output_dir: The folder that gets each run's outputs.
             runs_dir: Save the run's record in a new folder under this one.
             resume: The folder of an earlier run's record, to go on with that run and add to its record.
+            at_turn: With `resume`, leave that run as it is and start a new one from its state after this many
+                turns, counted through all its tasks. The new record goes in `runs_dir`, or else beside the old one.
             redaction: "metadata_only" or "strict" keeps prompts and results out of the record. The default is
                 the agent's mode, or else "none".
             trace_redaction: The same for OpenTelemetry spans, which get the stricter of the two modes.
@@ -138,6 +141,7 @@ class Agent(AgentSettings):
         output_dir: StrPath | None = None,
         runs_dir: StrPath | None = None,
         resume: StrPath | None = None,
+        at_turn: int | None = None,
         redaction: Redaction | None = None,
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
@@ -153,6 +157,7 @@ class Agent(AgentSettings):
             output_dir: As for `session`.
             runs_dir: As for `session`.
             resume: As for `session`.
+            at_turn: As for `session`.
             redaction: As for `session`.
             trace_redaction: As for `session`.
             checkpoints: As for `session`.
@@ -186,6 +191,7 @@ class Agent(AgentSettings):
         output_dir: StrPath | None = None,
         runs_dir: StrPath | None = None,
         resume: StrPath | None = None,
+        at_turn: int | None = None,
         redaction: Redaction | None = None,
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
@@ -202,6 +208,7 @@ class Agent(AgentSettings):
             output_dir: As for `session`.
             runs_dir: As for `session`.
             resume: As for `session`.
+            at_turn: As for `session`.
             redaction: As for `session`.
             trace_redaction: As for `session`.
             checkpoints: As for `session`.

@@ -41,6 +41,8 @@ class Run:
         status: The status of its last task, or "running", or "interrupted" if its process died.
         usage: Tokens and cost of all its tasks, including sub-agents.
         updated_at: When its record was last added to.
+        parent: The id of the run that it was branched from or repairs, if there is one.
+        at_turn: For a branch, how many turns it took over from its parent. They are not in its `usage`.
     """
 
     def __init__(self, bundle: RunBundle) -> None:
@@ -49,6 +51,8 @@ class Run:
         self.run_id: str = manifest.run_id
         self.status: str = manifest.status
         self.usage: Usage = manifest.usage
+        self.parent: str | None = manifest.parent
+        self.at_turn: int | None = manifest.at_turn
         journal = bundle.file(JOURNAL)
         self.updated_at: datetime = (
             datetime.fromtimestamp(journal.stat().st_mtime, UTC) if journal else manifest.started_at

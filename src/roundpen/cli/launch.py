@@ -36,7 +36,7 @@ NO_SESSION_FLAGS = SessionFlags()
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """All that is needed to make a session. With `resume` it goes on with that run."""
+    """All that is needed to make a session. With `resume` it goes on with that run, or branches it `at_turn`."""
 
     config: AgentConfig
     confirm: bool
@@ -46,6 +46,7 @@ class Launch:
     runs_dir: Path | None = None
     redaction: Redaction | None = None
     resume: Path | None = None
+    at_turn: int | None = None
 
     @classmethod
     def of(
@@ -129,14 +130,19 @@ class Launch:
             output_dir=self.output_dir,
             runs_dir=self.runs_dir,
             resume=self.resume,
+            at_turn=self.at_turn,
             redaction=self.redaction,
             checkpoints=self.checkpoints,
             on_event=on_event,
         )
-        if self.resume is None:
-            stored = {"task": task, "config": without_header_values(self.config), "confirm": self.confirm}
-            recorder_of(session).request |= stored
+        if self.resume is None or self.at_turn is not None:
+            recorder_of(session).request |= {"task": task, **self.stored}
         return session
+
+    @property
+    def stored(self) -> dict[str, object]:
+        """The settings that a new run keeps in its request."""
+        return {"config": without_header_values(self.config), "confirm": self.confirm}
 
 
 def _model(

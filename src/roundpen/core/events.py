@@ -210,6 +210,17 @@ class TaskUndone(Event):
     task: Text
 
 
+class RunBranched(Event):
+    """The events so far were copied from the first `turn` turns of the run `parent`, without their usage.
+
+    Only a record has this event.
+    """
+
+    type: Literal["run_branched"] = "run_branched"
+    parent: Text
+    turn: int
+
+
 class Notice(Event):
     """Something that the user should know."""
 

@@ -43,7 +43,7 @@ from roundpen.runs.bundle import ARTIFACTS, JOURNAL, TRACE, VARIABLES, RunBundle
 from roundpen.runs.checkpoints import CheckpointStore, holds_a_key
 from roundpen.runs.manifest import InputFile, Manifest, OutputFile, Writer
 from roundpen.runs.tracing import Tracer
-from roundpen.runs.writer import BundleWriter, cannot_write
+from roundpen.runs.writer import BundleWriter, as_record, cannot_write
 from roundpen.sandbox.files.plans import TransferPlan
 from roundpen.sandbox.files.systems import SandboxFiles, Snapshot
 from roundpen.sandbox.files.transfer import deliver
@@ -81,6 +81,10 @@ SETTINGS = (
 
 class BundleRecorder(Recorder):
     """Writes a bundle: a new folder under `runs_dir`, or with `exact` that very folder."""
+
+    #: The run that this one repairs, or that it branches from after `at_turn` turns.
+    parent: RunBundle | None = None
+    at_turn: int | None = None
 
     def __init__(self, runs_dir: StrPath, options: SessionOptions, *, exact: bool = False) -> None:
         super().__init__(options)
@@ -254,23 +258,25 @@ class BundleRecorder(Recorder):
 
     async def _start(self, root: AgentState) -> None:
         self._tracer = Tracer(self.run_id, self._for_spans)
+        await anyio.to_thread.run_sync(self._create_bundle, root)
 
-        def create() -> Manifest:
-            manifest = Manifest(
-                run_id=self.run_id,
-                started_at=datetime.now(UTC),
-                agent=root.path,
-                model=root.agent.client.model_slug,
-                config_hash=config_hash(root.agent),
-                versions=dict(versions()),
-                sandbox={"backend": backend_of(root.agent.sandbox)} if root.agent.sandbox else None,
-                trace_id=self._tracer.trace_id,
-                redaction=self.redactor.mode,
-                request=self.redactor.without_keys(self.request),
-            )
-            return self._writer.create(manifest)
-
-        self._manifest = await anyio.to_thread.run_sync(create)
+    def _create_bundle(self, root: AgentState) -> None:
+        manifest = Manifest(
+            run_id=self.run_id,
+            started_at=datetime.now(UTC),
+            agent=root.path,
+            model=root.agent.client.model_slug,
+            config_hash=config_hash(root.agent),
+            versions=dict(versions()),
+            sandbox={"backend": backend_of(root.agent.sandbox)} if root.agent.sandbox else None,
+            trace_id=self._tracer.trace_id,
+            redaction=self.redactor.mode,
+            request=self.redactor.without_keys(self.request),
+            parent=self.parent.manifest.run_id if self.parent else None,
+            at_turn=self.at_turn,
+        )
+        # A run takes settings over from its parent, so it is trusted only if that is.
+        self._manifest = self._writer.create(manifest, is_own=self.parent is None or self.parent.is_own)
 
     async def _record_sandbox(self, root: AgentState, opened: PreparedSandbox) -> None:
         def inputs() -> dict[str, tuple[InputFile, ...]]:
@@ -283,8 +289,7 @@ class BundleRecorder(Recorder):
 
     def _journal(self, event: Event) -> None:
         if not isinstance(event, events.TextStreamed):  # the reply follows, whole
-            is_end = isinstance(event, events.ToolFinished)  # its call is on record where it started
-            record = event.model_dump(mode="json", exclude={"call"} if is_end else None)
+            record = as_record(event)
             if isinstance(event, events.ModelReplied):
                 record["altered_calls"] = [
                     call["id"]

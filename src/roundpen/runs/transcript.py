@@ -30,6 +30,7 @@ Aside = (
     | events.NetworkRefused
     | events.AgentResumed
     | events.TaskUndone
+    | events.RunBranched
 )
 
 
@@ -255,6 +256,9 @@ class Transcript:
                 turn.is_finished = True
             case events.TaskUndone() if run:
                 self._undo(event)
+            case events.RunBranched() if run:  # its budgets start afresh
+                self.spent, run.spent, self._clock = Spent(), Spent(), None
+                self._add_aside(event, run, turn)
             case _ if isinstance(event, Aside):
                 self._add_aside(event, run, turn)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from roundpen.core.errors import SetupError
+from roundpen.core.events import Event, ToolFinished
 from roundpen.runs.bundle import ARTIFACTS, AUDIT, JOURNAL, MANIFEST, TRACE, origin_of
 from roundpen.runs.manifest import Manifest
 from roundpen.runs.redaction import Redactor
@@ -55,8 +56,11 @@ class BundleWriter:
         self._lines: dict[str, Lines] = {}
         self._files = ExitStack()
 
-    def create(self, manifest: Manifest) -> Manifest:
-        """Start a bundle in a folder that does not hold one. Only its user can enter it."""
+    def create(self, manifest: Manifest, *, is_own: bool = True) -> Manifest:
+        """Start a bundle in a folder that does not hold one. Only its user can enter it.
+
+        Unless it `is_own`, it is trusted no more than a copy.
+        """
         with self._starting():
             if (self.folder / MANIFEST).exists():
                 raise SetupError(f"{self.folder} holds a run already. Resume it, or choose another folder.")
@@ -69,7 +73,8 @@ class BundleWriter:
                 (self.folder / IGNORE_FILE).write_text("*\n")
                 (self.folder / ARTIFACTS).mkdir(exist_ok=True)
                 self._open_lines()
-                manifest = manifest.model_copy(update={"origin": origin_of(self.folder, manifest.request)})
+                origin = origin_of(self.folder, manifest.request) if is_own else None
+                manifest = manifest.model_copy(update={"origin": origin})
                 self.write_manifest(manifest)
                 self.folder.rename(final)
             finally:
@@ -119,6 +124,11 @@ class BundleWriter:
             if isinstance(error, OSError):
                 raise SetupError(cannot_write(self.folder, error)) from error
             raise
+
+
+def as_record(event: Event) -> dict[str, Any]:
+    """An event as a journal holds it. A call is on record only where it starts."""
+    return event.model_dump(mode="json", exclude={"call"} if isinstance(event, ToolFinished) else None)
 
 
 def cannot_write(folder: Path, error: OSError) -> str:

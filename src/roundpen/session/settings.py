@@ -99,6 +99,7 @@ class SessionOptions:
     output_dir: StrPath | None = None
     runs_dir: StrPath | None = None
     resume: StrPath | None = None
+    at_turn: Annotated[int | None, Field(ge=0, strict=True), "a whole number, 0 or more"] = None
     redaction: Redaction | None = None
     trace_redaction: Redaction = "metadata_only"
     checkpoints: bool = True

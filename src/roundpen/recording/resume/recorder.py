@@ -153,11 +153,8 @@ class ResumingRecorder(BundleRecorder):
             notices += self._about_new_inputs(past, opened)
         for text in notices:
             state.emit(Notice, text=text)
-        cause = (
-            "The conversation"
-            if past.end and past.end.status == "finished"
-            else "The run was interrupted, and"
-        )
+        is_planned = self.parent or (past.end and past.end.status == "finished")
+        cause = "The conversation" if is_planned else "The run was interrupted, and"
         opening = (
             f"{cause} goes on in a new sandbox. Your files in {sandbox.workspace} and your "
             f"Python variables are back{', apart from what follows' if differences else ''}. Background processes, "

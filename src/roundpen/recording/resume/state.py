@@ -41,6 +41,8 @@ class ResumeState:
         """Take up the last run, unless `task` is another one. Returns whether it did."""
         past, run, last = self.past, state.run, self.past.last_run
         if last is None or not is_last_task(task, past, state):
+            if last and last.end is None:  # what it has written is yet to be handed over
+                run.baseline = self.baseline
             return False
         run.tracker.carry(last.spent.usage, last.spent.tool_calls, last.spent.seconds)
         run.baseline, run.turn = self.baseline, last.last_reply.number if last.last_reply else 0
