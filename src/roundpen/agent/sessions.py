@@ -34,10 +34,17 @@ def build_session(
 def _recorder_and_io(agent: AgentSettings, options: SessionOptions) -> tuple[Recorder, SessionIO]:
     """The recorders that write a bundle are imported only here, as a session without one starts sooner."""
     options = replace(options, redaction=options.redaction or redaction_of(agent))
+    if options.resume is None and options.at_turn is not None:
+        raise SetupError("at_turn is a turn of a recorded run. Name that run with resume.")
     if options.resume is not None:
+        from roundpen.recording.branch import BranchingRecorder
         from roundpen.recording.resume.recorder import ResumingRecorder
 
-        resuming = ResumingRecorder(options.resume, options)
+        resuming = (
+            ResumingRecorder(options.resume, options)
+            if options.at_turn is None
+            else BranchingRecorder(options.resume, options.at_turn, options)
+        )
         return resuming, resuming.io_for(agent, options)
     if options.runs_dir is not None:
         from roundpen.recording.recorder import BundleRecorder

@@ -67,6 +67,7 @@ def _facts(run: "roundpen.Run") -> dict[str, object]:
         "task": _task(run),
         "status": run.status,
         "cost": run.usage.cost,
+        **({"parent": run.parent, "at_turn": run.at_turn} if run.parent else {}),
     }
 
 
@@ -82,4 +83,7 @@ def _line(run: "roundpen.Run", runs_dir: Path) -> str:
     task = task if len(task) <= TASK_WIDTH else f"{task[: TASK_WIDTH - 3]}..."
     cost = "-" if run.usage.cost is None else f"${run.usage.cost:.4f}"
     time = f"{run.updated_at.astimezone():%Y-%m-%d %H:%M}"
+    if run.parent:
+        kind = "repair" if run.at_turn is None else f"branch at turn {run.at_turn}"
+        task += f"  ({kind} of {' '.join(run.parent.split())})"
     return printable(f"{runs_dir / run.path.name}  {time}  {run.status:<15} {cost:>8}  {task}")

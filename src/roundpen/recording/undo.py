@@ -56,10 +56,12 @@ def undo_last_task(folder: Path) -> str:
         )
         writer.write_manifest(after.manifest)
     if bundle.is_own:  # the paths in any other could lead anywhere
-        cells = [
-            each.action for each in root.actions[undone.position.actions :] if each.action.kind == "code"
-        ]
-        paths = {*(undone.end.files if undone.end else ()), *(path for cell in cells for path in cell.names)}
+        cells = (each for each in root.actions[undone.position.actions :] if each.action.kind == "code")
+        deliveries = [(each.event.time, each.action.names) for each in cells]
+        deliveries += [(undone.end.time, undone.end.files)] if undone.end else []
+        # What was delivered before a branch started belongs to its parent.
+        started = bundle.manifest.started_at.timestamp()
+        paths = {path for time, saved in deliveries if time >= started for path in saved}
         outputs = filter(is_undone, (*bundle.manifest.outputs, *bundle.manifest.earlier_outputs))
         _restore_output_folder(paths, list(outputs), after)
     return undone.start.task

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from roundpen.core.record import Record
-from roundpen.runs.bundle import CHECKPOINTS, sha256_of
+from roundpen.runs.bundle import CHECKPOINTS, RunBundle, sha256_of
 from roundpen.runs.manifest import RelativePath
 from roundpen.runs.transcript import Position
 from roundpen.runs.writer import replace_file
@@ -137,6 +137,22 @@ class CheckpointStore:
                 self._latest = self._earlier.pop(path)
                 path.replace(self._file)
         self._tidy()
+
+    def copy_from(self, bundle: RunBundle, position: Position, *, without: Collection[str]) -> None:
+        """Take another bundle's checkpoints up to a position, less the files `without`. It may be someone else's."""
+        folder = f"{CHECKPOINTS}/{self._folder.name}"
+        earlier = (f"earlier/{path.name}" for path in (bundle.path / folder).glob("earlier/*.json"))
+        paths = (bundle.file(f"{folder}/{name}") for name in (*earlier, self._file.name))
+        found = {each.position: each for path in paths if path and (each := _read(path))}
+        for checkpoint in (found[each] for each in sorted(found) if each <= position):
+            files = {path: file for path, file in checkpoint.files.items() if path not in without}
+            checkpoint = checkpoint.model_copy(update={"files": files})
+            self.objects.mkdir(parents=True, exist_ok=True)
+            for digest in checkpoint.digests - self.held:
+                if source := bundle.file(f"{folder}/{self.objects.name}/{digest}"):
+                    shutil.copyfile(source, self.objects / digest)
+                    self.held.add(digest)
+            self.commit(checkpoint)
 
     def _read_folder(self) -> None:
         self.held = {path.name for path in self.objects.glob("*")}

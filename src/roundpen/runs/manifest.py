@@ -72,6 +72,7 @@ class Manifest(Record):
 
     `request` is what the session was asked, and `origin` tells a bundle that was written in place from a copy.
     `outputs` are the files in `artifacts/`, and `earlier_outputs` those that later ones have replaced.
+    `parent` is the id of the run that this one repairs, or that it was branched from after `at_turn` turns.
     """
 
     format_version: int = FORMAT_VERSION
@@ -96,6 +97,8 @@ class Manifest(Record):
     earlier_outputs: tuple[OutputFile, ...] = ()
     request: dict[str, Any] | None = None
     origin: str | None = None
+    parent: str | None = None
+    at_turn: int | None = None
 
     def outputs_of(self, task: int) -> list[OutputFile]:
         """The outputs that a task ended with, whether or not a later task has replaced them."""
