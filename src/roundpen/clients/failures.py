@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from roundpen.core.errors import ContextOverflowError, ModelError, describe
+from roundpen.core.errors import ContextOverflowError, ModelError, ModelFault, describe
 from roundpen.core.text import clip, printable
 from roundpen.core.usage import Usage
 
@@ -53,6 +53,7 @@ _UNKNOWN_MODEL = re.compile(
     r"|\bmodels?\b\S* (?:\S+ )?(?:is |was )?(?:not found|does not exist)",
     re.IGNORECASE,
 )
+_REFUSED_CONTENT = re.compile(r"content_(?:filter|policy)|was flagged")
 _SETTING = re.compile(r"reasoning.effort|temperature|top_p|(?:frequency|presence)_penalty|max_tokens")
 _STATED_WAIT = re.compile(
     r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )((?:\d+(?:\.\d+)? ?(?:ms|h|m|s))+)", re.IGNORECASE
@@ -166,6 +167,21 @@ class Failure:
         may_pass = status in (408, 409, 429) or (status >= 500 and status != 501)
         return self.network or self.unexplained or (may_pass and not self.exceeded_rate_limit)
 
+    @property
+    def fault(self) -> ModelFault:
+        if self.bad_call:
+            return "reply"
+        if _REFUSED_CONTENT.search(self.details):
+            return "refusal"
+        if self.overflow or self.exceeded_rate_limit:
+            return "request"
+        if any(each.search(self.details) for each in (_NO_CREDIT, _DAILY_QUOTA)):
+            return "settings"
+        if self.transient or self.status is None:
+            return "service"
+        is_about_the_request = self.status in (400, 413, 422) and not _BAD_KEY.search(self.details)
+        return "request" if is_about_the_request else "settings"
+
     def delay(self, delays: Sequence[float], retries: int) -> float | None:
         """How long to wait after `retries` retries, or None to give up."""
         if not self.transient or retries >= len(delays) or (self.retry_after or 0) > LONGEST_RETRY_AFTER:
@@ -194,7 +210,9 @@ class Failure:
             )
         status = f" with HTTP {self.status}" if self.status else ""
         tries = f" after {attempts} attempts" if attempts > 1 else ""
-        return ModelError(f"The call to {who} failed{status}{tries}: {message}.{self._advice(key_source)}")
+        return ModelError(
+            f"The call to {who} failed{status}{tries}: {message}.{self._advice(key_source)}", fault=self.fault
+        )
 
     def _advice(self, key_source: str | None) -> str:
         if self.network:
@@ -217,7 +235,7 @@ class Failure:
             return " Add credit to the account, or use another provider."
         if limit := self.exceeded_rate_limit:
             return f" One request is above your rate limit. Set context_window below {limit}, or lower max_tokens."
-        if re.search(r"content_(?:filter|policy)", self.details):
+        if _REFUSED_CONTENT.search(self.details):
             return " Reword the task, or use another model."
         if (self.retry_after or 0) > LONGEST_RETRY_AFTER:
             return f" The server asks for a wait of {self.retry_after:.0f} s."

@@ -8,7 +8,7 @@ from typing import Any
 
 from roundpen.clients.replies import known_reason
 from roundpen.core.client import ClientAdapter, LLMClient, Reply, Request
-from roundpen.core.errors import ContextOverflowError, ModelError, RoundpenWarning, SetupError
+from roundpen.core.errors import ContextOverflowError, ModelError, ModelFault, RoundpenWarning, SetupError
 from roundpen.core.messages import Message
 from roundpen.core.usage import Usage
 
@@ -108,6 +108,7 @@ class FallbackClient:
         """
         stream = _Stream(request.on_text) if request.on_text else None
         reply, usage, problems = None, Usage(), list[str]()
+        faults: list[ModelFault] = []
         for client in self.clients:
             if problems:
                 warnings.warn(
@@ -123,6 +124,7 @@ class FallbackClient:
                 raise
             except ModelError as error:
                 problems.append(_problem_of(client, error))
+                faults.append(error.fault)
                 continue
             usage += reply.usage
             reply = reply.model_copy(update={"usage": usage})
@@ -133,7 +135,7 @@ class FallbackClient:
             problems.append(f"{client.model_slug} {fault}.")
         summary = f"No model answered. {' '.join(problems)}"
         if reply is None:
-            raise ModelError(summary)
+            raise ModelError(summary, fault=faults[0])
         warnings.warn(summary, RoundpenWarning, stacklevel=2)
         return reply
 

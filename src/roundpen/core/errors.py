@@ -14,6 +14,10 @@ RoundpenError
 └── ToolError                   raised by a tool, to tell the model what went wrong
 """
 
+from typing import Literal
+
+ModelFault = Literal["service", "settings", "request", "reply", "refusal"]
+
 
 class RoundpenError(Exception):
     """The base of all of Roundpen's errors."""
@@ -44,7 +48,20 @@ class TransferLimitError(SandboxError):
 
 
 class ModelError(RoundpenError):
-    """A model call failed."""
+    """A model call failed.
+
+    Args:
+        *args: The message.
+        fault: Where the fault lies. "service" is an outage or a rate limit, "settings" a wrong key or model name or
+            a lack of credit, and "request" something in what was sent. "reply" means that the model's replies could
+            not be used, and "refusal" that the model or its provider declined the content.
+    """
+
+    fault: ModelFault = "service"
+
+    def __init__(self, *args: object, fault: ModelFault = "service") -> None:
+        super().__init__(*args)
+        self.fault = fault
 
 
 class ContextOverflowError(ModelError):
@@ -59,7 +76,7 @@ class ContextOverflowError(ModelError):
     def __init__(
         self, message: str, *, context_window: int | None = None, prompt_tokens: int | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(message, fault="request")
         self.context_window = context_window
         self.prompt_tokens = prompt_tokens
 

@@ -39,7 +39,8 @@ def objection_to(reply: Reply, state: AgentState) -> str | None:
         )
         raise ModelError(
             f"The provider's content filter stopped the reply{_in_brackets(said)}. "
-            "Reword the task, or use another model."
+            "Reword the task, or use another model.",
+            fault="refusal",
         )
     if reason in ("bad_call", None):
         return _objection_to_a_failure(reply, state)
@@ -66,7 +67,8 @@ def _objection_to_a_failure(reply: Reply, state: AgentState) -> str:
     )
     if sum(message.role == "assistant" for message in latest) >= MAX_FAILED_REPLIES:
         raise ModelError(
-            f"{MAX_FAILED_REPLIES} replies in a row could not be used. In the last, {problem}. Use another model."
+            f"{MAX_FAILED_REPLIES} replies in a row could not be used. In the last, {problem}. Use another model.",
+            fault="reply" if reply.finish_reason == "bad_call" else "service",
         )
     return f"{_FAILED} {problem}. Nothing was run. Try again."
 
