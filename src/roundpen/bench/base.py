@@ -17,11 +17,22 @@ from typing import Any, ClassVar, Protocol, Self
 from roundpen.backends.docker.images import ContainerImage
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.digests import FileDigests
-from roundpen.core.errors import RoundpenError
+from roundpen.core.errors import (
+    ContextOverflowError,
+    ModelError,
+    ModelStuckError,
+    RoundpenError,
+    SandboxStartError,
+    describe,
+)
 from roundpen.core.usage import Usage
 from roundpen.runs.redaction import Redactor
 from roundpen.sandbox.results import CommandResult, Transfer
 from roundpen.sandbox.sandbox import Sandbox
+
+#: The `Trial.cause` for each way in which a model can end its own run.
+MODEL_ERRORS = {ContextOverflowError: "context_overflow", ModelStuckError: "stuck"}
+MODEL_FAULTS = {"refusal": "refusal", "reply": "bad_reply", "request": "rejected_request"}
 
 
 class TrialError(RoundpenError):
@@ -46,6 +57,10 @@ class SharedError(InfrastructureError):
         super().__init__(message, final=True, usage=usage)
 
 
+#: The failures that are no solver's doing. A sandbox that does not start is a new one, which no solver has touched.
+Blameless = InfrastructureError | SandboxStartError
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobOptions:
     """The options of `run_job` that tasks and solvers have to follow."""
@@ -55,6 +70,7 @@ class JobOptions:
     timeout: float | None = None
     timeout_factor: float = 1.0
     allow_env: Sequence[str] = ()
+    allow_compose: Sequence[str] = ()
     reward_key: str | None = None
     retries: int = 0
 
@@ -78,6 +94,21 @@ class SolverResult:
         ending = "timeout" if result.timed_out else "error" if result.exit_code else "finished"
         reason = f"Exit status {result.exit_code}. {result.stderr.strip()[-400:]}".strip()
         return cls(ending, result.stdout.strip(), (command, result), reason if ending == "error" else None)
+
+    @classmethod
+    def from_model_error(cls, error: ModelError, *, has_replied: bool) -> Self:
+        """Return the result of a run that a failed model call ended, or raise if the solver had no part in that.
+
+        Once the model has replied, its own work is in each request, so it can make the provider reject one.
+        """
+        text = describe(error)
+        if cause := next((name for kind, name in MODEL_ERRORS.items() if isinstance(error, kind)), None):
+            return cls("error", reason=text, cause=cause)
+        if error.fault == "service":
+            raise InfrastructureError(text)
+        if error.fault == "settings" or (error.fault == "request" and not has_replied):
+            raise SharedError(text)
+        return cls("error", reason=text, cause=MODEL_FAULTS[error.fault])
 
 
 @dataclass(frozen=True)
@@ -128,6 +159,7 @@ class TrialContext(Protocol):
         warnings: Reasons to doubt this trial's score. Tasks and solvers add to them.
         usage: The tokens and cost of the current call of `solve`. A solver sets it even when it fails.
         redactor: Redacts the trial's stored result. A solver sets it to that of its run bundle.
+        has_solved: Whether a call of `solve` has returned, so that the sandbox may hold the solver's changes.
     """
 
     options: JobOptions
@@ -135,9 +167,13 @@ class TrialContext(Protocol):
     warnings: list[str]
     usage: Usage
     redactor: Redactor
+    has_solved: bool
 
     async def provider(self) -> CodeExecToolProvider | None:
         """Prepare and return the job's sandbox provider, or else the solver's."""
+
+    async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
+        """Return the provider in which the solver can work, given the one that the task asks for."""
 
     async def image(self, source: str | Path, timeout: float) -> ContainerImage:
         """Get a Docker image by its name, or build it from a folder with a Dockerfile."""
@@ -195,6 +231,9 @@ class Task(Portable, ABC):
     def check(self, options: JobOptions) -> None:
         """Raise `SetupError` if the task cannot run with these options. No trial has started yet."""
 
+    def check_machine(self, options: JobOptions) -> None:
+        """Raise `SetupError` if the task cannot run on this machine. It may block. A cluster's job does not call it."""
+
     def warnings(self) -> Sequence[str]:
         """Return reasons to doubt the task's score."""
         return ()
@@ -218,6 +257,15 @@ class Solver(Portable, ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Return every setting that could change its score. A job refuses to go on if these have changed."""
+
+    async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
+        """Return a provider like this one, with whatever the solver needs installed."""
+        return provider
+
+    @property
+    def is_redacted(self) -> bool:
+        """Whether the content of its tasks has to be kept out of the job's files."""
+        return False
 
     def model_variables(self) -> dict[str, str]:
         """Return each `${NAME}` that chooses one of its models, with its value on this machine."""

@@ -25,8 +25,8 @@ from roundpen.backends.docker.engine import open_engine
 from roundpen.backends.docker.images import ContainerImage, Images
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import (
+    Blameless,
     Grade,
-    InfrastructureError,
     JobOptions,
     SharedError,
     Solver,
@@ -45,8 +45,6 @@ from roundpen.core.usage import Usage
 from roundpen.runs.redaction import Redactor
 
 MAX_TEXT = 4000
-#: Failures that are believed to be no agent's doing. A sandbox that does not start is a new, untouched one.
-Blameless = InfrastructureError | SandboxStartError
 #: A Dockerfile that declares this argument is built on Roundpen's minimal image.
 BASE_ARGUMENT = re.compile(rb"^ARG ROUNDPEN_BASE\b", re.MULTILINE)
 #: The fields of a trial that grading does not change.
@@ -134,17 +132,22 @@ class Attempt(TrialContext):
         self.warnings, self.usage, self.redactor = [], Usage(), Redactor("none")
         self._spec, self._images = spec, images
         self._phase: Phase = "setup"
-        self._has_started = False
+        self._has_started = self.has_solved = False
         self._solved: SolverResult | None = None
         self._steps: list[str] = []
         self._agent_usage, self._grading_usage, self._agent_seconds = Usage(), Usage(), 0.0
 
     async def provider(self) -> CodeExecToolProvider | None:
         if provider := self.options.sandbox or await self._spec.solver.sandbox():
+            provider = provider if self._solved else await self.prepare_sandbox(provider)  # not for a scorer
             await self._build(provider.prepare())
         return provider
 
+    async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
+        return await self._build(self._spec.solver.prepare_sandbox(provider))
+
     async def image(self, source: str | Path, timeout: float) -> ContainerImage:
+        timeout *= self.options.timeout_factor
         return await self._build(self._images.get(source, timeout, self._spec.retries))
 
     async def solve(self, environment: TaskEnvironment) -> SolverResult:
@@ -163,7 +166,7 @@ class Attempt(TrialContext):
             self.folder = trial_folder
             self._agent_usage += self.usage
             self._agent_seconds += time.monotonic() - started
-        self._phase = "verify"
+        self._phase, self.has_solved = "verify", True
         return self._solved
 
     async def run(self) -> AttemptResult:
@@ -288,18 +291,23 @@ class _Idle(Nop):
     async def sandbox(self) -> Any:
         return await self._solver.sandbox()
 
+    async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
+        return await self._solver.prepare_sandbox(provider)
+
 
 def error_fields(phase: Phase, error: BaseException) -> Verdict:
     """Describe an error that is left out of the score, for `AttemptResult.of`."""
     text = clip(str(error) if isinstance(error, RoundpenError) else describe(error), MAX_TEXT)
-    cause = "setup" if isinstance(error, SharedError) else "infrastructure"
+    cause = "setup" if isinstance(error, SharedError) or _is_wrong_setting(error) else "infrastructure"
     return {"status": "error", "phase": phase, "error": text, "cause": cause, "final": _is_final(error)}
 
 
 def _is_final(error: BaseException) -> bool:
-    """A wrong setting is final, since a retry would meet it again."""
-    is_wrong_setting = isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
-    return error.final if isinstance(error, TrialError) else is_wrong_setting
+    return error.final if isinstance(error, TrialError) else _is_wrong_setting(error)
+
+
+def _is_wrong_setting(error: BaseException) -> bool:
+    return isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -21,13 +21,21 @@ from roundpen.agent.config.secrets import expand
 from roundpen.agent.sessions import build_session
 from roundpen.backends.description import backend_of, settings_of
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
-from roundpen.bench.base import InfrastructureError, Solver, SolverResult, TaskEnvironment, TrialContext
+from roundpen.bench.base import (
+    Blameless,
+    InfrastructureError,
+    SharedError,
+    Solver,
+    SolverResult,
+    TaskEnvironment,
+    TrialContext,
+)
 from roundpen.bench.digests import digest_of
 from roundpen.clients.fallback import FallbackClient
 from roundpen.core.budget import Budget
 from roundpen.core.client import ClientAdapter, LLMClient
-from roundpen.core.errors import ContextOverflowError, ModelStuckError, SetupError
-from roundpen.core.events import AgentStarted, ModelReplied
+from roundpen.core.errors import ModelError, SetupError, describe
+from roundpen.core.events import AgentStarted, ModelReplied, ModelStarted
 from roundpen.core.messages import ToolCall
 from roundpen.recording.base import redaction_of
 from roundpen.recording.recorder import BundleRecorder
@@ -37,16 +45,16 @@ from roundpen.sandbox.files.plans import TransferPlan
 from roundpen.sandbox.files.systems import SandboxFiles
 from roundpen.sandbox.results import Transfer
 from roundpen.session.io import PreparedSandbox
+from roundpen.session.result import RunResult
 from roundpen.session.settings import AgentSettings, SessionOptions
 from roundpen.session.state import AgentState
 from roundpen.session.subagents.tool import SubAgent
 from roundpen.tools.base import Tool, ToolResult
 
-#: The exceptions of a failed run that is the agent's own doing, so that it is graded and not retried.
-#: A run has no exception if the agent answered but left an output incomplete.
-AgentFault = ModelStuckError | ContextOverflowError | None
 #: The reasons for a missing output that are the host's doing.
 DISK_FAILURES = {os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EIO)}
+#: With outputs of more bytes than this, it is taken to be the agent that filled the disk.
+LARGE_OUTPUTS = 2**26
 #: Settings that change how a model is reached and not what it says, so they may change while a job goes on.
 CONNECTION_SETTINGS = (
     "api_key_env",
@@ -75,6 +83,17 @@ class AgentSolver(Solver):
     async def solve(
         self, environment: TaskEnvironment, context: TrialContext, timeout: float | None
     ) -> SolverResult:
+        try:
+            return await self._solve(environment, context, timeout)
+        except Exception as error:
+            if isinstance(error, Blameless) or _has_acted(context):
+                raise
+            kind = SharedError if isinstance(error, SetupError) else InfrastructureError
+            raise kind(describe(error)) from error
+
+    async def _solve(
+        self, environment: TaskEnvironment, context: TrialContext, timeout: float | None
+    ) -> SolverResult:
         provider = provider_of(environment.sandbox) if environment.sandbox else None
         agent = await anyio.to_thread.run_sync(self.agent_in, provider)
         budget = agent.budget or Budget()
@@ -93,12 +112,15 @@ class AgentSolver(Solver):
             context.usage = session.usage
         if _has_fallbacks(agent):
             context.warnings += await anyio.to_thread.run_sync(_fallback_warnings, context.folder)
-        if result.status == "error" and not isinstance(result.exception, AgentFault):
-            raise InfrastructureError(result.error or "The run failed.")
-        if failures := DISK_FAILURES.intersection(result.omitted.values()):
-            raise InfrastructureError(f"The outputs were not saved: {min(failures)}.")
+        if isinstance(error := result.exception, ModelError):
+            return SolverResult.from_model_error(error, has_replied=_has_acted(context))
+        if error and await anyio.to_thread.run_sync(_ended_in_a_model_call, context.folder):
+            raise InfrastructureError(describe(error))  # a client of the user's own may raise anything
+        if error:
+            raise error
+        await _check_host_disk(result, environment)
         is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
-        return SolverResult("timeout" if is_late else result.status, result.answer)
+        return SolverResult("timeout" if is_late else result.status, result.answer, reason=result.error)
 
 
 @dataclass(frozen=True)
@@ -113,6 +135,10 @@ class ObjectSolver(AgentSolver):
 
     async def sandbox(self) -> CodeExecToolProvider | None:
         return self.agent.sandbox
+
+    @property
+    def is_redacted(self) -> bool:
+        return redaction_of(self.agent) != "none"
 
     def describe(self) -> dict[str, Any]:
         return _redacted(_describe_agent(self.agent), self.agent.redaction)
@@ -141,6 +167,10 @@ class ConfigSolver(AgentSolver):
 
         names = {path: Path(path.name) for path in self.sources()}
         return _redacted(scored_settings(self.moved(names).config.given()), strictest_redaction(self.config))
+
+    @property
+    def is_redacted(self) -> bool:
+        return strictest_redaction(self.config) not in (None, "none")
 
     def model_variables(self) -> dict[str, str]:
         return dict(_model_variables(self.config))
@@ -193,6 +223,29 @@ class _RecorderWithoutOutputs(BundleRecorder):
 
     async def after_call(self, state: AgentState, call: ToolCall, result: ToolResult) -> None:
         """Skip the search for the call that wrote each output, since no output is saved."""
+
+
+def _has_acted(context: TrialContext) -> bool:
+    """Until its model has replied, an agent can have caused nothing."""
+    return context.has_solved or context.usage.calls > 0
+
+
+def _ended_in_a_model_call(folder: Path) -> bool:
+    events = list(RunBundle.open(folder).events())
+    calls = [
+        each
+        for each in events
+        if isinstance(each, ModelStarted | ModelReplied) and each.agent == events[0].agent
+    ]
+    return bool(calls) and isinstance(calls[-1], ModelStarted)
+
+
+async def _check_host_disk(result: RunResult, environment: TaskEnvironment) -> None:
+    unsaved = {path: reason for path, reason in result.omitted.items() if reason in DISK_FAILURES}
+    if unsaved and environment.sandbox:
+        entries = await environment.sandbox.files.snapshot()
+        if sum(entries[path].size for path in unsaved if path in entries) <= LARGE_OUTPUTS:
+            raise InfrastructureError(f"The outputs were not saved: {min(unsaved.values())}.")
 
 
 def describe_sandbox(provider: CodeExecToolProvider | None) -> dict[str, Any] | None:
