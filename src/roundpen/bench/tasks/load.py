@@ -1,21 +1,25 @@
 """Recognises the format of a path, reads its tasks, and selects among them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 from roundpen.bench.base import Task
+from roundpen.bench.results.folder import PLAN
+from roundpen.bench.scoring.judge import Judge
+from roundpen.bench.tasks.dabench import DABENCH_QUESTIONS, read_dabench
 from roundpen.bench.tasks.harbor.task import HarborTask
-from roundpen.bench.tasks.question_sets import DABENCH_QUESTIONS, read_dabench, read_questions
-from roundpen.bench.tasks.rows import LINES_SUFFIXES, TABLE_SUFFIXES
+from roundpen.bench.tasks.question_sets import ReadingOptions, read_questions
+from roundpen.bench.tasks.questions import Question
+from roundpen.bench.tasks.rows import has_rows
+from roundpen.clients.registry import EXAMPLE_MODEL
 from roundpen.core.errors import InputNotFoundError, SetupError
 from roundpen.core.validation import Count, StrPath, check_arguments
 from roundpen.sandbox.sandbox import as_texts
 
 SUITES = Path(__file__).with_name("suites")
-FOLDER_DEPTH = 3
 
 
 def load_tasks(
@@ -23,15 +27,21 @@ def load_tasks(
     only: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
     limit: Count | None = None,
+    columns: Mapping[str, str] | None = None,
+    prompt_template: str | None = None,
+    files: StrPath | Iterable[StrPath] = (),
+    scorer: str | Callable[..., Any] | None = None,
+    judge: Judge | None = None,
 ) -> list[Task]:
     """Read tasks from files and folders, and select among them.
 
     A source is one of these:
 
-    - A question set in JSON Lines or CSV, with a row for each `Question`. It names files on your machine and its
-      Python scorers run there, so read one from a stranger as you would a script.
+    - A question set in JSON Lines, JSON, CSV or Parquet, with a row for each `Question`. The files of GSM8K, MMLU,
+      HumanEval and DABstep work as they are. A question set names files on your machine and its Python scorers
+      run there, so read one from a stranger as you would a script.
     - A folder of InfiAgent-DABench, with `da-dev-questions.jsonl` and the labels and tables beside it.
-    - A Harbor task's folder, which has a `task.toml`, or a folder with such tasks up to three levels below it.
+    - A Harbor task's folder, which has a `task.toml`, or a folder with such tasks at any depth below it.
     - "starter": ten offline Harbor tasks that ship with Roundpen.
 
     A pattern is an id such as "sales-*", or a key of the metadata with a value, such as "level=easy". Patterns
@@ -42,6 +52,11 @@ def load_tasks(
         only: Keep only the tasks that match. Patterns for one key are alternatives, and every key has to match.
         skip: Leave out the tasks that match any of these patterns.
         limit: Keep at most this many of the remaining tasks, from the start.
+        columns: For question sets, the column that holds each field, such as `{"prompt": "problem"}`.
+        prompt_template: For question sets, the whole prompt, with `{name}` where a column's text goes.
+        files: For question sets, files and folders that every question gets.
+        scorer: For question sets, the scorer of every question: a name or a function.
+        judge: The judge of the questions whose scorer is "judge".
 
     Returns:
         The tasks, in the order of their sources. Each has an `id` and `metadata`.
@@ -61,14 +76,21 @@ def load_tasks(
     for source in sources:
         check_arguments(load_tasks, {"sources": source})
     check_arguments(load_tasks, {"only": only, "skip": skip, "limit": limit})
-    tasks = [task for source in sources for task in _load(source)]
+    check_arguments(
+        load_tasks, {"columns": columns, "prompt_template": prompt_template, "files": files, "scorer": scorer}
+    )
+    if not isinstance(judge, Judge | None):
+        raise SetupError(f"judge must be a Judge, such as Judge({EXAMPLE_MODEL!r}).")
+    options = ReadingOptions(columns or {}, prompt_template, tuple(as_texts(files)), scorer, judge)
+    tasks = [task for source in sources for task in _load(source, options)]
+    _check_options_are_used(options, tasks)
     skipped = {task.id for pattern in as_texts(skip) for task in _select(tasks, [pattern])}
     return [task for task in _select(tasks, as_texts(only)) if task.id not in skipped][:limit]
 
 
-def _load(source: StrPath) -> Sequence[Task]:
+def _load(source: StrPath, options: ReadingOptions) -> Sequence[Task]:
     path, shipped = Path(source).expanduser(), sorted(suite.name for suite in SUITES.iterdir())
-    if os.fspath(source) in shipped and not (path.is_dir() and _task_folders(path, FOLDER_DEPTH)):
+    if os.fspath(source) in shipped and not (path.is_dir() and _task_folders(path)):
         path = SUITES / path
     if not path.exists():
         raise InputNotFoundError(f"{path} does not exist. Name a file, a folder, or {', '.join(shipped)}.")
@@ -77,23 +99,38 @@ def _load(source: StrPath) -> Sequence[Task]:
     if path.is_dir():
         if sets := sorted(path.glob(DABENCH_QUESTIONS)):
             return [question for each in sets for question in read_dabench(each)]
-        if folders := _task_folders(path, FOLDER_DEPTH):
+        if folders := _task_folders(path):
             return [HarborTask.read(folder) for folder in folders]
         raise SetupError(
             f"{path} holds no task.toml and no DABench files. For a question set, name its file."
         )
     if path.match(DABENCH_QUESTIONS):
         return read_dabench(path)
-    if path.suffix.lower() not in (*LINES_SUFFIXES, *TABLE_SUFFIXES):
-        raise SetupError(f"{path} is not a question set. Save it as .jsonl or .csv.")
-    return read_questions(path)
+    if not has_rows(path):
+        raise SetupError(
+            f"{path} is not a question set. Save it as .jsonl or .csv. JSON and Parquet work too."
+        )
+    return read_questions(path, options)
 
 
-def _task_folders(folder: Path, depth: int) -> list[Path]:
+def _check_options_are_used(options: ReadingOptions, tasks: Sequence[Task]) -> None:
+    scorers = [task.scorer for task in tasks if isinstance(task, Question) and task._origin]
+    if options != ReadingOptions() and not scorers:
+        raise SetupError(
+            "Columns, a prompt template, files and a scorer are for question sets, and none is named."
+        )
+    if options.judge and not any(isinstance(scorer, Judge) for scorer in scorers):
+        raise SetupError("A judge is named, but no question has the scorer judge. Add --scorer judge.")
+
+
+def _task_folders(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """Find the tasks at any depth. A link may lead in a circle, and a job's folder may hold copies of tasks."""
     if (folder / "task.toml").exists() or (folder / "instruction.md").exists():
         return [folder]
-    below = [each for each in sorted(folder.glob("[!.]*")) if each.is_dir()] if depth else []
-    return [task for each in below for task in _task_folders(each, depth - 1)]
+    if (real := folder.resolve()) in above or ((folder / PLAN).exists() and (folder / "trials").is_dir()):
+        return []
+    below = [each for each in sorted(folder.glob("[!.]*")) if each.is_dir()]
+    return [task for each in below for task in _task_folders(each, (*above, real))]
 
 
 def _select(tasks: list[Task], only: Sequence[str]) -> list[Task]:
