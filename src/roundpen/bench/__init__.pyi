@@ -5,6 +5,8 @@ from .results.job import load_job as load_job
 from .results.stats import Summary as Summary
 from .results.trial import Trial as Trial
 from .run.runner import run_job as run_job
+from .scoring.code_tests import CodeTests as CodeTests
+from .scoring.judge import Judge as Judge
 from .solvers.command import CommandAgent as CommandAgent
 from .tasks.load import load_tasks as load_tasks
 from .tasks.questions import Question as Question

@@ -1,8 +1,10 @@
 """Reads text files, and parses settings in YAML, JSON and TOML. The caller says which file an error is about."""
 
+import gzip
 import json
 import re
 import tomllib
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -24,13 +26,15 @@ _SLIPS = (
 
 
 def read_text(path: Path, what: str, limit: int) -> str:
-    """Read a UTF-8 file of at most `limit` bytes. Errors call it "the `what`", such as "the profile"."""
+    """Read a UTF-8 file of at most `limit` bytes, unpacked if it is a .gz. Errors call it "the `what`"."""
     try:
-        with path.open("rb") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             content = file.read(limit + 1)
         if len(content) > limit:
             raise SetupError(f"The {what} can be {format_size(limit).replace('.0', '')} at most.")
         return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise SetupError(f"The {what} is not a whole gzip file.") from error
     except OSError as error:
         raise SetupError(f"Cannot read the {what}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
