@@ -2,15 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-EXTRAS := data,e2b,litellm,aisuite,local,mcp,web,otel,dask
+EXTRAS := data,e2b,litellm,aisuite,local,mcp,web,otel,db,dask
 
-.PHONY: demo test check format docs bench soak images bubblewrap constraints
+.PHONY: demo test interop check format docs bench soak images bubblewrap constraints
 
 demo: $(VENV)/.demo bubblewrap
 	$(BIN)/roundpen demo $(ARGS)
 
 test: $(VENV)/.dev bubblewrap
 	$(BIN)/pytest --numprocesses 3 --dist loadscope $(ARGS)
+
+interop: $(VENV)/.dev bubblewrap
+	$(BIN)/pytest -m interop $(ARGS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .

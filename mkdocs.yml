@@ -51,6 +51,7 @@ nav:
       - guides/models.md
       - guides/budgets.md
       - guides/tools.md
+      - guides/databases.md
       - guides/mcp.md
       - guides/sub-agents.md
       - guides/step-agents.md

@@ -77,7 +77,9 @@ from .tools.base import ToolContext as ToolContext
 from .tools.base import ToolProvider as ToolProvider
 from .tools.base import ToolResult as ToolResult
 from .tools.base import tool as tool
+from .tools.database.provider import Database as Database
 from .tools.mcp_client import MCPToolProvider as MCPToolProvider
+from .tools.search import web_search as web_search
 from .tools.skills import Skills as Skills
 from .tools.web import fetch_page as fetch_page
 

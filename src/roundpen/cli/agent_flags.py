@@ -1,5 +1,6 @@
 """The flags that set up an agent, which `run`, `chat` and `resume` share."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +8,26 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
+from roundpen.agent.config.secrets import comes_from_variables
 from roundpen.cli import options
+from roundpen.tools.database.urls import split_password, with_password
+
+DB_PASSWORD = "ROUNDPEN_DB_PASSWORD"
 
 
 def _megabytes(size: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([mg])(?:i?b)?)?", size.strip().lower())):
         raise BadParameter(f"{size!r} is not a size such as 512M or 4G.")
     return round(float(match[1]) * (1024 if match[2] == "g" else 1))
+
+
+def _without_password(url: str) -> str:
+    """A run stores its settings, so they name a variable in the password's place. A resume needs that, or --db."""
+    _, password = split_password(url)
+    if not password or comes_from_variables(password):
+        return url
+    os.environ[DB_PASSWORD] = password
+    return with_password(url, f"${{{DB_PASSWORD}}}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +40,10 @@ class AgentFlags:
     profile_inputs: Annotated[
         Literal["values", "schema", "none"] | None,
         Option(help="What the model is told of the inputs. With schema it is sent no value from them."),
+    ] = None
+    database: Annotated[
+        str | None,
+        Option("--db", metavar="URL", help="A database that the agent may read, or a SQLite or DuckDB file."),
     ] = None
     sandbox: options.SandboxName = None
     image: options.ImageName = None
@@ -66,6 +84,7 @@ class AgentFlags:
         return {
             "sandbox": sandbox | options.sandbox_overrides(self.image, self.network, self.allow_host),
             "budget": options.budget_from(*budget),
+            "database": {"url": _without_password(self.database)} if self.database else None,
             "max_turns": self.max_turns,
             "profile_inputs": self.profile_inputs,
             **({"system_prompt_file": str(self.instructions)} if self.instructions else {}),

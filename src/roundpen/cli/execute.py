@@ -17,6 +17,7 @@ from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenWarning
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView
+from roundpen.tools.database.urls import with_password
 
 if TYPE_CHECKING:
     from roundpen.session.result import RunResult
@@ -121,7 +122,7 @@ def say_how_to_go_on(
 ) -> None:
     """`arguments` are those of the command that would resume the run."""
     if result and result.status != "finished":
-        command = shlex.join(["roundpen", *arguments])
+        command = shlex.join(["roundpen", *(with_password(each, "PASSWORD") for each in arguments)])
         advice = {
             "max_turns": f"All {max_turns} turns are used. To go on: {command} --max-turns {2 * max_turns}",
             "budget_exceeded": f"To go on, give this a larger --budget flag: {command}",

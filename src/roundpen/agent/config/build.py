@@ -150,6 +150,14 @@ class _Builder(Generic[Built]):
 
             with (place / "skills").blamed():
                 tools.append(Skills(*config.skills))
+        if config.database:
+            from roundpen.tools.database.provider import Database
+            from roundpen.tools.database.urls import split_password
+
+            settings = config.database.given()
+            url, password = split_password(settings.pop("url"))  # a variable's value is not escaped for a URL
+            with (place / "database").blamed():
+                tools.append(Database(expand(url), password=expand(password), **settings))
         return tools
 
     def tool(self, reference: str) -> Tool | ToolProvider:
@@ -157,6 +165,10 @@ class _Builder(Generic[Built]):
             from roundpen.tools.web import fetch_page
 
             return fetch_page()
+        if reference == "web_search":
+            from roundpen.tools.search import web_search
+
+            return web_search()
         if reference == "ask_user":
             from roundpen.tools.ask import ask_user
 

@@ -172,6 +172,6 @@ def _explain(fault: ErrorDetails, place: Place) -> ConfigError:
     if fault["type"] in ("model_type", "dict_type"):
         return place.error("It should be a table of keys and values.")
     value = fault["input"]
-    may_be_secret = "headers" in keys or ("mcpServers" in keys and keys[-1] != "type")
+    may_be_secret = bool({"headers", "database"} & {*keys}) or ("mcpServers" in keys and keys[-1] != "type")
     shown = "" if may_be_secret or isinstance(value, dict | list) else f" It is {repr(value)[:60]}."
     return place.error(f"{fault['msg'].replace('Input', 'It', 1)}.{shown}")

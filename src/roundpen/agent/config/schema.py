@@ -22,13 +22,15 @@ from roundpen.agent.config.secrets import refuse_secrets, refuse_secrets_in_url
 from roundpen.core.errors import SetupError
 from roundpen.core.events import Redaction
 from roundpen.tools.base import check_name
+from roundpen.tools.database.urls import anchored, split_password
 
 FORMAT_VERSION = 1
-BUILT_IN_TOOLS = ("fetch_page", "ask_user")
+BUILT_IN_TOOLS = ("fetch_page", "web_search", "ask_user")
 OTHER_WORDS = {
     "prompt": "system_prompt",
     "instructions": "system_prompt",
     "mcp_servers": "mcpServers",
+    "db": "database",
     "extra_headers": "headers",
 }
 
@@ -223,6 +225,27 @@ class ServerConfig(Section):
         return self
 
 
+class DatabaseConfig(Section):
+    """A config's `database`, with the options of `Database`."""
+
+    url: Annotated[str, Field(min_length=1)]
+    max_rows: Count | None = None
+    timeout: Positive | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_url(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+    @field_validator("url")
+    @classmethod
+    def _no_password(cls, url: str, info: ValidationInfo) -> str:
+        address, password = split_password(url)
+        refuse_secrets({"password": password or ""})
+        refuse_secrets_in_url(address)
+        return url if url.startswith("${") else anchored(url, (info.context or {}).get("folder", ""))
+
+
 class Defaults(Section):
     """The settings that `defaults` can give an agent and all those below it."""
 
@@ -233,6 +256,7 @@ class Defaults(Section):
     tools: Annotated[list[Annotated[str, AfterValidator(_tool_reference)]], BeforeValidator(_as_list)] = []
     mcpServers: dict[str, ServerConfig] = {}
     skills: Annotated[list[HostPath], BeforeValidator(_as_list)] = []
+    database: DatabaseConfig | None = None
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
     max_turns: Count | None = None
     context_summarization_cutoff: Annotated[Positive, Field(le=1)] | None = None
