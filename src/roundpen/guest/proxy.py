@@ -1,13 +1,14 @@
-"""The sandbox's end of the allow-list: a port on loopback whose connections go to the host, unread.
+"""The sandbox's end of the allow-list and the gateway: ports on loopback whose connections go to the host, unread.
 
-The host keeps one `accept` call waiting, which becomes the next connection. One byte announces that. Then the
-bytes travel as blobs, both ways, and an empty one says that its sender has no more.
+The host keeps one `accept` call waiting for each port, which becomes the next connection. One byte announces
+that. Then the bytes travel as blobs, both ways, and an empty one says that its sender has no more.
 """
 
 from __future__ import annotations
 
 import selectors
 import socket
+import sys
 from contextlib import suppress
 
 from . import wire
@@ -20,27 +21,48 @@ if TYPE_CHECKING:
 
     from .state import Guest
 
+LOOPBACK = "127.0.0.1"
 
-async def listen(guest: Guest, call: Call, request: dict[str, Any]) -> None:
-    """Open the port, and point all programs at it."""
-    guest.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    guest.proxy.setblocking(False)
-    url = f"http://127.0.0.1:{guest.proxy.getsockname()[1]}"
+#: The open ports, by their numbers.
+listeners: dict[int, socket.socket] = {}
+
+
+async def listen(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
+    """Open the allow-list's port, and point all programs at it."""
+    number = _listen_at(LOOPBACK)
+    url = f"http://{LOOPBACK}:{number}"
     env, direct = guest.settings["env"], ",".join(request["direct"])
     direct = env.get("no_proxy", env.get("NO_PROXY", direct))
     for name, value in (("http_proxy", url), ("https_proxy", url), ("no_proxy", direct)):
         env[name] = env[name.upper()] = value
     env["NODE_USE_ENV_PROXY"] = "1"
     guest.env = guest.env_for(guest.user)
+    return {"host": LOOPBACK, "number": number, "env": {}}
+
+
+async def open_port(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
+    """Open a port that programs reach directly, whatever proxy they have been given."""
+    host, env = LOOPBACK, {name.lower(): value for name, value in guest.env.items()}
+    direct = [each.strip() for each in env.get("no_proxy", "").split(",") if each.strip()]
+    if not (env.get("http_proxy") or env.get("all_proxy")) or host in direct or direct == ["*"]:
+        return {"host": host, "number": _listen_at(host), "env": {}}
+    # The usual address has to stay with the proxy, and few programs understand a port in no_proxy.
+    host = "127.0.0.2" if sys.platform == "linux" else host
+    no_proxy = ",".join([*direct, host])
+    return {"host": host, "number": _listen_at(host), "env": {"no_proxy": no_proxy, "NO_PROXY": no_proxy}}
+
+
+async def close_port(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    listeners.pop(request["port"]).close()
 
 
 async def accept(guest: Guest, call: Call, request: dict[str, Any]) -> None:
     """Carry the next connection, until both sides have finished or one has failed."""
-    client = None
+    listener, client = listeners[request["port"]], None
     while client is None:
-        await _ready(guest.loop, call, guest.proxy, selectors.EVENT_READ)
+        await _ready(guest.loop, call, listener, selectors.EVENT_READ)
         with suppress(BlockingIOError, ConnectionError):
-            client, _ = guest.proxy.accept()
+            client, _ = listener.accept()
     client.setblocking(False)
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     finished = []
@@ -56,6 +78,14 @@ async def accept(guest: Guest, call: Call, request: dict[str, Any]) -> None:
         guest.loop.start(run(_to_client, twin))
         await run(_to_host, client)
         await until(lambda: len(finished) == 2)
+
+
+def _listen_at(host: str) -> int:
+    listener = socket.create_server((host, 0), backlog=1024)
+    listener.setblocking(False)
+    number: int = listener.getsockname()[1]
+    listeners[number] = listener
+    return number
 
 
 async def _to_host(loop: Loop, call: Call, client: socket.socket) -> None:

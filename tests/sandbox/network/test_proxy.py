@@ -10,6 +10,7 @@ import anyio
 import pytest
 
 from roundpen import Agent, DockerCodeExecToolProvider, LocalCodeExecToolProvider
+from roundpen.sandbox.network import ports
 from roundpen.sandbox.network import proxy as network_proxy
 from roundpen.testing import ScriptedClient, call
 from tests.support.code_tools import shown
@@ -203,7 +204,7 @@ async def test_a_server_that_is_down_is_not_called_a_refusal(sandbox):
 
 
 async def test_connections_are_limited_and_a_stalled_request_gives_up_its_place(sandbox, site, monkeypatch):
-    monkeypatch.setattr(network_proxy, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(ports, "MAX_CONNECTIONS", 3)
     monkeypatch.setattr(network_proxy, "HEAD_TIMEOUT", 1)
     request = f"GET http://files.test:{site.server_port}/ HTTP/1.0\r\n\r\n"
     code = f"held = [dial(b'GET'), dial(), dial()]; ask({request.encode()})"
@@ -216,7 +217,7 @@ async def test_connections_are_limited_and_a_stalled_request_gives_up_its_place(
 async def test_a_client_that_dies_while_sending_to_a_deaf_server_gives_up_its_place(
     sandbox, site, monkeypatch
 ):
-    monkeypatch.setattr(network_proxy, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(ports, "MAX_CONNECTIONS", 1)
     monkeypatch.setattr(network_proxy, "CONNECT_TIMEOUT", 0.5)
     with socket.create_server((LISTED, 0)) as deaf:
         code = f"client = dial(b'CONNECT files.test:{deaf.getsockname()[1]} HTTP/1.0\\r\\n\\r\\n')"

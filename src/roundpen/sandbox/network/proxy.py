@@ -9,32 +9,22 @@ from urllib.parse import urlsplit
 
 import anyio
 import h11
-from anyio.abc import SocketStream, TaskStatus
+from anyio.abc import SocketStream
 
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import SandboxError, SandboxStartError
 from roundpen.guest import wire
-from roundpen.sandbox.channel import STREAM_ERRORS, Call, Channel
+from roundpen.sandbox.channel import STREAM_ERRORS, Channel
 from roundpen.sandbox.network.allow_list import Address, AllowList, as_address, as_name
+from roundpen.sandbox.network.ports import Client, Listener, Rejection, open_port
 from roundpen.sandbox.refusals import Refusal, Refusals
 
-MAX_CONNECTIONS = 128
 MAX_HEAD = 64 * 1024
 HEAD_TIMEOUT = 30.0
 CONNECT_TIMEOUT = 15.0
 ADDRESSES_TRIED = 4
-LINGER = 2.0
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 NOT_PASSED_ON = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization")
-
-
-class Rejection(Exception):
-    """The proxy answers for itself, with a status and a sentence."""
-
-    def __init__(self, status: HTTPStatus, text: str) -> None:
-        body = f"{text}\n".encode()
-        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\nConnection: close\r\n"
-        self.response = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
 @dataclass(frozen=True)
@@ -47,28 +37,6 @@ class Request:
     opening: bytes
 
 
-@dataclass
-class Client:
-    """A program's connection to the guest's port. No bytes, either way, means no more."""
-
-    call: Call
-    _left_of_blob: int = 0
-
-    async def receive(self) -> bytes:
-        """Unlike `receive_blob`, this lets the call end anywhere, as it does when the program is killed."""
-        if not self._left_of_blob:
-            length = await self.call.receive_up_to(wire.LENGTH.size)
-            self._left_of_blob = wire.LENGTH.unpack(length)[0] if len(length) == wire.LENGTH.size else 0
-        if not self._left_of_blob:
-            return b""
-        data = await self.call.receive(min(self._left_of_blob, wire.MAX_PAYLOAD))
-        self._left_of_blob -= len(data)
-        return data
-
-    async def send(self, data: bytes) -> None:
-        await self.call.send(wire.blob(data))
-
-
 @asynccontextmanager
 async def serve_proxy(channel: Channel, hosts: Iterable[str], refusals: Refusals) -> AsyncIterator[None]:
     """Let the sandbox reach `hosts` until the block ends."""
@@ -76,51 +44,23 @@ async def serve_proxy(channel: Channel, hosts: Iterable[str], refusals: Refusals
     try:
         # Loopback is the sandbox's own, unless the host's is what was allowed.
         direct = [host for host in LOOPBACK if not allowed.lists(host)]
-        async with channel.call("proxy.listen", direct=direct) as call:
-            await call.receive_all(0)
+        port = await open_port(channel, "proxy.listen", direct=direct)
     except (OSError, SandboxError) as error:
         raise SandboxStartError(f"The sandbox could not open its proxy: {error}") from error
-    async with in_background(Proxy(channel, allowed, refusals).serve):
+    async with in_background(Listener(channel, port, Proxy(allowed, refusals).serve).run):
         yield
 
 
 class Proxy:
-    def __init__(self, channel: Channel, allowed: AllowList, refusals: Refusals) -> None:
-        self._channel, self._allowed, self._refusals = channel, allowed, refusals
-        self._connections = 0
+    def __init__(self, allowed: AllowList, refusals: Refusals) -> None:
+        self._allowed, self._refusals = allowed, refusals
 
-    async def serve(self) -> None:
-        async with anyio.create_task_group() as group:
-            while not self._channel.loss:
-                await group.start(self._serve_next)
-
-    async def _serve_next(self, task_status: TaskStatus[None]) -> None:
-        """Counts as started once there is a client and room for it. Past the limit, they are told one by one."""
-        started = False
-        with suppress(SandboxError, OSError):
-            async with self._channel.call("proxy.accept", patience=None) as call:
-                client = Client(call)
-                is_there = await call.receive(1)
-                if is_there and self._connections >= MAX_CONNECTIONS:
-                    text = f"The sandbox has {MAX_CONNECTIONS} connections open, which is the limit."
-                    await _reject(client, Rejection(HTTPStatus.SERVICE_UNAVAILABLE, text))
-                elif is_there:
-                    started = True
-                    self._connections += 1
-                    task_status.started()
-                    await self._serve(client)
-        if started:
-            self._connections -= 1
-        else:
-            await anyio.sleep(0.01)  # a guest that ends each call at once must not keep us spinning
-            task_status.started()
-
-    async def _serve(self, client: Client) -> None:
+    async def serve(self, client: Client) -> None:
         try:
             request = await _read_request(client)
             server = await self._connect(request.host, request.port)
         except Rejection as rejection:
-            await _reject(client, rejection)
+            await client.finish(rejection.response)
             return
         async with server:
             if request.is_tunnel:
@@ -214,7 +154,7 @@ async def _carry_out(opening: bytes, client: Client, server: SocketStream) -> No
         while data := await client.receive():
             await server.send(data)
         await server.send_eof()
-    await _drain(client)
+    await client.drain()
 
 
 async def _carry_back(server: SocketStream, client: Client) -> None:
@@ -229,15 +169,3 @@ async def _expire(client: Client, scope: anyio.CancelScope) -> None:
     """A server that never reads must not keep the place of a client that has gone."""
     await client.call.wait_for_end()
     scope.deadline = anyio.current_time() + CONNECT_TIMEOUT
-
-
-async def _reject(client: Client, rejection: Rejection) -> None:
-    with anyio.move_on_after(LINGER):  # a cancel at once would overtake the answer
-        await client.send(rejection.response)
-        await client.send(b"")
-        await _drain(client)
-
-
-async def _drain(client: Client) -> None:
-    while await client.call.receive():
-        pass
