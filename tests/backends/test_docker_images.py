@@ -9,7 +9,7 @@ import time
 import pytest
 
 from roundpen import DockerCodeExecToolProvider, SandboxStartError, SetupError
-from roundpen.backends.docker.context import BuildContext
+from roundpen.backends.docker.context import Build, BuildContext
 from tests.support import docker_proxy
 from tests.support.docker import base_image, data_image, engine
 
@@ -51,12 +51,12 @@ async def test_a_dockerfile_is_built_once(tmp_path, caplog):
     finally:
         with engine() as client:
             client.api.remove_image(image)
-    assert sum(message.startswith("Step 1/") for message in caplog.messages) == 1
+    assert sum(message.startswith("[2/2] COPY") for message in caplog.messages) == 1
 
 
 def test_the_cache_key_follows_content_and_nothing_else(tmp_path):
     def digest(**build_args):
-        return BuildContext.read(tmp_path / "Dockerfile", build_args).digest()
+        return BuildContext.read(Build(tmp_path, args=tuple(build_args.items()))).digest()
 
     (tmp_path / "Dockerfile").write_text("FROM scratch\n")
     (tmp_path / ".dockerignore").write_text("*.log\r\n# note\r\nDockerfile\r\n", encoding="utf-8-sig")
@@ -79,13 +79,13 @@ def test_the_cache_key_follows_content_and_nothing_else(tmp_path):
 
 def test_a_missing_dockerfile_is_named(tmp_path):
     with pytest.raises(SetupError, match=f"no Dockerfile at {tmp_path}/Dockerfile"):
-        BuildContext.read(tmp_path, {})
+        BuildContext.read(Build.of(tmp_path))
 
 
 @needs_docker
 async def test_a_failed_build_shows_its_last_output(tmp_path):
     (tmp_path / "Dockerfile").write_text(f"FROM {base_image()}\nRUN echo $((6 * 7)) missing >&2; false\n")
-    with pytest.raises(SandboxStartError, match=r"(?s)could not build.*non-zero code.*\n  42 missing"):
+    with pytest.raises(SandboxStartError, match=r"(?s)could not build.*exit code: 1.*\n  42 missing"):
         await DockerCodeExecToolProvider(dockerfile=tmp_path).prepare()
 
 

@@ -1,6 +1,7 @@
 """What goes into a build: its files, a digest of them, and the archive that the engine is sent."""
 
 import hashlib
+import io
 import json
 import os
 import stat
@@ -8,49 +9,112 @@ import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
+from roundpen.backends.docker.dockerfile import Dockerfile
 from roundpen.core.errors import SetupError
 from roundpen.core.validation import StrPath
+
+IGNORE_FILE = ".dockerignore"
+#: The name in the archive of a Dockerfile that is not in the context's folder.
+OUTSIDE = ".roundpen.Dockerfile"
+
+
+@dataclass(frozen=True)
+class Build:
+    """The arguments of `docker build`. `dockerfile` starts at `folder`, and `inline` is a text in its place."""
+
+    folder: Path
+    dockerfile: str = "Dockerfile"
+    args: tuple[tuple[str, str], ...] = ()
+    target: str | None = None
+    network: str | None = None
+    inline: str | None = None
+
+    @classmethod
+    def of(cls, where: StrPath) -> Self:
+        """The build of a Dockerfile, or of the one in a folder, with the folder around it as its context."""
+        path = Path(where).expanduser().absolute()
+        path = path / "Dockerfile" if path.is_dir() else path
+        return cls(path.parent, path.name)
+
+    @property
+    def path(self) -> Path:
+        return Path(os.path.normpath(self.folder / self.dockerfile))
+
+    @property
+    def name_in_context(self) -> str:
+        is_inside = self.inline is None and self.path.is_relative_to(self.folder)
+        return self.path.relative_to(self.folder).as_posix() if is_inside else OUTSIDE
+
+    def read_dockerfile(self) -> Dockerfile:
+        from docker.utils.build import PatternMatcher
+
+        if self.inline is not None:
+            return Dockerfile("dockerfile_inline", self.inline, is_hidden=True)
+        if not self.path.is_file():
+            raise SetupError(
+                f"There is no Dockerfile at {self.path}. Name one, or the folder that holds one."
+            )
+        name = self.name_in_context
+        is_hidden = name == OUTSIDE or PatternMatcher(self.ignore_rules()).matches(name)
+        return Dockerfile(str(self.path), _read(self.path), is_hidden)
+
+    def ignore_rules(self) -> list[str]:
+        files = filter(Path.is_file, (Path(f"{self.path}{IGNORE_FILE}"), self.folder / IGNORE_FILE))
+        lines = next(map(_read, files), "").splitlines()
+        return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
 
 
 @dataclass(frozen=True)
 class BuildContext:
-    dockerfile: str
+    build: Build
+    dockerfile: Dockerfile
     files: Mapping[str, Path]
-    build_args: Mapping[str, str]
 
     @classmethod
-    def read(cls, where: StrPath, build_args: Mapping[str, str]) -> "BuildContext":
-        """The folder around a Dockerfile, less what its .dockerignore names."""
+    def read(cls, build: Build) -> Self:
+        """The build's folder, less what its .dockerignore names."""
         from docker.utils.build import exclude_paths
 
-        path = Path(where).expanduser().absolute()
-        dockerfile = path / "Dockerfile" if path.is_dir() else path
-        if not dockerfile.is_file():
-            raise SetupError(
-                f"There is no Dockerfile at {dockerfile}. Name one, or the folder that holds one."
-            )
-        folder = dockerfile.parent
-        ignore = folder / ".dockerignore"
-        lines = (
-            ignore.read_text("utf-8-sig", errors="surrogateescape").splitlines() if ignore.exists() else []
-        )
-        patterns = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
-        files = {name: folder / name for name in sorted(exclude_paths(folder, patterns, dockerfile.name))}
-        return cls(dockerfile.name, files | {dockerfile.name: dockerfile.resolve()}, build_args)
+        dockerfile, name, rules = build.read_dockerfile(), build.name_in_context, build.ignore_rules()
+        files = {each: build.folder / each for each in sorted(exclude_paths(build.folder, rules, name))}
+        return cls(build, dockerfile, files | ({} if name == OUTSIDE else {name: build.path.resolve()}))
 
-    def digest(self) -> str:
+    def digest(self, *more: object) -> str:
         """The same for the same names, contents and arguments, wherever and whenever they were written."""
         files = {name: _fingerprint(path) for name, path in self.files.items()}
-        described = json.dumps([self.dockerfile, files, dict(self.build_args)], sort_keys=True)
-        return hashlib.sha256(described.encode()).hexdigest()[:16]
+        described = [self.build.name_in_context, files, dict(self.build.args), *more]
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
     def write_archive(self, file: IO[bytes]) -> None:
+        name = self.build.name_in_context
+        texts = {name: self.dockerfile.for_engine()}
+        if self.dockerfile.needs_classic_builder():  # it removes these two files if the second names them
+            own = self.files[IGNORE_FILE].read_bytes() if IGNORE_FILE in self.files else IGNORE_FILE.encode()
+            texts[IGNORE_FILE] = own + f"\n{name}\n".encode()
         with tarfile.open(fileobj=file, mode="w") as archive:
+            top = tarfile.TarInfo(".")  # BuildKit knows an archive only by a plain first header
+            top.type, top.mode = tarfile.DIRTYPE, 0o755
+            archive.addfile(top)
+            for name, text in texts.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(text)
+                archive.addfile(member, io.BytesIO(text))
             for name, path in self.files.items():
-                archive.add(path, name, recursive=False)
+                if name not in texts:
+                    archive.add(path, name, recursive=False, filter=_owned_by_root)
         file.seek(0)
+
+
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """BuildKit would keep the host's owners."""
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member
+
+
+def _read(path: Path) -> str:
+    return path.read_bytes().decode("utf-8-sig", errors="surrogateescape")
 
 
 def _fingerprint(path: Path) -> str:

@@ -2,10 +2,10 @@
 
 import logging
 import os
+import re
 import tempfile
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from roundpen.backends.docker.context import BuildContext
-from roundpen.backends.docker.engine import connect, engine_failures, starting
+from roundpen.backends.docker.build_log import BuildLog
+from roundpen.backends.docker.context import Build, BuildContext
+from roundpen.backends.docker.engine import connect, engine_failures, open_engine, starting
 from roundpen.backends.locks import one_at_a_time
 from roundpen.backends.shipped import shipped
 from roundpen.core.concurrency import in_own_thread
@@ -29,7 +30,10 @@ if TYPE_CHECKING:
 SHIPPED_IMAGES = ("roundpen-minimal", "roundpen-data")
 BASE_LABEL = "roundpen.base"
 PROGRESS_INTERVAL = 2.0
-BUILD_LINES_SHOWN = 15
+#: What BuildKit says on an engine that was started with `--bridge none`, whose containers have no network.
+NO_BRIDGE = "network bridge not found"
+#: A task's Dockerfile that declares this argument is built on Roundpen's minimal image.
+BASE_ARGUMENT = re.compile(r"^ARG ROUNDPEN_BASE\b", re.MULTILINE)
 
 Message = dict[str, Any]
 log = logging.getLogger("roundpen")
@@ -57,11 +61,32 @@ class Images:
             return await self._shipped(name)
         return await self._get(name, f"pull {name}", partial(_pull, name))
 
-    async def built(self, dockerfile: StrPath, build_args: Mapping[str, str]) -> ContainerImage:
-        with starting(f"read the build context of {dockerfile}"):
-            context = await in_own_thread(BuildContext.read, dockerfile, build_args)
-            tag = f"roundpen-build:{await in_own_thread(context.digest)}"
-        return await self._get(tag, f"build {dockerfile}", partial(_build, context, tag, {}))
+    async def built(self, where: Build | StrPath, build_args: Mapping[str, str]) -> ContainerImage:
+        """Build a user's Dockerfile with BuildKit, as `docker build` does, or refuse it."""
+        build = where if isinstance(where, Build) else Build.of(where)
+        build = replace(build, args=(*build_args.items(), *build.args))
+        with starting(f"read the build context of {build.path}"):
+            context = await in_own_thread(BuildContext.read, build)
+            await in_own_thread(context.dockerfile.check, self.api)
+            digest = await in_own_thread(context.digest, context.dockerfile.text, build.target)
+        tag = f"roundpen-build:{digest}"
+        return await self._get(tag, f"build {build.path}", partial(self._build_with_bases, context, tag))
+
+    async def _build_with_bases(self, context: BuildContext, tag: str, job: "_Job") -> None:
+        """BuildKit pulls through a session with the `docker` program. So we pull what it lacks, and try again."""
+        buildkit = not context.dockerfile.needs_classic_builder()
+        while True:
+            try:
+                return await _build(context, tag, {}, job, buildkit=buildkit)
+            except _BuildError as error:
+                if NO_BRIDGE in str(error) and context.build.network != "none":
+                    context = replace(context, build=replace(context.build, network="none"))
+                    continue
+                missing = [name for name in error.images if not await in_own_thread(self._find, name)]
+                if not missing:
+                    raise SandboxStartError(str(error)) from None
+            for name in missing:
+                await self._get(name, f"pull {name}", partial(_pull, name))
 
     async def generated(
         self, tag: str, what: str, write_context: Callable[[Path], Awaitable[Mapping[str, str]]]
@@ -71,14 +96,14 @@ class Images:
         async def build(job: _Job) -> None:
             with tempfile.TemporaryDirectory(prefix="roundpen-") as folder:
                 labels = await write_context(Path(folder))
-                await _build(await in_own_thread(BuildContext.read, folder, {}), tag, labels, job)
+                await _build(await in_own_thread(BuildContext.read, Build(Path(folder))), tag, labels, job)
 
         return await self._get(tag, what, build)
 
     async def _shipped(self, name: str) -> ContainerImage:
         """The tag depends on the shipped files alone, so an image built once serves with no variable set."""
         context = await in_own_thread(
-            BuildContext.read, shipped("images") / name.removeprefix("roundpen-"), {}
+            BuildContext.read, Build(shipped("images") / name.removeprefix("roundpen-"))
         )
         tag = f"{name}:{context.digest()}"
         base = os.environ.get("ROUNDPEN_BASE_IMAGE", "")
@@ -89,7 +114,8 @@ class Images:
                 if name == "roundpen-data"
                 else context.files
             )
-            adapted = replace(context, files=files, build_args={"BASE": base} if base else {})
+            on_base = replace(context.build, args=(("BASE", base),) if base else ())
+            adapted = replace(context, files=files, build=on_base)
             await _build(adapted, tag, {BASE_LABEL: base}, job)
             await in_own_thread(self.api.tag, tag, name, "latest")
 
@@ -136,6 +162,18 @@ class Images:
             entrypoint=config.get("Entrypoint") or [],
             labels=config.get("Labels") or {},
         )
+
+
+async def get_image(source: str | Path | Build, timeout: float) -> ContainerImage:
+    """Get a task's image, by its name or by building it."""
+    async with open_engine() as api:
+        images = Images(api, timeout)
+        if isinstance(source, str):
+            return await images.named(source)
+        build = Build(source) if isinstance(source, Path) else source
+        wants_base = BASE_ARGUMENT.search((await in_own_thread(build.read_dockerfile)).text)
+        arguments = {"ROUNDPEN_BASE": (await images.named("roundpen-minimal")).name} if wants_base else {}
+        return await images.built(build, arguments)
 
 
 class _Job:
@@ -191,15 +229,28 @@ async def _pull(name: str, job: _Job) -> None:
     await in_own_thread(follow)
 
 
-async def _build(context: BuildContext, tag: str, labels: Mapping[str, str], job: _Job) -> None:
+class _BuildError(SandboxStartError):
+    """A failed build, with the `images` that it asked for."""
+
+    images: Sequence[str] = ()
+
+
+async def _build(
+    context: BuildContext, tag: str, labels: Mapping[str, str], job: _Job, *, buildkit: bool = False
+) -> None:
+    """Roundpen's own Dockerfiles need no BuildKit, and some start from an image's id, which it does not take."""
+
     def request(api: "APIClient") -> Iterator[Message]:
+        api.params = {"version": "2"} if buildkit else {}  # the SDK has no argument for it
         with tempfile.TemporaryFile() as archive:
             context.write_archive(archive)
             yield from api.build(
                 fileobj=archive,
                 custom_context=True,
-                dockerfile=context.dockerfile,
-                buildargs=dict(context.build_args),
+                dockerfile=context.build.name_in_context,
+                buildargs=dict(context.build.args),
+                target=context.build.target,
+                network_mode=context.build.network,
                 tag=tag,
                 labels=dict(labels),
                 rm=True,
@@ -208,16 +259,15 @@ async def _build(context: BuildContext, tag: str, labels: Mapping[str, str], job
             )
 
     def follow() -> None:
-        output: deque[str] = deque(maxlen=BUILD_LINES_SHOWN)
+        output = BuildLog()
         with closing(job.messages(request)) as messages:
             for message in messages:
-                if error := message.get("error"):
-                    lines = [f"Docker could not {job.what}: {printable(error)}", *output]
-                    raise SandboxStartError("\n  ".join(lines))
-                text = message.get("stream", "").replace("\x1b[91m", "").replace("\x1b[0m", "")
-                for line in filter(str.strip, text.splitlines()):
-                    output.append(printable(line[:200]))
-                    log.log(logging.INFO if line.startswith("Step ") else logging.DEBUG, "%s", output[-1])
+                if reason := message.get("error"):
+                    lines = [f"Docker could not {job.what}: {printable(reason)}", *output.lines]
+                    error = _BuildError("\n  ".join(lines))
+                    error.images = sorted(output.images)
+                    raise error
+                output.add(message)
 
     log.info("Building the image %s. Later runs reuse it.", tag)
     await in_own_thread(follow)
