@@ -7,6 +7,7 @@ import signal
 
 from . import wire
 from .capture import Capture
+from .foreground import end_foreground
 from .link import Call
 from .loop import Reader, Writer, discard, until
 from .processes import Child, send
@@ -83,7 +84,10 @@ class ShellProcess:
         """Wait for the script, and end it if it takes too long or is cancelled. Returns whether it was in time."""
         in_time = await until(lambda: self.child.ended or call.cancelled, timeout)
         if not self.child.ended:
-            await self._guest.processes.end_job(self.child)
+            if self._guest.keeps_background:
+                await end_foreground(self._guest, self.child.pid)
+            else:
+                await self._guest.processes.end_job(self.child)
             await until(lambda: self.child.ended, 1)
         for writer in self._writers.values():
             writer.close()
@@ -119,7 +123,7 @@ async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, ob
     user = guest.user_of(request)
     env, cwd, exports = guest.env, shell.cwd, shell.exports
     if request["user"]:  # another user does not get the agent's PATH
-        env, cwd, exports = guest.env_for(user), guest.workspace, b""
+        env, cwd, exports = guest.env_for(user, plain=guest.plain_users), guest.workspace, b""
     with user:
         start = _starting_folder(guest, cwd, request["cwd"])
     script = _script(request["command"], start, env, exports, request["env"])

@@ -10,6 +10,7 @@ import time
 
 from . import wire
 from .capture import Capture
+from .foreground import end_foreground
 from .link import Call
 from .loop import Reader, Writer, discard, until
 from .processes import send
@@ -136,14 +137,18 @@ class Kernel:
     async def _interrupt(self, mark: int) -> None:
         """Interrupt the cell and end what it started. A kernel that takes no notice is killed."""
         deadline = time.monotonic() + INTERRUPT_GRACE
+        ends_all = not self._guest.keeps_background
         while not self._is_idle() and time.monotonic() < deadline:
             send(self.child.pid, signal.SIGINT)
             # os.system() takes no notice until its child has ended.
-            await self._guest.processes.end_marked(mark, spare=self.child.pid)
-            await until(self._is_idle, 0.5)
+            if ends_all:
+                await self._guest.processes.end_marked(mark, spare=self.child.pid)
+            if not (await until(self._is_idle, 0.5) or ends_all):
+                await end_foreground(self._guest, self.child.pid, spare_root=True)
         if not self._is_idle():
             self.stop()
-        await self._guest.processes.end_marked(mark, spare=self.child.pid)
+        if ends_all:
+            await self._guest.processes.end_marked(mark, spare=self.child.pid)
 
     def _is_idle(self) -> bool:
         return "done" in self.said or self.child.ended

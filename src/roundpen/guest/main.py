@@ -61,6 +61,10 @@ async def end_processes(guest: Guest, call: Call, request: dict[str, Any]) -> No
     await guest.processes.end_all()
 
 
+async def prepare_for_tests(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    guest.keeps_background = guest.plain_users = True
+
+
 def _list_kernels() -> dict[int, bool]:
     from .kernels import kernels
 

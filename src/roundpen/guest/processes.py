@@ -93,10 +93,10 @@ class Processes:
 
     async def end_job(self, child: Child) -> None:
         """End a child and whatever came of it."""
-        await self._end(lambda: self.marked(child.mark, leader=child.pid), group=child.pid)
+        await self.end(lambda: self.marked(child.mark, leader=child.pid), group=child.pid)
 
     async def end_marked(self, mark: int, spare: int) -> None:
-        await self._end(lambda: self.marked(mark) - {spare})
+        await self.end(lambda: self.marked(mark) - {spare})
 
     async def end_all(self) -> None:
         for child in list(self._children.values()):
@@ -107,7 +107,7 @@ class Processes:
         """The live processes that bear a mark or are in `leader`'s session."""
         return {pid for pid, session in descendants().items() if session == leader or mark_of(pid) == mark}
 
-    async def _end(self, find: Callable[[], set[int]], group: int | None = None) -> None:
+    async def end(self, find: Callable[[], set[int]], group: int | None = None) -> None:
         for pid in find() or ({-group} if group else ()):  # without /proc, the group is all that we know
             send(pid, signal.SIGTERM)
         deadline = time.monotonic() + TERM_GRACE

@@ -8,7 +8,7 @@ import time
 
 from .limits import Limits
 from .loop import Loop
-from .processes import Processes
+from .processes import Processes, read_proc
 from .users import User
 
 TYPE_CHECKING = False
@@ -49,6 +49,7 @@ class Guest:
         self.processes = Processes(loop)
         self.limits = Limits(loop, self.processes, list_kernels)
         self.temporary: list[str] = []
+        self.keeps_background = self.plain_users = False  # see `Sandbox.prepare_for_tests`
 
     def configure(self, settings: dict[str, Any]) -> None:
         self.settings = settings
@@ -64,12 +65,17 @@ class Guest:
     def user_of(self, request: dict[str, Any]) -> User:
         return User(request["user"]) if request.get("user") else self.user
 
-    def env_for(self, user: User) -> dict[str, str]:
+    def env_for(self, user: User, *, plain: bool = False) -> dict[str, str]:
         home = user.home if user.is_other else os.environ.get("HOME", user.home)
         with user:
             has_home = home != "/" and os.access(home, os.W_OK)
         defaults = {"LANG": "C.UTF-8", "PATH": "/usr/local/bin:/usr/bin:/bin", "SHELL": "/bin/sh"}
         identity = {"HOME": home if has_home else self.scratch, "USER": user.name}
+        if plain:
+            env = {"PATH": defaults["PATH"], **os.environ, "HOME": identity["HOME"]}
+            if b"LC_CTYPE=" not in read_proc(os.getpid(), "environ"):  # Python sets it for itself
+                env.pop("LC_CTYPE", None)
+            return {**env, **self.settings["env"]}
         return {**defaults, **os.environ, **identity, **UNATTENDED, **self.settings["env"]}
 
     def _make_scratch(self) -> str:

@@ -48,6 +48,7 @@ class Sandbox:
         self.files, self.kernel = SandboxFiles(client), Kernel(client)
         self.settings, self.details, self.refusals = client.settings, client.details, client.refusals
         self.scratch, self.is_attached = client.scratch, client.number != 0
+        self.keeps_background = False
 
     @property
     def workspace(self) -> str:
@@ -228,11 +229,19 @@ class Sandbox:
     async def attach(self) -> AsyncIterator["Sandbox"]:
         # The same files, with another shell state and another kernel.
         async with self._client.attach() as client:
-            yield Sandbox(client)
+            attached = Sandbox(client)
+            attached.keeps_background = self.keeps_background
+            yield attached
 
     async def end_processes(self) -> None:
         # Ends every command, background job and kernel. The files stay.
         await self._client.do("main.end_processes")
+
+    async def prepare_for_tests(self) -> None:
+        # From now on, a call that is stopped leaves its background jobs running, since tests may need them. And a
+        # command with a `user` gets the sandbox's own variables, without the defaults that suit an agent.
+        await self._client.do("main.prepare_for_tests")
+        self.keeps_background = True
 
     def check_is_alive(self) -> None:
         if loss := self._client.channel.loss:

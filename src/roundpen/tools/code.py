@@ -52,7 +52,8 @@ async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
     refused = sandbox.refusals.count
     result = await sandbox.run_command(ONE_STREAM + arguments.command, timeout=timeout)
     if result.timed_out:
-        note = f"{_timed_out(result, timeout)} It was ended, with all that it started."
+        rest = "but not its background jobs" if sandbox.keeps_background else "with all that it started"
+        note = f"{_timed_out(result, timeout)} It was ended, {rest}."
     else:
         note = f"Exit code {result.exit_code}." if result.exit_code else ""
     hint = where_to_write(sandbox) if note and "Read-only file system" in result.stdout else ""
