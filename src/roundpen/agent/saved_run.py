@@ -10,7 +10,9 @@ from pathlib import Path
 
 import anyio
 
+from roundpen.agent.agent import Agent
 from roundpen.agent.config import build_sandbox, load_config
+from roundpen.agent.sessions import build_repair
 from roundpen.backends.profiles import load_sandbox
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import RoundpenWarning, SetupError
@@ -27,6 +29,7 @@ from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.runs.trust import refuse, sandbox_concerns
 from roundpen.runs.writer import BundleWriter
+from roundpen.session.settings import SessionOptions
 
 #: Of these settings, only the names of the variables are on record.
 NOT_RECORDED = ("env", "build_args")
@@ -127,6 +130,8 @@ class Run:
         sandbox: CodeExecToolProvider | None = None,
         trust: bool = False,
         on_call: Callable[[Redone], object] | None = None,
+        repair: Agent | None = None,
+        runs_dir: StrPath | None = None,
     ) -> Replay:
         """Run the recorded code again in a fresh sandbox, with no model, and compare what comes out.
 
@@ -137,6 +142,9 @@ class Run:
             sandbox: The sandbox to use. The default is one with the recorded settings.
             trust: Allow the settings of a run that was copied or edited, even if they reach beyond the sandbox.
             on_call: A function that gets each call once it has run again.
+            repair: An agent, whose model then mends the first step that fails, and rewrites what is stale and the
+                answer. The steps run in its sandbox, and are recorded as a new run.
+            runs_dir: The folder for that new run. The default is the one that holds this run.
 
         Returns:
             How each call and each output compares with the record.
@@ -145,6 +153,16 @@ class Run:
             SetupError: The run was redacted or ran no code, an input is missing or has changed, or the run's
                 settings need `trust`.
         """
+        if repair is not None:
+            if sandbox or not isinstance(repair, Agent):
+                raise SetupError("repair takes an Agent, and runs in its sandbox. Pass no other.")
+            options = SessionOptions(input_files=input_files, output_dir=output_dir, runs_dir=runs_dir)
+            session, recorder = await anyio.to_thread.run_sync(
+                build_repair, repair, options, self._bundle, on_call
+            )
+            async with session:
+                await recorder.repair(session)
+            return recorder.result
         root = await anyio.to_thread.run_sync(transcript_to_replay, self._bundle)
         recorded = {} if sandbox else self._recorded_sandboxes(root, trust or self._bundle.is_own)
         return await replay(
@@ -163,6 +181,8 @@ class Run:
         output_dir: StrPath | None = None,
         sandbox: CodeExecToolProvider | None = None,
         trust: bool = False,
+        repair: Agent | None = None,
+        runs_dir: StrPath | None = None,
     ) -> Replay:
         """Do `replay` with no `await`. It works in a script and in Jupyter.
 
@@ -171,6 +191,8 @@ class Run:
             output_dir: As for `replay`.
             sandbox: As for `replay`.
             trust: As for `replay`.
+            repair: As for `replay`.
+            runs_dir: As for `replay`.
 
         Returns:
             How each call and each output compares with the record.
@@ -179,7 +201,13 @@ class Run:
             SetupError: As for `replay`.
         """
         work = partial(
-            self.replay, input_files=input_files, output_dir=output_dir, sandbox=sandbox, trust=trust
+            self.replay,
+            input_files=input_files,
+            output_dir=output_dir,
+            sandbox=sandbox,
+            trust=trust,
+            repair=repair,
+            runs_dir=runs_dir,
         )
         with anyio.from_thread.start_blocking_portal() as portal:
             return portal.call(work)

@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import warnings
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -97,7 +97,9 @@ def execute(session: "Session", work: Callable[[], Awaitable[object]], view: Con
     return status
 
 
-def print_result(result: "RunResult | None", *, as_json: bool) -> None:
+def print_result(
+    result: "RunResult | None", *, as_json: bool, more: Mapping[str, object] | None = None
+) -> None:
     if result is None:
         return
     if as_json:
@@ -112,7 +114,7 @@ def print_result(result: "RunResult | None", *, as_json: bool) -> None:
             "usage": result.usage.model_dump(),
             "run_dir": result.run_dir and str(result.run_dir),
         }
-        print(json.dumps(summary))
+        print(json.dumps({**summary, **(more or {})}))
     elif result.answer:
         print(printable(result.answer))
 

@@ -1,5 +1,6 @@
 """From a command's flags to its session: a new one, or one that goes on with a recorded run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -90,12 +91,13 @@ class Launch:
         flags: AgentFlags,
         model_flags: ModelFlags,
         given: SessionFlags,
+        default: Mapping[str, object] | None = None,
     ) -> Self:
-        """The flags replace the run's stored settings."""
+        """The flags replace the run's stored settings, or `default` if it has none."""
         bundle = RunBundle.open(run)
         bundle.check_is_complete("resumed")
         request, is_trusted = bundle.manifest.request or {}, given.trust or bundle.is_own
-        config = load_config(flags.config_file) if flags.config_file else _stored_config(bundle)
+        config = load_config(flags.config_file) if flags.config_file else _stored_config(bundle, default)
         model = _model(config, context, flags, model_flags)
         if flags.sandbox:
             config = config.model_copy(update={"sandbox": {}})
@@ -152,9 +154,9 @@ def _model(
     return {"name": None if gives_way else flags.model, **model_flags.given()}
 
 
-def _stored_config(bundle: RunBundle) -> AgentConfig:
+def _stored_config(bundle: RunBundle, default: Mapping[str, object] | None) -> AgentConfig:
     """Checked against the schema alone, which opens no file that it names."""
-    if (stored := (bundle.manifest.request or {}).get("config")) is None:
+    if (stored := (bundle.manifest.request or {}).get("config", default)) is None:
         raise SetupError(
             "This run was not started by `roundpen run`, so it does not hold its agent. Give one with --config, "
             "or resume it from Python: agent.session(resume=...)."

@@ -36,7 +36,7 @@ INCIDENTAL = re.compile(
 
 @dataclass(frozen=True)
 class Redone:
-    """A call that was run again, with its `recorded` result and its new one."""
+    """A call that was run again, with its `recorded` result and its new one. It `is_stale` if it uses old results."""
 
     agent: str
     turn: int
@@ -44,6 +44,7 @@ class Redone:
     recorded: ToolMessage
     result: ToolResult
     duration: float
+    is_stale: bool = False
 
     @property
     def is_same(self) -> bool:

@@ -120,7 +120,7 @@ class Tracer:
                 span = agent.calls.pop(result.call_id)
                 span.attributes["gen_ai.tool.call.result"] = self._text(result.content)
                 self._end(span, event, None if event.outcome == "ok" else event.outcome)
-            case events.ModelReplied(reply=reply) if agent.stack:
+            case events.ModelReplied(reply=reply) if agent.stack and agent.stack[-1].kind == CLIENT:
                 model = reply.model or agent.model
                 # A custom client may name no provider, but have one in its model's name.
                 agent.provider = reply.provider or (model.partition("/")[0] if "/" in model else None)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from roundpen.core.client import Reply
 from roundpen.core.errors import ContextOverflowError, ToolError
-from roundpen.core.events import ToolFinished, TurnFinished, TurnStarted
+from roundpen.core.events import ModelReplied, ToolFinished, TurnFinished, TurnStarted
 from roundpen.session import reminders
 from roundpen.session.calls import run_calls
 from roundpen.session.compaction import compact, compact_after, is_past_cutoff
@@ -30,6 +30,10 @@ async def take_turn(state: AgentState) -> Ending | None:
         await compact(state)
     while state.inbox:
         state.tell_model(state.inbox.popleft())
+    if reply := state.shared.hooks.recorded_reply(state):
+        state.conversation.add(reply.message)
+        state.emit(ModelReplied, purpose="turn", reply=reply)
+        return await _act_on(reply, state)
     reminders.warn_of_limits(state)
     return await _act_on(await _ask_until_it_fits(state), state)
 

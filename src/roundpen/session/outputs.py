@@ -27,6 +27,8 @@ async def review(state: AgentState, ending: Ending) -> Ending:
         twins = await find_twins(files, named, run.baseline)
         more = await mentioned_in(ending.answer or "", files, run.baseline, in_workspace=bool(named))
         more += twins.values()
+        if named and run.expected_outputs:
+            more += sorted((await files.snapshot()).keys() & run.expected_outputs)
         ending = replace(ending, paths=tuple(dict.fromkeys([*named, *more])))
         plan = await plan_for_ending(files, ending.paths, run.baseline)
     except (SandboxError, OSError):  # `collect` meets this too, and reports it with the answer

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import anyio
 
-from roundpen.core.client import ClientAdapter
+from roundpen.core.client import ClientAdapter, Reply
 from roundpen.core.errors import RoundpenWarning, describe
 from roundpen.core.events import Event, Listener, MessageAdded, Notice, UserAction
 from roundpen.core.messages import Message, ToolCall, UserMessage
@@ -60,6 +60,10 @@ class SessionHooks(Protocol):
     def turn(self, state: "AgentState") -> AbstractAsyncContextManager[None]:
         """Entered for each turn."""
         return nullcontext()
+
+    def recorded_reply(self, state: "AgentState") -> Reply | None:
+        """A reply to act on in this turn, so that the model is not asked for one."""
+        return None
 
     async def before_calls(self, state: "AgentState", calls: Sequence[ToolCall]) -> None:
         """The model has replied, and its calls are about to run."""
@@ -147,6 +151,8 @@ class RunState:
     #: After a resume: the turn that was cut short, and the names that its sub-agents had, by their calls' ids.
     unfinished: Turn | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    #: In a repair: the files that the recorded task handed over, which the model need not name again.
+    expected_outputs: Sequence[str] = ()
 
     def first_time(self, topic: str) -> bool:
         is_new = topic not in self.told

@@ -7,7 +7,7 @@ from roundpen.core.events import Notice, UserAction
 from roundpen.core.messages import ToolMessage, UserMessage
 from roundpen.core.text import clip, printable
 from roundpen.sandbox.files.output_plans import plan_for_ending
-from roundpen.sandbox.files.plans import plan_inputs
+from roundpen.sandbox.files.plans import TransferPlan, plan_inputs
 from roundpen.sandbox.files.systems import HostFiles
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
@@ -37,7 +37,11 @@ async def set_variables(state: AgentState, sandbox: Sandbox, variables: Encoded)
 
 
 async def add_files(state: AgentState, sandbox: Sandbox, patterns: Sequence[str]) -> Transfer:
-    plan, before = plan_inputs(await find_inputs(HostFiles(), patterns)), await sandbox.files.snapshot()
+    return await add_planned(state, sandbox, plan_inputs(await find_inputs(HostFiles(), patterns)))
+
+
+async def add_planned(state: AgentState, sandbox: Sandbox, plan: TransferPlan) -> Transfer:
+    before = await sandbox.files.snapshot()
     if taken := [entry.path for _, entry in plan.items if entry.kind != "folder" and entry.path in before]:
         raise SetupError(f"The workspace already has a file {taken[0]!r}. Give the new one another name.")
     added = await upload_inputs(plan, sandbox)

@@ -133,7 +133,7 @@ def _table_lines(
     table: TableProfile, first: TableProfile, sizes: dict[str, int], detailed: int, named: int
 ) -> list[str]:
     files = [*table.names, *table.unread]
-    title = _label(files[0], table.part)
+    title = table_label(files[0], table.part)
     if len(files) > 1:
         rest = ", ".join(map(_name, files[1:])) if len(files) <= 4 else _groups(files[1:])
         title += f" and {len(files) - 1:,} more with the same columns ({rest})"
@@ -156,7 +156,7 @@ def _table_lines(
     if first is table or detailed:
         lines += _column_lines(table, detailed, named)
     else:
-        lines.append(f"  The columns are those of {_label(first.names[0], first.part)}.")
+        lines.append(f"  The columns are those of {table_label(first.names[0], first.part)}.")
     lines += [f"  Note: {note}" for note in table.notes]
     if len(files) > 1:
         lines.append(
@@ -181,7 +181,7 @@ def _column_lines(table: TableProfile, detailed: int, named: int) -> list[str]:
 def _remarks(profile: Profile) -> Iterable[list[str]]:
     labels: dict[str, list[str]] = {}
     for problem in profile.problems:
-        labels.setdefault(problem.reason, []).append(_label(problem.name, problem.part))
+        labels.setdefault(problem.reason, []).append(table_label(problem.name, problem.part))
     for reason, alike in list(labels.items())[:GROUPS_LISTED]:
         rest = f" and {len(alike) - 3:,} more" * (len(alike) > 3)
         yield [f"No load line for {', '.join(alike[:3])}{rest}: {reason}."]
@@ -215,13 +215,15 @@ def _guides(files: Sequence[CopiedFile], profile: Profile) -> list[str]:
     """A line that points out a README or a data dictionary."""
     places = [(path, "") for path in (*(file.path for file in files), *profile.other_members)]
     places += [(name, table.part) for table in profile.tables for name in table.names]
-    found = {_label(path, part): 0 for path, part in places if _GUIDE.search(part or os.path.basename(path))}
+    found = {
+        table_label(path, part): 0 for path, part in places if _GUIDE.search(part or os.path.basename(path))
+    }
     return _within(
         100, [[f"May explain the data, so read first: {', '.join(list(found)[:3])}"]] if found else []
     )
 
 
-def _label(path: str, part: str) -> str:
+def table_label(path: str, part: str) -> str:
     return f"{_name(path)}[{part!r}]" if part else _name(path)
 
 
