@@ -1,15 +1,22 @@
 """Putting a session together: the one place that chooses its recorder and where its files come from."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from roundpen.core.errors import SetupError
 from roundpen.recording.base import Recorder, redaction_of
+from roundpen.runs.bundle import RunBundle
 from roundpen.sandbox.values import encode_variables
 from roundpen.session.io import HostIO, SessionIO
 from roundpen.session.session import Session
 from roundpen.session.settings import AgentSettings, SessionOptions
 from roundpen.session.state import SharedState
 from roundpen.session.subagents.tool import check_tree
+
+if TYPE_CHECKING:
+    from roundpen.recording.repair.recorder import RepairingRecorder
+    from roundpen.recording.rerun import Redone
 
 
 def build_session(
@@ -29,6 +36,20 @@ def build_session(
     return Session(
         agent, io, SharedState(recorder, listeners, int(options.max_children)), variables=variables
     )
+
+
+def build_repair(
+    agent: AgentSettings,
+    options: SessionOptions,
+    run: RunBundle,
+    on_call: "Callable[[Redone], object] | None" = None,
+) -> "tuple[Session, RepairingRecorder]":
+    """Make the session that repairs a run, and the recorder that leads it. This blocks."""
+    from roundpen.recording.repair.recorder import RepairingRecorder
+
+    check_tree(agent, has_sandbox=True, depth_left=options.max_depth)
+    recorder = RepairingRecorder(run, replace(options, redaction=redaction_of(agent)), on_call)
+    return build_session(agent, options, (recorder, recorder.io_for(agent, options))), recorder
 
 
 def _recorder_and_io(agent: AgentSettings, options: SessionOptions) -> tuple[Recorder, SessionIO]:

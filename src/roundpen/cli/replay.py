@@ -3,53 +3,87 @@
 import difflib
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import anyio
 import typer
 
 import roundpen
+from roundpen.agent.sessions import build_repair
 from roundpen.backends.profiles import load_sandbox
 from roundpen.cli import options
-from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.agent_flags import NO_AGENT_FLAGS, AgentFlags
+from roundpen.cli.execute import (
+    DID_NOT_FINISH,
+    FINISHED,
+    INTERRUPTED,
+    execute,
+    live_view,
+    print_result,
+    say_how_to_go_on,
+    until_interrupted,
+)
+from roundpen.cli.launch import NO_SESSION_FLAGS, Launch, SessionFlags
+from roundpen.cli.model_flags import NO_FLAGS, ModelFlags
+from roundpen.cli.options import with_flag_groups
+from roundpen.cli.questions import Questions
+from roundpen.core.errors import SetupError
 from roundpen.core.text import clip, printable
 from roundpen.report.console import ConsoleView
+from roundpen.runs.bundle import RunBundle
+from roundpen.session.settings import SessionOptions
 
 if TYPE_CHECKING:
     from roundpen.recording.replay import Replay
     from roundpen.recording.rerun import Redone
 
 DIFF_LINES = 20
+CALLS_NAMED = 10
 
 
+@with_flag_groups
 def replay(
+    context: typer.Context,
     run: options.Run,
-    inputs: options.Inputs = None,
-    output_dir: options.OutputDir = None,
-    sandbox: options.SandboxName = None,
-    image: options.ImageName = None,
-    runs_dir: options.RunsDir = Path("runs"),
-    trust: options.Trust = False,
+    repair: Annotated[
+        bool,
+        typer.Option("--repair", help="Make a new run, in which a model mends what fails or is stale."),
+    ] = False,
+    given: SessionFlags = NO_SESSION_FLAGS,
+    flags: AgentFlags = NO_AGENT_FLAGS,
+    model_flags: ModelFlags = NO_FLAGS,
     as_json: options.Json = False,
 ) -> None:
     """Run a run's code again with no model, and say what differs. With -i, redo it on new data.
 
-    The exit status is 1 if anything differs; with -i, only if a call now fails or an output is missing.
+    The exit status is 1 if anything differs; with -i, if a call now fails, or a call or an output is stale or missing.
+
+    The flags for a model and an agent, but for --sandbox and --image, are for --repair.
     """
-    saved = roundpen.load_run(options.find_run(run, runs_dir))
-    output_dir = output_dir or (Path("replay-output") if inputs else None)
+    run = options.find_run(run, given.runs_dir)
+    given = replace(given, output_dir=given.output_dir or (Path("replay-output") if given.inputs else None))
+    if repair:
+        raise typer.Exit(_repair(context, run, given, flags, model_flags, as_json=as_json))
+    model = flags.model if options.is_from_environment(context, "model") else None
+    if model_flags != NO_FLAGS or flags != AgentFlags(sandbox=flags.sandbox, image=flags.image, model=model):
+        raise SetupError(
+            "A replay has no model or agent to take these flags. Add --repair, or leave them out."
+        )
+    saved = roundpen.load_run(run)
     results: list[Replay] = []
     with live_view() as view:
-        provider = load_sandbox(sandbox or {}, image=image) if sandbox or image else None
+        is_chosen = flags.sandbox or flags.image
+        provider = load_sandbox(flags.sandbox or {}, image=flags.image) if is_chosen else None
 
         async def work() -> None:
             result = await saved.replay(
-                input_files=inputs,
-                output_dir=output_dir,
+                input_files=given.inputs,
+                output_dir=given.output_dir,
                 sandbox=provider,
-                trust=trust,
+                trust=given.trust,
                 on_call=_progress(view),
             )
             results.append(result)
@@ -58,33 +92,79 @@ def replay(
             raise typer.Exit(INTERRUPTED)
     result = results[0]
     print(json.dumps(_summary(result)) if as_json else printable(_describe(result)))
-    has_failed = result.first_failure or result.problems or "missing" in result.outputs.values()
-    raise typer.Exit(DID_NOT_FINISH if (has_failed if inputs else not result.is_identical) else FINISHED)
+    are_outputs_fresh = {"missing", "stale"}.isdisjoint(result.outputs.values())
+    is_wrong = result.first_failure or result.problems or result.stale_calls or not are_outputs_fresh
+    raise typer.Exit(DID_NOT_FINISH if (is_wrong if given.inputs else not result.is_identical) else FINISHED)
+
+
+def _repair(
+    context: typer.Context,
+    run: Path,
+    given: SessionFlags,
+    flags: AgentFlags,
+    model_flags: ModelFlags,
+    *,
+    as_json: bool,
+) -> int:
+    """Returns the exit status."""
+    from roundpen.agent.saved_run import NOT_RECORDED
+    from roundpen.recording.replay import transcript_to_replay
+
+    bundle = RunBundle.open(run)
+    root = transcript_to_replay(bundle)
+    # A run that a program started has no config, but its record has the instructions and the sandbox.
+    sandbox = {name: value for name, value in root.start.settings.items() if name not in NOT_RECORDED}
+    default = {
+        "system_prompt": root.instructions or None,
+        "sandbox": sandbox | {"backend": root.start.backend},
+    }
+    launch = Launch.resuming(run, context, flags, model_flags, given, default)
+    if not launch.config.model.name:
+        raise SetupError("Name the model for the repair, with --model or ROUNDPEN_MODEL.")
+    with live_view() as view:
+        agent = launch.agent(Questions(view))
+        settings = SessionOptions(
+            input_files=given.inputs,
+            output_dir=given.output_dir,
+            runs_dir=given.runs_dir,
+            checkpoints=given.checkpoints,
+            on_event=view,
+        )
+        session, recorder = build_repair(agent, settings, bundle)
+        recorder.request |= launch.stored
+        status, result = execute(session, lambda: recorder.repair(session), view), recorder.result
+        for line in (*result.input_changes, *_verdicts(result)):
+            view.note(line, "")
+        say_how_to_go_on(session.result, ["resume", str(session.run_dir)], agent.max_turns, view)
+    whole = session.result and replace(session.result, usage=session.usage)
+    print_result(whole, as_json=as_json, more=_summary(result))
+    return DID_NOT_FINISH if status == FINISHED and "missing" in result.outputs.values() else status
 
 
 def _progress(view: ConsoleView) -> Callable[["Redone"], None]:
     numbers = itertools.count(1)
-    return lambda call: view.note(
-        f"{next(numbers)}. {_where(call)}: {'same' if call.is_same else 'differs'}",
-        "dim" if call.is_same else "yellow",
-    )
+
+    def show(call: "Redone") -> None:
+        verdict = "stale" if call.is_stale else "same" if call.is_same else "differs"
+        view.note(f"{next(numbers)}. {_where(call)}: {verdict}", "dim" if verdict == "same" else "yellow")
+
+    return show
 
 
 def _where(call: "Redone") -> str:
     return f"{call.agent}, turn {call.turn}, {call.call.name}"
 
 
+def _verdicts(result: "Replay") -> list[str]:
+    return [f"{verdict:<10} {path}" for path, verdict in result.outputs.items()]
+
+
 def _describe(result: "Replay") -> str:
-    lines = [f"{verdict:<10} {path}" for path, verdict in result.outputs.items()]
+    lines = [*result.input_changes, *_verdicts(result)]
     lines += [f"Saved {path}" for path in result.files] + result.problems
     lines += [
         f"A different {path} was in the output folder. It is now at {new}"
         for path, new in result.moved_aside.items()
-    ]
-    lines += [
-        f"{path} holds text that the model typed from the old data. That text was not computed again."
-        for path, verdict in result.outputs.items()
-        if verdict == "typed"
     ]
     if result.not_run:
         lines.append(f"Not called again, as they act outside the sandbox: {', '.join(result.not_run)}")
@@ -93,20 +173,35 @@ def _describe(result: "Replay") -> str:
         diff = list(difflib.unified_diff(then, now, "recorded", "now", n=1, lineterm=""))
         lines += [f"First difference: {_where(call)}", *(f"  {line[:200]}" for line in diff[:DIFF_LINES])]
     else:
-        are_same = {*result.outputs.values()} <= {"identical", "typed"}
+        are_same = {*result.outputs.values()} <= {"identical"}
         but = "" if are_same else ", but the outputs are not the same"
         lines.append(f"All {len(result.calls)} calls gave the recorded results{but}.")
     if (failure := result.first_failure) and failure is not call:
         lines += [f"First failure: {_where(failure)}", clip(failure.result.text, 1000)]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_about_stale(result)])
+
+
+def _about_stale(result: "Replay") -> Iterator[str]:
+    """These lines come last, so that they are the ones that stay on the screen."""
+    for call in result.stale_calls[:CALLS_NAMED]:
+        yield f"The call of {_where(call)} is stale: it uses a result that the model copied from the old data."
+    if (more := len(result.stale_calls) - CALLS_NAMED) > 0:
+        yield f"{more:,} more calls are stale."
+    for path, verdict in result.outputs.items():
+        if verdict == "typed":
+            yield f"{path} holds text that the model typed from the old data. That text was not computed again."
+        elif verdict == "stale":
+            yield f"{path} was written by a stale call, so it mixes old results with new ones."
+    if result.is_answer_stale:
+        yield "The recorded answer is stale: it is about the old data. Add --repair to have a model rewrite it."
 
 
 def _summary(result: "Replay") -> dict[str, Any]:
+    def place(call: "Redone") -> dict[str, Any]:
+        return {"agent": call.agent, "turn": call.turn, "tool": call.call.name, "call_id": call.call.id}
+
     def facts(call: "Redone | None") -> dict[str, Any] | None:
-        if call is None:
-            return None
-        place = {"agent": call.agent, "turn": call.turn, "tool": call.call.name, "call_id": call.call.id}
-        return place | {"recorded": call.recorded.content, "now": call.result.text}
+        return place(call) | {"recorded": call.recorded.content, "now": call.result.text} if call else None
 
     return {
         "identical": result.is_identical,
@@ -118,4 +213,7 @@ def _summary(result: "Replay") -> dict[str, Any]:
         "not_run": result.not_run,
         "problems": result.problems,
         "moved_aside": result.moved_aside,
+        "input_changes": result.input_changes,
+        "stale_calls": list(map(place, result.stale_calls)),
+        "is_answer_stale": result.is_answer_stale,
     }

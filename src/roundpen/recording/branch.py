@@ -5,6 +5,7 @@ nothing of its parent's afterwards, and the parent is only ever read.
 """
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -65,7 +66,7 @@ class BranchingRecorder(ResumingRecorder):
                 self._writer.append(JOURNAL, as_record(event))
             if failure := self._writer.flush():
                 raise failure
-            self._copy_variables(past)
+            self._copy_variables()
             self._copy_outputs(past)
             later = {file.path for file in parent.inputs if not self._was_there(file)}
             CheckpointStore(self.folder, root.path).copy_from(self.parent, past.position, without=later)
@@ -85,9 +86,10 @@ class BranchingRecorder(ResumingRecorder):
     def _was_there(self, file: InputFile) -> bool:
         return file.after_turns < max(self.at_turn, 1)
 
-    def _copy_variables(self, past: Transcript) -> None:
-        for name in {f"{VARIABLES}/{each.action.sha256}" for each in past.actions}:
-            if source := self.parent.file(name):
+    def _copy_variables(self) -> None:
+        """Copy the stored values that the inherited events name."""
+        for digest in set(re.findall(rb"[0-9a-f]{64}", (self.folder / JOURNAL).read_bytes())):
+            if source := self.parent.file(name := f"{VARIABLES}/{digest.decode()}"):
                 _copy(source, self.folder / name)
 
     def _copy_outputs(self, past: Transcript) -> None:

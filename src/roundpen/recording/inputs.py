@@ -131,7 +131,7 @@ class SameInputs(RecordedInputs):
         moved = {entry.path: source for source, entry in given}
         yield from self._folders()
         for file in self.manifest.inputs:
-            yield file.after_turns, _verified(file, moved.get(file.path) or file.source)
+            yield file.after_turns, verified(file, moved.get(file.path) or file.source)
         for source, entry in self.not_on_record(given):
             self.added.append(entry)
             yield self.turns_so_far, (source, entry)
@@ -158,7 +158,7 @@ class NewInputs(SameInputs):
         replaced = {*new, *names.values()}
         for file in self.manifest.inputs:
             if top_of(file.path) not in replaced:
-                yield file.after_turns, _verified(file, file.source)
+                yield file.after_turns, verified(file, file.source)
 
 
 def list_inputs(opened: PreparedSandbox) -> tuple[InputFile, ...]:
@@ -227,7 +227,8 @@ def _stands_in_for(name: str, unclaimed: set[str], unplaced: set[str]) -> str:
     return name
 
 
-def _verified(file: InputFile, source: str | None) -> Item:
+def verified(file: InputFile, source: str | None) -> Item:
+    """A recorded input at `source`, which must have its recorded contents. This blocks."""
     if not (source and is_relative(file.path) and os.path.isfile(source)):
         where = f" at {source!r}" if source else ""
         raise SetupError(

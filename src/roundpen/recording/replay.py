@@ -2,8 +2,8 @@
 
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import anyio
@@ -11,15 +11,19 @@ import anyio
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import InputNotFoundError, SetupError
 from roundpen.core.events import RunFinished
-from roundpen.core.messages import ToolCall
+from roundpen.core.messages import ToolCall, ToolMessage
 from roundpen.core.validation import StrPath
-from roundpen.recording.comparison import Verdict, compare_outputs, typed_outputs
+from roundpen.recording.comparison import Verdict, compare_outputs
+from roundpen.recording.input_changes import compare_inputs
 from roundpen.recording.inputs import NewInputs, SameInputs
 from roundpen.recording.rerun import CallReplayer, Redone, hand_over
+from roundpen.recording.stale.files import StaleFiles
+from roundpen.recording.stale.tracker import OldResults
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.session.result import RunResult
 
 
 @dataclass
@@ -29,11 +33,15 @@ class Replay:
     Attributes:
         calls: Each call that ran again, with its `agent`, `turn`, `call`, `recorded` result and new `result`.
         outputs: For each output, "identical", "different", "missing" or "new". With new inputs it can also be
-            "typed": the model typed the file's text, so its figures are those of the old data.
+            "stale": the model typed the file's text, or one of `stale_calls` wrote it. The verdict of a typed file
+            also equals "typed".
         files: The outputs on the host, if there was an `output_dir`.
         not_run: The tools that were not called again, since they act outside the sandbox.
         problems: A sentence on each part of the run that could not be repeated.
         moved_aside: Where each of your files went, if an output took its name.
+        input_changes: Sentences on how the new inputs' tables, columns and types differ from the recorded ones.
+        is_answer_stale: Whether the inputs have changed, so that the recorded answer is about other data.
+        repaired: After a repair, the result of the new run's last task. Its `run_dir` is the new run.
     """
 
     calls: list[Redone] = field(default_factory=list)
@@ -42,6 +50,14 @@ class Replay:
     not_run: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     moved_aside: dict[str, str] = field(default_factory=dict)
+    input_changes: list[str] = field(default_factory=list)
+    is_answer_stale: bool = False
+    repaired: RunResult | None = None
+
+    @property
+    def stale_calls(self) -> list[Redone]:
+        """The calls that hold a figure copied from the old data's results, or use what such a call made."""
+        return [call for call in self.calls if call.is_stale]
 
     @property
     def first_difference(self) -> Redone | None:
@@ -58,7 +74,8 @@ class Replay:
     @property
     def is_identical(self) -> bool:
         """Whether every call and every output came out as recorded."""
-        return not (self.first_difference or self.problems) and {*self.outputs.values()} <= {"identical"}
+        are_calls_same = not (self.first_difference or self.problems or self.stale_calls)
+        return are_calls_same and {*self.outputs.values()} <= {"identical"}
 
 
 def transcript_to_replay(bundle: RunBundle) -> Transcript:
@@ -90,12 +107,14 @@ async def replay(
             opened.sandbox.files.originals.update(
                 file.source for file in bundle.manifest.inputs if file.source
             )
+            if kind is NewInputs and await anyio.to_thread.run_sync(io.differ_from_record):
+                replayer.stale = StaleFiles(await anyio.to_thread.run_sync(OldResults, bundle, root))
             outputs = await replayer.run(bundle, root, io, opened.sandbox)
         result = replayer.result
         result.outputs = await anyio.to_thread.run_sync(compare_outputs, bundle, outputs)
-        if kind is NewInputs and await anyio.to_thread.run_sync(io.differ_from_record):
-            typed = await anyio.to_thread.run_sync(typed_outputs, bundle, root, outputs, result.outputs)
-            result.outputs.update(dict.fromkeys(typed, "typed"))
+        if stale := replayer.stale:
+            result.outputs |= {name: verdict for name in outputs if (verdict := stale.verdict_of(name))}
+            result.is_answer_stale = any(run.end and run.end.answer for run in root.runs)
     result.files = [Path(path) for path in outputs.values()] if output_dir else []
     result.moved_aside = result.moved_aside if output_dir else {}
     return result
@@ -106,13 +125,16 @@ class _Replayer(CallReplayer):
     choose_provider: Callable[[Transcript], CodeExecToolProvider]
     on_call: Callable[[Redone], object] | None
     result: Replay = field(default_factory=Replay)
+    #: Set if the inputs are not the recorded ones.
+    stale: StaleFiles | None = None
+    _is_call_stale: bool = False
 
     async def run(
         self, bundle: RunBundle, root: Transcript, io: SameInputs, sandbox: Sandbox
     ) -> dict[str, str]:
         """Returns where each output is on the host, by its name in the workspace."""
         outputs: dict[str, str] = {}
-        baseline = await sandbox.files.snapshot()
+        baseline, inputs = await sandbox.files.snapshot(), {file.path for file in bundle.manifest.inputs}
 
         async def save(end: RunFinished | None, since: Snapshot) -> None:
             saved = await hand_over(end, io, sandbox, since)
@@ -128,11 +150,17 @@ class _Replayer(CallReplayer):
                 except InputNotFoundError as error:
                     self.result.problems.append(f"In turn {turn.number} a sub-agent could not start. {error}")
                 if turn.end or turn is root.turns[-1]:
-                    await save(turn.end, baseline)
+                    # A task that was resumed or branched also handed over the files of earlier ones.
+                    saved = {file.path for file in bundle.manifest.outputs_of(turn.task)} - inputs
+                    await save(turn.end, {path: each for path, each in baseline.items() if path not in saved})
                     baseline = await sandbox.files.snapshot()
                 if io.by_turn.get(number):
                     await io.upload_later(number, sandbox)
                     baseline |= io.unchanged_in(await sandbox.files.snapshot())
+            if self.stale and (items := io.by_turn.get(number)):
+                changes = await compare_inputs(bundle, root, items, sandbox)
+                self.result.input_changes += changes.sentences
+                self.stale.old.figures.add(changes.then, changes.now)
             for action in (each for each in root.actions if each.after_turns == number):
                 before = await sandbox.files.snapshot()
                 await self.redo_action(bundle, root, action, sandbox)
@@ -144,7 +172,19 @@ class _Replayer(CallReplayer):
     def provider_for(self, child: Transcript) -> CodeExecToolProvider:
         return self.choose_provider(child)
 
+    async def _run_again(
+        self, agent: Transcript, turn: int, call: ToolCall, recorded: ToolMessage, sandbox: Sandbox
+    ) -> None:
+        async with (
+            self.stale.watching(agent, call, sandbox) if self.stale else nullcontext(False) as is_stale
+        ):
+            self._is_call_stale = is_stale
+            await super()._run_again(agent, turn, call, recorded, sandbox)
+
     def redone(self, call: Redone) -> None:
+        if self.stale:
+            self.stale.old.figures.add(call.recorded.content, call.result.text)
+            call = replace(call, is_stale=self._is_call_stale)
         self.result.calls.append(call)
         if self.on_call:
             self.on_call(call)

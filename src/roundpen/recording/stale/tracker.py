@@ -1,0 +1,107 @@
+"""Following a recorded run call by call, to see which calls and files would carry over the old data's results."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from roundpen.core.events import MessageAdded
+from roundpen.core.messages import ToolCall
+from roundpen.recording.stale.copied import OldFigures
+from roundpen.recording.stale.effects import FILE_TOOLS, Effects, effects_of, names_any, text_of
+from roundpen.runs.bundle import RunBundle
+from roundpen.runs.transcript import Transcript
+
+#: No model types more than this into one file.
+MAX_TYPED = 1024**2
+#: Programs and their settings are typed by nature, and say nothing of the data unless they hold a copied figure.
+PROGRAMS = (".py", ".sh", ".sql", ".r", ".js", ".css", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".j2")
+
+
+@dataclass(frozen=True)
+class OldContent:
+    """What a call itself holds of the old data: the `figures` that it copied, and the text of the files it `typed`."""
+
+    figures: list[str]
+    typed: dict[str, str]
+
+    def __bool__(self) -> bool:
+        return bool(self.figures or self.typed)
+
+
+class OldResults:
+    """What the model of a recorded run has seen of its data so far. Making one blocks."""
+
+    def __init__(self, bundle: RunBundle, root: Transcript) -> None:
+        tasks = (each for each in root.timeline if isinstance(each, MessageAdded) and each.is_task)
+        given = [
+            *(each.message.content for each in tasks),
+            *(each.instructions or "" for each in root.walk()),
+        ]
+        self.figures = OldFigures("\n".join(given))
+        self._texts: list[tuple[str, str]] = []
+        for output in (*bundle.manifest.earlier_outputs, *bundle.manifest.outputs):
+            if output.size <= MAX_TYPED and (found := bundle.artifact(output)):
+                self._texts.append((output.path, found.path.read_text("utf-8", errors="replace")))
+
+    def held_by(self, call: ToolCall) -> OldContent:
+        typed = {
+            path: text for path, text in self._typed_by(call).items() if not path.lower().endswith(PROGRAMS)
+        }
+        return OldContent(self.figures.copied_into(call), typed)
+
+    def _typed_by(self, call: ToolCall) -> dict[str, str]:
+        """A file tool types its file. So does a call that names an output and spells out each of its lines."""
+        text = text_of(call)
+        if call.name in FILE_TOOLS:
+            return {str(call.arguments.get("path")): text}
+        named, spelled = [each for each in self._texts if posixpath.basename(each[0]) in text], _words(text)
+
+        def is_spelled_out(content: str) -> bool:
+            lines = [line for line in content.splitlines() if re.search(r"\w", line)]
+            return bool(lines) and all(_words(line) in spelled for line in lines)
+
+        return {path: content for path, content in named if is_spelled_out(content)}
+
+
+@dataclass
+class Dependencies:
+    """Some variables of one kernel and some files, and whether a call depends on them."""
+
+    variables: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+    _modules: set[str] = field(default_factory=set)
+    _functions: dict[str, Effects] = field(default_factory=dict)
+
+    def effects_of(self, call: ToolCall) -> Effects:
+        """A call's effects, with those of the functions from earlier calls that it uses."""
+        effects, followed = effects_of(call), set[str]()
+        while names := (effects.reads & self._functions.keys()) - followed:
+            followed |= names
+            for name in names:
+                effects.include(self._functions[name])
+        self._functions |= effects.functions
+        # A cell's figures are closed when it ends, so `plt.title(...)` leaves nothing in `plt`.
+        effects.changes -= self._modules | effects.imports
+        return effects
+
+    def are_used_by(self, effects: Effects) -> bool:
+        return bool(effects.reads & self.variables) or names_any(effects.words, self.files)
+
+    def add(self, effects: Effects, files: Iterable[str]) -> None:
+        self.variables |= effects.binds | effects.changes
+        self.files.update(files)
+
+    def add_missing_imports(self, effects: Effects) -> None:
+        """For a call that is not run."""
+        self.variables |= effects.imports - self._modules
+
+    def note_run(self, effects: Effects) -> None:
+        """A call has run, so the variables that it binds no longer have their earlier values."""
+        self.variables -= effects.binds | effects.imports
+        self._modules |= effects.imports
+
+
+def _words(text: str) -> str:
+    """A text's words with a space on each side, so that it reads the same in a file and quoted in code."""
+    return " {} ".format(" ".join(re.findall(r"\w+", re.sub(r"\\[nrt]", " ", text))))
