@@ -94,10 +94,13 @@ class Judge:
         model: Any = self.model
         return ClientAdapter(model.client if isinstance(model, _ConfiguredModel) else model)
 
-    def _description(self) -> dict[str, Any]:
+    @property
+    def _model_name(self) -> str | None:
         model: Any = self.model
-        name = model.config.model.name if isinstance(model, _ConfiguredModel) else model.model_slug
-        return {"judge": name, "rubric": self.rubric}
+        name: str | None = (
+            model.config.model.name if isinstance(model, _ConfiguredModel) else model.model_slug
+        )
+        return name
 
     async def _grade(self, question: str, expected: list[str], answer: str) -> Grade:
         parts = [
@@ -128,8 +131,8 @@ class Judge:
                 Request([SystemMessage(content=instructions), UserMessage(content=material)])
             )
         except ModelError as error:
-            kinds = {"service": InfrastructureError, "settings": SharedError}
-            raise kinds.get(getattr(error, "fault", ""), TrialError)(f"The judge failed: {error}") from error
+            kinds: dict[str, type[TrialError]] = {"service": InfrastructureError, "settings": SharedError}
+            raise kinds.get(error.fault, TrialError)(f"The judge failed: {error}") from error
 
 
 def _verdict(reply: str, answer: str) -> bool | None:

@@ -75,7 +75,7 @@ async def grade_with_function(
 ) -> Grade:
     """Call a user's scorer with each accepted answer, and keep the best reward."""
     function = await anyio.to_thread.run_sync(scorer.load) if isinstance(scorer, ScorerFile) else scorer
-    extra = {"outputs": outputs} if "outputs" in inspect.signature(function).parameters else {}
+    extra = {"outputs": outputs} if reads_outputs(function) else {}
     if not (answer.strip() or extra):
         return NO_ANSWER
     reward = max([await _reward(partial(function, answer, expected, **extra)) for expected in accepted])
@@ -95,10 +95,23 @@ async def _reward(call: Callable[[], Any]) -> float:
     return float(value)
 
 
+def reads_outputs(scorer: Scorer) -> bool:
+    function = scorer.load() if isinstance(scorer, ScorerFile) else scorer
+    return callable(function) and "outputs" in inspect.signature(function).parameters
+
+
+def name_of_scorer(scorer: Scorer) -> str:
+    if isinstance(scorer, Judge | CodeTests):
+        return "judge" if isinstance(scorer, Judge) else "tests"
+    if isinstance(scorer, ScorerFile):
+        return f"{scorer.path.name}:{scorer.name}"
+    return str(getattr(scorer, "__name__", scorer))
+
+
 def describe_scorer(scorer: Scorer) -> object:
     """Return what stands for a scorer in its question's digest: its settings, a function's source, or a name."""
     if isinstance(scorer, Judge):
-        return scorer._description()
+        return {"judge": scorer._model_name, "rubric": scorer.rubric}
     if isinstance(scorer, CodeTests):
         return asdict(scorer)
     if not callable(scorer):

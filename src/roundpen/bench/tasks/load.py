@@ -1,6 +1,7 @@
 """Recognises the format of a path, reads its tasks, and selects among them."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -88,6 +89,17 @@ def load_tasks(
     return [task for task in _select(tasks, as_texts(only)) if task.id not in skipped][:limit]
 
 
+def tasks_by_id(given: StrPath | Task | Iterable[StrPath | Task]) -> dict[str, Task]:
+    """Load those of `given` that are paths, and check that each task has an id of its own."""
+    sources = [given] if isinstance(given, str | os.PathLike | Task) else given
+    tasks = [task for each in sources for task in ([each] if isinstance(each, Task) else load_tasks(each))]
+    if not tasks:
+        raise SetupError("A job needs a task.")
+    if twice := [name for name, count in Counter(task.id for task in tasks).items() if count > 1]:
+        raise SetupError(f"Two tasks have the id {twice[0]!r}. Rename one, or run them in separate jobs.")
+    return {task.id: task for task in tasks}
+
+
 def _load(source: StrPath, options: ReadingOptions) -> Sequence[Task]:
     path, shipped = Path(source).expanduser(), sorted(suite.name for suite in SUITES.iterdir())
     if os.fspath(source) in shipped and not (path.is_dir() and _task_folders(path)):
@@ -120,7 +132,9 @@ def _check_options_are_used(options: ReadingOptions, tasks: Sequence[Task]) -> N
             "Columns, a prompt template, files and a scorer are for question sets, and none is named."
         )
     if options.judge and not any(isinstance(scorer, Judge) for scorer in scorers):
-        raise SetupError("A judge is named, but no question has the scorer judge. Add --scorer judge.")
+        raise SetupError(
+            "A judge or a rubric is given, but no question has the scorer judge. Add --scorer judge."
+        )
 
 
 def _task_folders(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:

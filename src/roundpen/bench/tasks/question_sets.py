@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,11 @@ class _Reader:
             draft.take(name)
         name = fields.text("id", f"{unpacked(self._path).stem}-{number}")
         prompt = layouts.default_prompt(draft) if template is None else layouts.filled(template, draft)
-        files, scorer = _files(fields, self._shared), self._scorer(draft)
+        files = _files(fields, self._shared)
+        try:
+            scorer = self._scorer(draft)
+        except SetupError as error:
+            raise row.error(error) from None
         answer, *alternatives = map(str, draft.answers or [""])
         tolerance = fields.text("tolerance", "") if scorer == "numeric" or not self._options.scorer else ""
         if scorer == "numeric" and row.delimiter == ";":
@@ -139,25 +144,26 @@ class _Reader:
             raise row.error(f"{error}{advice}") from None
 
     def _scorer(self, draft: Draft) -> Scorer:
-        chosen, judge = self._options.scorer, self._options.judge
-        if callable(chosen):
+        if callable(chosen := self._options.scorer):
             return chosen
         name = chosen or draft.scorer
-        try:
-            if ".py:" in name:
-                return self._scorer_file(name, Path.cwd() if chosen else self._path.absolute().parent)
-            if name.lower() == "tests":
-                if not all(parts := [as_text(draft.take(each)) for each in ("test", "entry_point")]):
-                    raise SetupError("the scorer tests needs the fields 'test' and 'entry_point'.")
-                return CodeTests(*parts, starter=draft.starter)
-            if name.lower() != "judge":
-                return name.lower()
-            if judge is None:
-                raise SetupError("the scorer judge needs a model. Name one with --judge-model.")
-        except SetupError as error:
-            raise draft.row.error(error) from None
-        rubrics = [judge.rubric if judge.rubric != DEFAULT_RUBRIC else "", as_text(draft.take("rubric"))]
-        return replace(judge, rubric="\n\n".join(filter(None, rubrics)) or DEFAULT_RUBRIC)
+        if ".py:" in name:
+            return self._scorer_file(name, Path.cwd() if chosen else self._path.absolute().parent)
+        if name.lower() == "tests":
+            tests, entry_point = as_text(draft.take("test")), as_text(draft.take("entry_point"))
+            if not (tests and entry_point):
+                raise SetupError("the scorer tests needs the fields 'test' and 'entry_point'.")
+            return CodeTests(tests, entry_point, starter=draft.starter)
+        if name.lower() == "judge":
+            judge = self._judge
+            rubrics = [judge.rubric if judge.rubric != DEFAULT_RUBRIC else "", as_text(draft.take("rubric"))]
+            return replace(judge, rubric="\n\n".join(filter(None, rubrics)) or DEFAULT_RUBRIC)
+        return name.lower()
+
+    @cached_property
+    def _judge(self) -> Judge:
+        """A judge with no model is refused when a job starts, so that its questions can still be listed."""
+        return self._options.judge or Judge({})
 
     def _scorer_file(self, reference: str, folder: Path) -> ScorerFile:
         file, _, name = reference.rpartition(":")

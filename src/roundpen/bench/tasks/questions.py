@@ -13,6 +13,7 @@ from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import (
     Grade,
     InfrastructureError,
+    JobOptions,
     SolverResult,
     Task,
     TaskEnvironment,
@@ -144,6 +145,18 @@ class Question(Task):
             and not self.answer.strip()
         ):
             raise SetupError("'answer' is missing or empty. A judge needs an answer or a rubric.")
+
+    def check(self, options: JobOptions) -> None:
+        """Check that the question can be graded. A job does so before its first trial.
+
+        Args:
+            options: The job's options.
+
+        Raises:
+            SetupError: Its scorer is a judge that has no model.
+        """
+        if isinstance(self.scorer, Judge) and not self.scorer._model_name:
+            raise SetupError("Its scorer is a judge. Name the judge's model with --judge-model.")
 
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[None]:
