@@ -1,3 +1,4 @@
+from .rescoring import rescore as rescore
 from .results.comparison import Comparison as Comparison
 from .results.comparison import compare as compare
 from .results.job import Job as Job

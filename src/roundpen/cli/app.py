@@ -16,6 +16,7 @@ from roundpen.cli.export import export
 from roundpen.cli.mcp import mcp
 from roundpen.cli.replay import replay
 from roundpen.cli.report import report
+from roundpen.cli.rescore import rescore
 from roundpen.cli.resume import resume
 from roundpen.cli.run import run
 from roundpen.cli.runs import prune, runs
@@ -40,6 +41,7 @@ app.command()(replay)
 app.command()(report)
 app.command()(export)
 app.command()(bench)
+app.command()(rescore)
 app.command()(compare)
 app.command()(doctor)
 app.command()(mcp)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +17,7 @@ from roundpen.cli import options
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model
 from roundpen.cli.options import with_flag_groups
+from roundpen.cli.question_flags import NO_QUESTION_FLAGS, QuestionFlags
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView
@@ -35,8 +37,10 @@ def bench(
         Argument(metavar="TASKS...", help="Question sets, DABench folders, Harbor task folders, or starter."),
     ],
     job_dir: Annotated[
-        Path, Option("--output-dir", "-o", metavar="JOB", help="The job's folder, new or to go on.")
-    ],
+        Path | None, Option("--output-dir", "-o", metavar="JOB", help="The job's folder, new or to go on.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the prompts, and run nothing.")] = False,
+    question_flags: QuestionFlags = NO_QUESTION_FLAGS,
     only: Annotated[
         Names, Option(metavar="[KEY=]PATTERN", help="Only tasks with this id or metadata.")
     ] = None,
@@ -88,8 +92,15 @@ def bench(
     from roundpen.bench import load_job, load_tasks, run_job
     from roundpen.bench.results.folder import PLAN
     from roundpen.bench.results.views.console import JobProgress
+    from roundpen.cli.dry_run import print_dry_run
 
-    tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit)
+    reading = question_flags.given(model_flags.given())
+    with nullcontext() if dry_run else live_view():
+        tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit, **reading)
+    if dry_run:
+        return print_dry_run(tasks, as_json=as_json)
+    if job_dir is None:
+        raise SetupError("Name the job's folder with --output-dir (-o).")
     budget = options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls)
     solvers = _without_models(agents or (), commands or (), command_env or ())
     if configs or models or not solvers:
