@@ -71,6 +71,7 @@ nav:
       - guides/redaction.md
   - Measure and extend:
       - guides/benchmarks.md
+      - guides/questions.md
       - guides/testing.md
       - guides/clients.md
       - guides/backends.md
