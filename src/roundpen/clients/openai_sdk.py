@@ -127,19 +127,19 @@ async def post(sdk: "AsyncOpenAI", path: str, body: Json, on_event: Callable[[Js
     response: Any = await sdk.post(path, body=body, cast_to=httpx2.Response, stream=True)
     try:
         if "text/event-stream" not in response.headers.get("content-type", ""):
-            return _parse(await response.aread())
+            return parse_json(await response.aread())
         events: Any = aiter(httpx2.EventSource(response, max_event_size=None))
         async with aclosing(events):
             async for event in events:
                 if data := event.data.strip():
-                    on_event(None if data == "[DONE]" else _parse(data.encode()))
+                    on_event(None if data == "[DONE]" else parse_json(data.encode()))
         return None
     finally:
         with anyio.CancelScope(shield=True):
             await response.aclose()
 
 
-def _parse(data: bytes) -> Any:
+def parse_json(data: bytes) -> Any:
     text = data.decode("utf-8-sig", "replace")
     try:
         return json.loads(text, strict=False)

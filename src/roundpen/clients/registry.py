@@ -173,16 +173,22 @@ def create_client(name: str, **options: Unpack[ClientOptions]) -> LLMClient:
     provider, model = parse_model_name(name, base_url=given.get("base_url"))
     if known := _PROVIDERS.get(provider):
         factory = getattr(import_module(f"roundpen.clients.{known.module}"), known.client)
-        url = _ollama_url() if provider == "ollama" else known.url
-        if url and str(given.setdefault("base_url", url)).rstrip("/") == url and "api_key" not in given:
-            given.setdefault("api_key_env", known.key_variable)
-        model = known.model_prefix + model
+        model, given = known.model_prefix + model, with_provider_defaults(provider, given)
     else:
         factory = load_plugin(find_plugins(PLUGIN_GROUP)[provider])
     client: LLMClient = factory(model, **given)
     if provider in _PROVIDERS and (_PROVIDERS[provider].url or provider == "ollama"):
         client.provider = provider_named(provider)  # type: ignore[attr-defined]  # also behind a gateway's URL
     return client
+
+
+def with_provider_defaults(provider: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Add a built-in provider's base URL to the options, and the variable for its key if that URL is used."""
+    known, options = _PROVIDERS[provider], dict(options)
+    url = _ollama_url() if provider == "ollama" else known.url
+    if url and str(options.setdefault("base_url", url)).rstrip("/") == url and "api_key" not in options:
+        options.setdefault("api_key_env", known.key_variable)
+    return options
 
 
 def _ollama_url() -> str:

@@ -1,7 +1,7 @@
 """OpenAI's Responses API. The server stores nothing: each call carries the history and its reasoning."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -51,30 +51,10 @@ class ResponsesRoute:
     extra_body: Json
 
     async def call(self, link: "AsyncOpenAI", request: Request) -> Reply:
-        items: list[Json] = []
-        final: Json = {}
-        separator = ""
-
-        def on_event(event: Json | None) -> None:
-            nonlocal separator
-            if event is None:
-                return
-            match event:
-                case {"type": "response.output_text.delta", "delta": piece} if request.on_text:
-                    request.on_text(separator + well_formed(piece))
-                    separator = ""
-                case {"type": "response.output_item.done", "item": item}:
-                    items.append(item)  # only here is a reasoning item's encrypted content complete
-                    separator = "\n\n" if item.get("type") == "message" else separator
-                case {"type": "response.completed" | "response.incomplete" | "response.failed"}:
-                    final.update(event["response"], **({"output": items} if items else {}))
-                case {"type": "error"} | {"error": dict()}:
-                    raise ServerError(event.get("error") or event)
-
-        response = await post(link, "/responses", self._body(request), on_event)
-        if response is None and not final:
-            raise ConnectionError("the stream ended before the reply did")
-        return _read(final or response, request.messages, self._origin)
+        stream = StreamedResponse(request.on_text)
+        response = await post(link, "/responses", self._body(request), stream.add)
+        response = stream.completion() if response is None else response
+        return read_response(response, request.messages, self._origin)
 
     @property
     def _origin(self) -> str:
@@ -82,11 +62,7 @@ class ResponsesRoute:
 
     def _body(self, request: Request) -> Json:
         items = [item for message in request.messages for item in _write(message, self._origin)]
-        body: Json = {"model": self.model, "input": items, "store": False, **self.sampling}
-        if "max_tokens" in body:
-            body["max_output_tokens"] = body.pop("max_tokens")
-        if "reasoning_effort" in body:
-            body["reasoning"] = {"effort": body.pop("reasoning_effort")}
+        body: Json = {"model": self.model, "input": items, "store": False, **sampling_fields(self.sampling)}
         if request.tools:  # strict, the default here, would make every optional parameter required
             body["tools"] = [{"type": "function", **dict(tool), "strict": False} for tool in request.tools]
         if request.response_format == "json":
@@ -98,6 +74,48 @@ class ResponsesRoute:
         if request.on_text:
             body["stream"] = True
         return body | self.extra_body
+
+
+def sampling_fields(sampling: Json) -> Json:
+    """A client's sampling options, by their names in this API."""
+    fields = dict(sampling)
+    if "max_tokens" in fields:
+        fields["max_output_tokens"] = fields.pop("max_tokens")
+    if "reasoning_effort" in fields:
+        fields["reasoning"] = {"effort": fields.pop("reasoning_effort")}
+    return fields
+
+
+class StreamedResponse:
+    """Puts the events of a stream together into the response that a plain call would have returned."""
+
+    def __init__(self, on_text: Callable[[str], None] | None) -> None:
+        self._on_text = on_text
+        self._items: list[Json] = []
+        self._final: Json = {}
+        self._separator = ""
+
+    def add(self, event: Json | None) -> None:
+        if event is None:
+            return
+        match event:
+            case {"type": "response.output_text.delta", "delta": piece} if self._on_text:
+                self._on_text(self._separator + well_formed(piece))
+                self._separator = ""
+            case {"type": "response.output_item.done", "item": item}:
+                self._items.append(item)  # only here is a reasoning item's encrypted content complete
+                self._separator = "\n\n" if item.get("type") == "message" else self._separator
+            case {"type": "response.failed", "response": {"error": dict(error)} as response}:
+                raise ServerError(error, read_usage(response.get("usage")))
+            case {"type": "response.completed" | "response.incomplete" | "response.failed"}:
+                self._final.update(event["response"], **({"output": self._items} if self._items else {}))
+            case {"type": "error"} | {"error": dict()}:
+                raise ServerError(event.get("error") or event)
+
+    def completion(self) -> Json:
+        if not self._final:
+            raise ConnectionError("the stream ended before the reply did")
+        return self._final
 
 
 def _write(message: Message, origin: str) -> Iterator[Json]:
@@ -131,7 +149,7 @@ def _write_assistant(message: AssistantMessage, items: list[Json]) -> Iterator[J
     yield from calls
 
 
-def _read(response: Any, history: Sequence[Message], origin: str) -> Reply:
+def read_response(response: Any, history: Sequence[Message], origin: str) -> Reply:
     usage = read_usage(response.get("usage") if isinstance(response, dict) else None)
     if not isinstance(response, dict) or response.get("error") or "output" not in response:
         error = response.get("error") if isinstance(response, dict) else None

@@ -39,7 +39,8 @@ class AgentStarted(Event):
 
     `finish_tools` names those of `tools` that end a run. In a record that names none, it is the last tool.
     A sub-agent was started by its parent's call `call_id`, and `handoff` is "own", "shared" or "fork".
-    `instructions` is the agent's `system_prompt`, or None in a record that does not say.
+    `instructions` is the agent's `system_prompt`, or None in a record that does not say. `command` is set for
+    another project's agent, whose model calls went through the gateway. Its tools are its own, and not Roundpen's.
     """
 
     type: Literal["agent_started"] = "agent_started"
@@ -53,6 +54,7 @@ class AgentStarted(Event):
     settings: dict[str, Any] = Field(default_factory=dict)
     instructions: Text | None = None
     finish_tools: tuple[str, ...] = ()
+    command: Text | None = None
 
 
 class AgentResumed(Event):

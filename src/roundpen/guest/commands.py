@@ -37,6 +37,7 @@ class Shell:
     def __init__(self, guest: Guest) -> None:
         self.cwd = guest.workspace
         self.exports = b""
+        self.running: set[ShellProcess] = set()
         self.program = _find_program(("bash", "sh"), guest.env["PATH"] + ":/bin")
 
     def remember(self, state: bytes, cwd_before: str, exports_before: bytes) -> None:
@@ -56,6 +57,7 @@ class ShellProcess:
         self, guest: Guest, program: str, env: Mapping[str, str], stdin: bytes | None = None
     ) -> None:
         self.stdout, self.stderr, self.state = Capture(), Capture(), Capture()
+        self.must_stop = False
         self._guest = guest
         self._readers: list[Reader] = []
         self._writers: dict[int, Writer] = {}
@@ -82,7 +84,7 @@ class ShellProcess:
 
     async def finish(self, call: Call, timeout: float) -> bool:
         """Wait for the script, and end it if it takes too long or is cancelled. Returns whether it was in time."""
-        in_time = await until(lambda: self.child.ended or call.cancelled, timeout)
+        in_time = await until(lambda: self.child.ended or call.cancelled or self.must_stop, timeout)
         if not self.child.ended:
             if self._guest.keeps_background:
                 await end_foreground(self._guest, self.child.pid)
@@ -135,7 +137,9 @@ async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, ob
             process.start(script)
             if is_usual and _spare in (None, process):
                 _spare = ShellProcess(guest, shell.program, env)
+        shell.running.add(process)
         in_time = await process.finish(call, request["timeout"])
+        shell.running.remove(process)
         if not waiting or process.state.value() or not in_time or call.cancelled:
             break  # otherwise something killed the spare before it read its script
 
@@ -150,6 +154,12 @@ async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, ob
         "omitted_bytes": process.stdout.omitted + process.stderr.omitted,
         **await guest.limits.report(),
     }
+
+
+async def stop(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """End a client's commands as a timeout would. Unlike a cancel, this leaves them their output."""
+    for process in shells[request["client"]].running if request["client"] in shells else ():
+        process.must_stop = True
 
 
 def _starting_folder(guest: Guest, cwd: str, asked: str | None) -> str:

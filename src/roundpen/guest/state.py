@@ -13,7 +13,6 @@ from .users import User
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from socket import socket
     from typing import Any
 
     from .limits import ListKernels
@@ -40,8 +39,6 @@ UNATTENDED = {
 
 class Guest:
     """What all clients share. `commands` and `kernels` keep a shell state and a kernel under each client's number."""
-
-    proxy: socket  # only with an allow-list
 
     def __init__(self, loop: Loop, bundle: dict[str, Any], list_kernels: ListKernels) -> None:
         self.loop, self.bundle = loop, bundle

@@ -45,7 +45,7 @@ class Sandbox:
     def __init__(self, client: GuestClient) -> None:
         self._client = client
         # These, and the members that have only a comment, are for Roundpen's own use.
-        self.files, self.kernel = SandboxFiles(client), Kernel(client)
+        self.files, self.kernel, self.channel = SandboxFiles(client), Kernel(client), client.channel
         self.settings, self.details, self.refusals = client.settings, client.details, client.refusals
         self.scratch, self.is_attached = client.scratch, client.number != 0
         self.keeps_background = False
@@ -232,6 +232,10 @@ class Sandbox:
             attached = Sandbox(client)
             attached.keeps_background = self.keeps_background
             yield attached
+
+    async def stop_commands(self) -> None:
+        # Ends the commands that are running, as their timeout would. Each call still returns its output.
+        await self._client.do("commands.stop")
 
     async def end_processes(self) -> None:
         # Ends every command, background job and kernel. The files stay.
