@@ -12,8 +12,11 @@ demo: $(VENV)/.demo bubblewrap
 test: $(VENV)/.dev bubblewrap
 	$(BIN)/pytest --numprocesses 3 --dist loadscope $(ARGS)
 
-interop: $(VENV)/.dev bubblewrap
-	$(BIN)/pytest -m interop $(ARGS)
+# Inspect needs older versions than constraints.txt has, so these tests get an environment of their own.
+interop: bubblewrap
+	$(MAKE) VENV=$(VENV)-interop $(VENV)-interop/.dev
+	$(VENV)-interop/bin/python -m pip install --quiet inspect-ai==0.3.298
+	$(VENV)-interop/bin/pytest -m interop $(ARGS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
