@@ -80,7 +80,7 @@ async def rescore(
         ```python
         from roundpen.bench import rescore
 
-        job = await rescore("jobs/first", "corrected.csv", "jobs/corrected")
+        job = await rescore("jobs/first", "questions.csv", "jobs/first-again")
         print(job.summary().mean_reward)
         ```
     """

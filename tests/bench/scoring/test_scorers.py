@@ -152,6 +152,8 @@ CITIES = ["Rome", "Paris", "A city in Spain", "Both A and B"]
         ("D) Both A and B", "D"),
         ("A city in Spain", "C"),
         ("A is right.", "A"),
+        ("The answer is A because of vitamin B.", "A"),
+        ("(b) Paris", "B"),
         *(
             (text, None)
             for text in (

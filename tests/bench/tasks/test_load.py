@@ -50,6 +50,7 @@ def test_json_lines_keep_numbers_as_they_were_written(tmp_path):
         ("s.csv", b"prompt,answer\na,1\ncaf\xe9,2\n", "s.csv is not UTF-8 text, at line 3"),
         ("s.csv", b"task,answer\na,1\n", "line 1: no header has a column 'prompt'"),
         ("s.csv", b"prompt;answer;scorer\na;1,500;numeric\n", "line 2: .* could be 1500 or 1.500"),
+        ("s.csv", b"prompt;answer;tolerance\na;2.500;0,5\n", "line 2: .* could be 2500 or 2.500"),
         ("s.csv", b"id,prompt,answer\nx,a,1\nx,b,2\n", "line 3: the id 'x' is on line 2 too"),
         ("s.csv", b"prompt,answer,Answer\na,1,2\n", "line 2: 'answer' is given twice"),
         ("s.csv", b"prompt,answer,tolerence\na,1,0.5\n", "line 2: .*'tolerence'.*'tolerance'"),

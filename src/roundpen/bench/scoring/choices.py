@@ -12,8 +12,8 @@ _MARKUP = re.compile(r"\\(?:text\w*|math\w+)|[*`$]")
 _STATEMENT = re.compile(
     r"""
     (?: (?i: \b(?:answer|correct\ (?:choice|option))\b (?:\ (?:is|would\ be)\b\ ?:?|"?\ ?[:=]) ) | \\boxed )
-    \s*+ (.{1,2000}?)
-    (?= \.\ (?!\W{0,4}(?:[A-Z](?:\W\W|\W?$)|(?i:or)\b)) | \b(?:because|since)\b | (?<=\S)\W{1,4}not\b | $ )
+    \s*+
+    ( (?: (?! \.\ (?!\W{0,4}(?:[A-Z](?:\W\W|\W?$)|(?i:or)\b)) | \b(?:because|since)\b | \b\W{1,4}not\b ) . )++ )
     """,
     re.VERBOSE | re.MULTILINE,
 )
@@ -33,25 +33,30 @@ def picked(answer: str, choices: Sequence[str]) -> str | None:
     texts = {letter: _MARKUP.sub("", text).strip() for letter, text in zip(LETTERS, choices, strict=False)}
     answer = _MARKUP.sub("", answer)
     for letter, text in texts.items():  # a choice's own text may name others, as in "D) Both A and B"
-        answer = re.sub(rf"\b{letter}[).:\s-]{{1,4}}{re.escape(text)}(?!\w)", f"{letter})", answer)
-    if len(whole := _named(answer, texts)) == 1:
-        return whole.pop()
-    statements = _STATEMENT.findall(_LIST_OF_LETTERS.sub(r"\1, ", answer))
-    stated = [named for each in statements if (named := _named(each, texts))]
-    stated = stated or [whole.intersection(_LONE_LETTER.findall(answer))]
-    if len(stated[-1]) == 1 and len(set().union(*stated)) <= MOST_STATED:
-        return stated[-1].pop()
-    return None
+        answer = re.sub(
+            rf"\b(?:{letter}|{letter.lower()}(?=\)))[).:\s-]{{1,4}}{re.escape(text)}(?!\w)",
+            f"{letter})",
+            answer,
+        )
+    statements = [] if _is(answer, texts) else _STATEMENT.findall(_LIST_OF_LETTERS.sub(r"\1, ", answer))
+    stated = [named for each in statements if (named := _named(each, texts, is_statement=True))]
+    if not stated:
+        named = _named(answer, texts)
+        stated = [named if len(named) == 1 else named.intersection(_LONE_LETTER.findall(answer))]
+    return stated[-1].pop() if len(stated[-1]) == 1 and len(set().union(*stated)) <= MOST_STATED else None
 
 
-def _named(text: str, texts: dict[str, str]) -> set[str]:
-    """Return the choices that a text names: by being one's letter or its text, or else by their letters."""
-    letters, bare = set(texts or LETTERS), _bare(text)
-    if bare.upper() in letters:
+def _is(text: str, texts: dict[str, str]) -> set[str]:
+    """Return the choices whose letter or text is the whole of a text."""
+    if (bare := _bare(text)).upper() in set(texts or LETTERS):
         return {bare.upper()}
-    if same := {letter for letter, each in texts.items() if bare and bare == _bare(each)}:
-        return same
-    return letters.intersection(_LETTER.findall(_DENIED.sub("", text)))
+    return {letter for letter, each in texts.items() if bare and bare == _bare(each)}
+
+
+def _named(text: str, texts: dict[str, str], *, is_statement: bool = False) -> set[str]:
+    """Return the choices that a text is, or else those whose letters it has. A statement may start with "A"."""
+    letters = _LETTER.findall(_DENIED.sub("", text)) + re.findall("^A(?= )", text) * is_statement
+    return _is(text, texts) or set(texts or LETTERS).intersection(letters)
 
 
 def _bare(text: str) -> str:

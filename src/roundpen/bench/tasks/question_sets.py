@@ -21,6 +21,8 @@ from roundpen.core.errors import SetupError
 
 #: Where DABstep's shared files may be, from the folder of its questions. Its own layout has the last.
 DABSTEP_FOLDERS = ("context", "data/context", "../context")
+DECIMAL_COMMA = re.compile(r"(?:\d,(?:\d{1,2}|\d{4,})|\b0,\d+)\D*$")
+UNCLEAR_NUMBER = re.compile(r"[^\d.,]*([1-9]\d{0,2})([.,])(\d{3})\D*")
 GRADING_FIELDS = ("answer", "answers", "test", "entry_point", "rubric")
 #: Columns that only describe a question, so that keeping them from the model needs no warning.
 LABELS = re.compile(
@@ -66,6 +68,7 @@ class _Reader:
         if left_out := len(drafts) - len(numbered):
             self._warnings.append(f"{left_out} of its {len(drafts)} rows have no answer, and are left out.")
         questions = distinct(self._path, ((each.row, self._question(each, n)) for n, each in numbered))
+        self._check_decimal_marks([(each.row, q) for (_, each), q in zip(numbered, questions, strict=True)])
         origin = self._origin([each for _, each in numbered])
         for question in questions:
             object.__setattr__(question, "_origin", origin)
@@ -116,8 +119,6 @@ class _Reader:
             raise row.error(error) from None
         answer, *alternatives = map(str, draft.answers or [""])
         tolerance = fields.text("tolerance", "") if scorer == "numeric" or not self._options.scorer else ""
-        if scorer == "numeric" and row.delimiter == ";":
-            _check_commas(row, [answer, *alternatives, tolerance])
         if scorer == "dabstep" and not files:
             self._warnings.append("DABstep's folder context is not beside it. Give its files with --input.")
         if row.delimiter and len(QUOTED.findall(answer)) > 1 and as_list(answer):
@@ -172,6 +173,24 @@ class _Reader:
             self._scorer_files.add(scorer)
         return scorer
 
+    def _check_decimal_marks(self, questions: Sequence[tuple[Row, Question]]) -> None:
+        """A file with decimal commas, as is usual where `;` separates cells, reverses what 1,234 and 1.234 mean."""
+        numbers = [
+            (row, str(number))
+            for row, each in questions
+            for number in (each.answer, *each.alternatives, each.tolerance)
+            if each.scorer == "numeric"
+        ]
+        has_decimal_commas = any(DECIMAL_COMMA.search(number) for _, number in numbers)
+        for row, number in numbers:
+            if (has_decimal_commas or row.delimiter == ";") and (unclear := UNCLEAR_NUMBER.fullmatch(number)):
+                whole, mark, rest = unclear.groups()
+                if has_decimal_commas or mark == ",":
+                    raise row.error(
+                        f"the number {number!r} could be {whole}{rest} or {whole}.{rest}0. Write one of those."
+                    )
+                self._warnings.append("The point in a number such as 2.500 is read as a decimal point.")
+
     def _origin(self, drafts: Sequence[Draft]) -> QuestionFile:
         hidden = tuple({name: None for each in drafts for name in each.row.cells if name not in each.used})
         note = f"The model does not see the column{'s' * (len(hidden) > 1)} {', '.join(hidden)}."
@@ -200,14 +219,6 @@ def _checked_mapping(columns: Mapping[str, str]) -> dict[str, str]:
             )
         mapping[name] = ",".join(map(column_name, column.split(",")))
     return mapping
-
-
-def _check_commas(row: Row, numbers: Iterable[str]) -> None:
-    """Where `;` separates cells, a comma is usually the decimal mark."""
-    for number in numbers:
-        if re.fullmatch(r"\D*[1-9]\d{0,2},\d{3}\D*", number):
-            readings = f"{number.replace(',', '')} or {number.replace(',', '.')}"
-            raise row.error(f"the number {number!r} could be {readings}. Write the one that is meant.")
 
 
 def _plain(value: Any) -> Any:
