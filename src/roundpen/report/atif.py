@@ -31,17 +31,18 @@ class Trajectory:
         steps = [{"step_id": number, **step} for number, step in enumerate(self._steps(agent), 1)]
         tools = [{"type": "function", "function": tool.model_dump()} for tool in agent.start.tools]
         totals = {f"total_{name}": value for name, value in _metrics(agent.total_usage).items()}
-        ending = agent.runs[-1].end
+        ending, command = agent.runs[-1].end, agent.start.command
+        version = self._manifest.versions.get("roundpen", roundpen.__version__)
         return _given(
             schema_version=VERSION,
             session_id=self._manifest.run_id,
             trajectory_id=self._id(agent),
             agent={
-                "name": "roundpen",
-                "version": self._manifest.versions.get("roundpen", roundpen.__version__),
+                "name": agent.name if command else "roundpen",
+                "version": "unknown" if command else version,
                 "model_name": agent.start.model,
                 "tool_definitions": tools,
-                "extra": {"path": agent.path},
+                "extra": _given(path=agent.path, command=command),
             },
             steps=steps,
             final_metrics={**totals, "total_steps": len(steps)},
@@ -58,7 +59,7 @@ class Trajectory:
     def _steps(self, agent: Transcript) -> Iterator[Json]:
         yield from self._asides(agent, agent.opening)
         for run in agent.runs:
-            if not run.opening:
+            if not any(isinstance(each, events.MessageAdded) for each in run.opening):
                 yield _step("user", run.start, run.start.task)
             yield from self._asides(agent, run.opening)
             for turn in run.turns:

@@ -1,4 +1,4 @@
-"""Solvers that call no model: their base class, the oracle, and the one that does nothing.
+"""Solvers that have no session of Roundpen's: their base class, the oracle, and the one that does nothing.
 
 What they did is written as an ordinary run bundle, so that reports and other readers need no special case.
 """
@@ -6,13 +6,13 @@ What they did is written as an ordinary run bundle, so that reports and other re
 import os
 import secrets
 import time
-from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -24,9 +24,11 @@ from roundpen.bench.base import Solver, SolverResult, TaskEnvironment, TrialCont
 from roundpen.bench.digests import digest_of
 from roundpen.core import events
 from roundpen.core.client import Reply
+from roundpen.core.errors import describe
 from roundpen.core.messages import AssistantMessage, ToolCall, ToolMessage, UserMessage
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
+from roundpen.gateway.journal import Journal
 from roundpen.runs.bundle import ARTIFACTS, JOURNAL, sha256_of
 from roundpen.runs.manifest import Manifest, OutputFile, new_run_id
 from roundpen.runs.redaction import Redactor
@@ -38,29 +40,34 @@ from roundpen.sandbox.results import Transfer
 #: A command needs some timeout. This one holds when neither the task nor the job sets one.
 LONGEST_COMMAND = 24 * 3600.0
 MAX_OUTPUT = 200_000
-STATUSES: dict[str, events.Status] = {"finished": "finished", "timeout": "budget_exceeded", "error": "error"}
 
 
 class ScriptSolver(Solver):
-    """A solver that calls no model. A subclass writes `_act`, and this class saves the outputs and the record."""
+    """A solver with no session of Roundpen's. A subclass acts within `_recorded`, which writes its run bundle."""
 
-    async def solve(
-        self, environment: TaskEnvironment, context: TrialContext, timeout: float | None
+    async def _recorded(
+        self,
+        environment: TaskEnvironment,
+        context: TrialContext,
+        act: Callable[[], Awaitable[SolverResult]],
+        journal: Journal | None = None,
     ) -> SolverResult:
+        """Call `act` and save its outputs. The record is written even if it fails, since its calls were paid for."""
         files = environment.sandbox.files if environment.sandbox and environment.keeps_outputs else None
-        started, before = time.time(), await files.snapshot() if files else {}
-        solved, outputs = await self._act(environment, timeout or LONGEST_COMMAND), Transfer()
-        if files and solved.ran:
-            changes = plan_changes(before, await files.snapshot(), files.workspace)
-            outputs = await deliver(changes, files, str(context.folder / ARTIFACTS), None)
-        await anyio.to_thread.run_sync(
-            record_script, context.folder, self.name, self.describe(), environment, solved, outputs, started
-        )
-        return solved
-
-    @abstractmethod
-    async def _act(self, environment: TaskEnvironment, timeout: float) -> SolverResult:
-        """Work on the task for at most `timeout` seconds."""
+        record = ScriptRecord(self.name.replace("/", "-"), self.describe(), environment, journal)
+        try:
+            before = await files.snapshot() if files else {}
+            record.solved = await act()
+            if files and record.solved.ran:
+                changes = plan_changes(before, await files.snapshot(), files.workspace)
+                record.outputs = await deliver(changes, files, str(context.folder / ARTIFACTS), None)
+        except Exception as error:
+            record.solved = replace(record.solved, ending="error", reason=describe(error))
+            raise
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(record.write, context.folder, context.redactor, context.usage)
+        return record.solved
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.name}
@@ -82,8 +89,11 @@ class Oracle(ScriptSolver):
 
     name = "oracle"
 
-    async def _act(self, environment: TaskEnvironment, timeout: float) -> SolverResult:
-        return await environment.run_solution(timeout)
+    async def solve(
+        self, environment: TaskEnvironment, context: TrialContext, timeout: float | None
+    ) -> SolverResult:
+        act = partial(environment.run_solution, timeout or LONGEST_COMMAND)
+        return await self._recorded(environment, context, act)
 
 
 class Nop(ScriptSolver):
@@ -91,61 +101,104 @@ class Nop(ScriptSolver):
 
     name = "nop"
 
-    async def _act(self, environment: TaskEnvironment, timeout: float) -> SolverResult:
-        return SolverResult("finished")
+    async def solve(
+        self, environment: TaskEnvironment, context: TrialContext, timeout: float | None
+    ) -> SolverResult:
+        async def do_nothing() -> SolverResult:
+            return SolverResult("finished")
+
+        return await self._recorded(environment, context, do_nothing)
 
 
-def record_script(
-    folder: Path,
-    name: str,
-    description: dict[str, Any],
-    environment: TaskEnvironment,
-    solved: SolverResult,
-    outputs: Transfer,
-    started: float,
-) -> None:
-    """Write the run bundle of a solver that called no model. Its command, if any, appears as one shell call."""
-    sandbox = environment.sandbox
-    manifest = Manifest(
-        run_id=new_run_id(),
-        status=STATUSES[solved.ending],
-        started_at=datetime.fromtimestamp(started, UTC),
-        finished_at=datetime.now(UTC),
-        agent=name.replace("/", "-"),
-        model="none",
-        config_hash=digest_of(description),
-        versions={"roundpen": roundpen.__version__},
-        sandbox={"backend": backend_of(provider_of(sandbox)), **sandbox.details} if sandbox else None,
-        trace_id=secrets.token_hex(16),
-        outputs=tuple(
-            OutputFile(
-                path=os.path.relpath(file.path, folder / ARTIFACTS),
-                size=file.size,
-                sha256=sha256_of(file.path),
+@dataclass
+class ScriptRecord:
+    """What a solver did. The turns are the model calls in `journal`, or else its command as one shell call."""
+
+    agent: str
+    description: dict[str, Any]
+    environment: TaskEnvironment
+    journal: Journal | None
+    solved: SolverResult = field(default_factory=lambda: SolverResult("cancelled"))
+    outputs: Transfer = field(default_factory=Transfer)
+    started: float = field(default_factory=time.time)
+
+    def write(self, folder: Path, redactor: Redactor, usage: Usage) -> None:
+        with closing(BundleWriter(folder, redactor)) as writer:
+            manifest = writer.create(self._manifest(folder, usage))
+            for event in self._events(manifest):
+                writer.append(JOURNAL, event.model_dump(mode="json"))
+            if failure := writer.flush():
+                raise failure
+
+    @property
+    def _status(self) -> events.Status:
+        return cast(
+            events.Status, "budget_exceeded" if self.solved.ending == "timeout" else self.solved.ending
+        )
+
+    @property
+    def _error(self) -> str | None:
+        return "Out of time." if self.solved.ending == "timeout" else self.solved.reason
+
+    def _manifest(self, folder: Path, usage: Usage) -> Manifest:
+        sandbox = self.environment.sandbox
+        return Manifest(
+            run_id=new_run_id(),
+            status=self._status,
+            started_at=datetime.fromtimestamp(self.started, UTC),
+            finished_at=datetime.now(UTC),
+            agent=self.agent,
+            model=self.journal.model if self.journal else "none",
+            config_hash=digest_of(self.description),
+            versions={"roundpen": roundpen.__version__},
+            sandbox={"backend": backend_of(provider_of(sandbox)), **sandbox.details} if sandbox else None,
+            usage=usage,
+            usage_by_agent={self.agent: usage} if self.journal else {},
+            trace_id=secrets.token_hex(16),
+            outputs=tuple(
+                OutputFile(
+                    path=os.path.relpath(file.path, folder / ARTIFACTS),
+                    size=file.size,
+                    sha256=sha256_of(file.path),
+                )
+                for file in self.outputs.files
+            ),
+        )
+
+    def _events(self, manifest: Manifest) -> Iterator[events.Event]:
+        agent, start, prompt, journal = self.agent, self.started, self.environment.prompt, self.journal
+        yield events.AgentStarted(
+            agent=agent,
+            time=start,
+            model=manifest.model,
+            tools=tuple(journal.tools.values()) if journal else (),
+            sandbox=manifest.sandbox,
+            inputs=tuple(self.environment.inputs.paths),
+            command=self.description["command"] if journal else None,
+        )
+        max_turns = self.description.get("max_turns") or max(manifest.usage.calls, 1)
+        yield events.RunStarted(agent=agent, time=start, task=prompt, max_turns=max_turns)
+        if not manifest.usage.calls:
+            yield events.MessageAdded(agent=agent, time=start, message=UserMessage(content=prompt))
+        yield from journal.events() if journal else self._as_shell_call()
+        if journal and self.solved.ran and (stderr := self.solved.ran[1].stderr.strip()):
+            yield events.Notice(
+                agent=agent, text=f"The command's standard error:\n{clip(stderr, MAX_OUTPUT)}"
             )
-            for file in outputs.files
-        ),
-    )
-    with closing(BundleWriter(folder, Redactor("none"))) as writer:
-        writer.create(manifest)
-        for event in _events(manifest, environment, solved):
-            writer.append(JOURNAL, event.model_dump(mode="json"))
-        if failure := writer.flush():
-            raise failure
+        yield events.RunFinished(
+            agent=agent,
+            status=self._status,
+            answer=self.solved.answer,
+            error=self._error,
+            files=tuple(each.path for each in manifest.outputs),
+            usage=manifest.usage,
+        )
 
-
-def _events(manifest: Manifest, environment: TaskEnvironment, solved: SolverResult) -> Iterator[events.Event]:
-    agent, start, inputs = manifest.agent, manifest.started_at.timestamp(), tuple(environment.inputs.paths)
-    yield events.AgentStarted(
-        agent=agent, time=start, model="none", tools=(), sandbox=manifest.sandbox, inputs=inputs
-    )
-    yield events.RunStarted(agent=agent, time=start, task=environment.prompt, max_turns=1)
-    yield events.MessageAdded(agent=agent, time=start, message=UserMessage(content=environment.prompt))
-    error = None
-    if solved.ran:
-        command, result = solved.ran
-        error = {"timeout": "Out of time.", "error": f"Exit code {result.exit_code}."}.get(solved.ending)
-        call = ToolCall(name="shell", arguments={"command": command})
+    def _as_shell_call(self) -> Iterator[events.Event]:
+        if not self.solved.ran:
+            return
+        (command, result), agent, start = self.solved.ran, self.agent, self.started
+        call, has_failed = ToolCall(name="shell", arguments={"command": command}), self._status != "finished"
         reply = Reply(message=AssistantMessage(tool_calls=(call,)), usage=Usage(), finish_reason="tool_calls")
         output = clip(result.stdout + result.stderr, MAX_OUTPUT)
         yield events.TurnStarted(agent=agent, time=start, turn=1)
@@ -154,13 +207,8 @@ def _events(manifest: Manifest, environment: TaskEnvironment, solved: SolverResu
         yield events.ToolFinished(
             agent=agent,
             call=call,
-            result=ToolMessage(call_id=call.id, name=call.name, content=output, is_error=bool(error)),
-            outcome="error" if error else "ok",
+            result=ToolMessage(call_id=call.id, name=call.name, content=output, is_error=has_failed),
+            outcome="error" if has_failed else "ok",
             duration=result.duration,
         )
         yield events.TurnFinished(agent=agent, turn=1)
-    answer = solved.answer and clip(solved.answer, MAX_OUTPUT)
-    files = tuple(each.path for each in manifest.outputs)
-    yield events.RunFinished(
-        agent=agent, status=STATUSES[solved.ending], answer=answer, error=error, files=files, usage=Usage()
-    )
