@@ -26,6 +26,10 @@ SCRIPTS = {
         call("python", code=f"{GROWTH}\n{CHART}"),
         finish(FASTEST, "growth.png"),
     ],
+    "Columns that are gone": [
+        call("python", code=f"{GROWTH}\n{CHART}".replace('"revenue"', '"turnover"')),
+        finish(FASTEST, "growth.png"),
+    ],
     "Which earned most? Save the totals.": [
         call("python", code=TOTALS),
         finish("North earned most: 261,000.", "totals.csv"),
@@ -73,6 +77,8 @@ def reply_to(request):
             and message["content"] in SCRIPTS
         ):
             script, turn = SCRIPTS[message["content"]], 0
+        elif message["role"] == "user" and "Columns that are gone" in str(message["content"]):  # a repair
+            script, turn = SCRIPTS["Columns that are gone"], 0
         turn += message["role"] == "assistant"
     line = script[min(turn, len(script) - 1)]
     texts = [each["content"] for each in request["messages"] if isinstance(each["content"], str)]
