@@ -157,3 +157,12 @@ def test_the_new_columns_are_compared_with_those_on_record_or_else_with_the_old_
         "Other types: 'units' was int and is text. It now loads with: "
     )
     assert "sep=';'" in change
+
+
+def test_files_that_a_new_folder_lacks_or_adds_are_named():
+    for path in ("old/data/same", "old/data/may", "new/data/same", "new/data/june"):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).touch()
+    recorded = agent_of(shell("true"), "Done.").run_sync(TASK, input_files="old/data", runs_dir="runs")
+    changes = load_run(recorded.run_dir).replay_sync(input_files="new/data").input_changes
+    assert changes == ["data/june is a new file.", "data/may is gone."]

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 
 import anyio
 
@@ -31,22 +32,29 @@ _SIZE = re.compile(r" \([\d.,]+ \w*B\)")
 
 @dataclass(frozen=True)
 class InputChanges:
-    """`sentences` are for people and models. `then` is what the recorded run's model was told of the changed files,
-    and `now` has the figures that it would be told today."""
+    """How the inputs differ, in `sentences`.
+
+    `then` is what the recorded run's model was told of the changed files, and `now` has the same figures for today's.
+    """
 
     sentences: list[str]
-    then: str = ""
-    now: str = ""
+    then: str
+    now: str
 
 
 async def compare_inputs(
-    bundle: RunBundle, root: Transcript, items: Sequence[Item], sandbox: Sandbox, *, shows_values: bool = True
+    bundle: RunBundle,
+    root: Transcript,
+    turns: int,
+    items: Sequence[Item],
+    sandbox: Sandbox,
+    *,
+    shows_values: bool = True,
 ) -> InputChanges:
-    """Compare inputs that are in the sandbox with the recorded ones of their names."""
-    recorded = {file.path: file for file in bundle.manifest.inputs}
+    """Compare `items`, which are in the sandbox, with the inputs that the run was given after so many turns."""
+    recorded = {file.path: file for file in bundle.manifest.inputs if file.after_turns == turns}
     changed = await anyio.to_thread.run_sync(_changed, items, recorded)
-    if not changed:
-        return InputChanges([])
+    gone = sorted(recorded.keys() - {entry.path for _, entry in items})
     profile = await profile_tables(changed, sandbox, shows_values)
     messages = (each for each in root.timeline if isinstance(each, MessageAdded))
     told = (each.message.content for each in messages if each.action or each.message.role == "system")
@@ -64,10 +72,14 @@ async def compare_inputs(
         for file in changed
         for sentence in _about_file(file, file.path in recorded, _of(file, old), _of(file, new), reasons)
     ]
+    sentences += [f"{table_label(path, '')} is gone." for path in gone]
     if (more := len(sentences) - MAX_SENTENCES) > 0:
         sentences[MAX_SENTENCES:] = [f"{more:,} more tables or files have changed."]
-    labels = tuple(f"- {table_label(file.path, '')}" for file in changed)
-    then = (entry for entry in entries if entry.startswith(labels) or "more with the same columns" in entry)
+    labels = tuple(f"- {table_label(path, '')}" for path in (*gone, *(file.path for file in changed)))
+    is_changed = (
+        entry.startswith(labels) or (labels and "with the same columns" in entry) for entry in entries
+    )
+    then = compress(entries, is_changed)
     now = (f"{table.rows} {table.width} {table.columns}" for table in profile.tables)
     return InputChanges(sentences, _SIZE.sub("", "\n".join(then)), "\n".join(now))
 

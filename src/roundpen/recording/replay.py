@@ -158,7 +158,7 @@ class _Replayer(CallReplayer):
                     await io.upload_later(number, sandbox)
                     baseline |= io.unchanged_in(await sandbox.files.snapshot())
             if self.stale and (items := io.by_turn.get(number)):
-                changes = await compare_inputs(bundle, root, items, sandbox)
+                changes = await compare_inputs(bundle, root, number, items, sandbox)
                 self.result.input_changes += changes.sentences
                 self.stale.old.figures.add(changes.then, changes.now)
             for action in (each for each in root.actions if each.after_turns == number):

@@ -74,7 +74,7 @@ class RepairingRecorder(BundleRecorder):
         root.sandbox.files.originals.update(
             file.source for file in self.parent.manifest.inputs if file.source
         )
-        await self._compare(self._inputs.by_turn[0])
+        await self._compare(0, self._inputs.by_turn[0])
         for runs in _tasks(past):
             last = runs[-1].position.turns + sum(turn.replied is not None for turn in runs[-1].turns)
             until = last + (runs[-1] is past.last_run)  # what the user did after the last task goes with it
@@ -154,7 +154,7 @@ class RepairingRecorder(BundleRecorder):
         for turns in [each for each in self._later if each < until]:
             items = self._later.pop(turns)
             await user_actions.add_planned(root, sandbox, TransferPlan(items))
-            await self._compare(items)
+            await self._compare(turns, items)
         for action, event, _ in (each for each in actions if each.action.kind == "variables"):
             stored = self.parent.file(f"{VARIABLES}/{action.sha256}")
             values = [await anyio.Path(stored).read_bytes()] if stored else []
@@ -164,11 +164,11 @@ class RepairingRecorder(BundleRecorder):
             root.add(event.message, action=action)
             await self.user_acted(root, action)
 
-    async def _compare(self, items: Sequence[Item]) -> None:
+    async def _compare(self, turns: int, items: Sequence[Item]) -> None:
         root = self._root
         assert root.sandbox
         changes = await compare_inputs(
-            self.parent, self._past, items, root.sandbox, shows_values=profile_mode(root) == "values"
+            self.parent, self._past, turns, items, root.sandbox, shows_values=profile_mode(root) == "values"
         )
         self.result.input_changes += changes.sentences
         self._old.figures.add(changes.then, changes.now)
