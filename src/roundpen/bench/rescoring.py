@@ -177,7 +177,8 @@ class _Rescorer:
         if trial.ending and trial.grading != FORFEIT:
             trial = await self._grade(trial, folder)
         with anyio.CancelScope(shield=True):
-            return await run_sync(self.writer.keep, trial, folder)
+            trial = await run_sync(self.writer.keep, trial, folder)
+        return trial
 
     def _copy(self, trial: Trial) -> Path:
         source, folder = self.old / trial.path, self.writer.new_folder()

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from string import ascii_uppercase as LETTERS
+from string import ascii_uppercase
 
+LETTERS = ascii_uppercase
 #: An answer may state a choice, and then correct itself. With more choices than this, it is hedging.
 MOST_STATED = 2
 

@@ -63,7 +63,8 @@ class CodeTests:
     ) -> Grade:
         password, timeout = secrets.token_hex(16), self.timeout * timeout_factor
         request = json.dumps(asdict(self) | {"code": self._code_in(answer), "password": password})
-        provider = provider or await anyio.to_thread.run_sync(default_sandbox)
+        if provider is None:
+            provider = await anyio.to_thread.run_sync(default_sandbox)
         try:
             async with provider.open() as sandbox:
                 result = await sandbox.run_command(COMMAND, input=request, timeout=timeout)

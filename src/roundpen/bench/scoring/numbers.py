@@ -91,7 +91,7 @@ def setting_as_number(name: str, text: str) -> Fraction:
 
 def _plain(text: str) -> str:
     for pattern, plain in _SPELLINGS:
-        text = pattern.sub(plain, text)  # type: ignore[arg-type]
+        text = pattern.sub(plain, text)
     return text
 
 
@@ -105,7 +105,7 @@ def _value(match: re.Match[str]) -> Fraction | None:
         value = _decimal(digits)
     if value is None:
         return None
-    value *= 10 ** POWERS.get((match["scale"] or "").strip().lower(), 0)
+    value *= Fraction(10) ** POWERS.get((match["scale"] or "").strip().lower(), 0)
     return -value if (match["sign"] or "").startswith("-") else value
 
 

@@ -273,7 +273,7 @@ def _answers_to_letters(drafts: Sequence[Draft]) -> None:
         way for way in ("letter", "index", "text") if all(way in each for row in readings for each in row)
     ]
     for draft, row in zip(drafts, readings, strict=True):
-        letters = []
+        letters: list[str] = []
         for answer, ways in zip(draft.answers, row, strict=True):
             if len(meant := {ways[everywhere[0]]} if everywhere else {*ways.values()}) > 1:
                 raise draft.row.error(

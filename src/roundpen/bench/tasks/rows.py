@@ -114,7 +114,8 @@ def _unquoted(item: str) -> str:
 
 def _json(path: Path, text: str) -> Iterator[Row]:
     """Read objects that follow each other, or an array of them, or an object whose only list of objects has them."""
-    values, position, line = [], 0, 1
+    values: list[tuple[str, Any]] = []
+    position, line = 0, 1
     while start := re.compile(r"\S").search(text, position):
         line += text.count("\n", position, start.start())
         try:
