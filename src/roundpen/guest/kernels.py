@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import _socket  # `socket` is slow to import
 import json
 import marshal
 import os
+import selectors
 import signal
+import sys
 import time
 
 from . import wire
@@ -19,6 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .relay import Relay
     from .state import Guest
 
 # Without the first entry of sys.path, a json.py in the workspace is not the kernel's json.
@@ -38,6 +42,7 @@ if sys.flags.hash_randomization:
 """
 START_TIMEOUT = 120.0
 INTERRUPT_GRACE = 2.0
+FD_SIZE = 4
 MAX_REPLY = 32 * 1024 * 1024
 
 
@@ -56,6 +61,8 @@ class Kernel:
         self._line = bytearray()
         self._breaches = dict(guest.limits.breaches)  # as of when it was last known to live
         self._start_errors = Capture()
+        self._relay: Relay | None = None
+        self._calls, calls = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         with guest.user:
             requests, replies, stdout, stderr = (os.pipe() for _ in range(4))
             self._requests = Writer(guest.loop, requests[1])
@@ -66,6 +73,7 @@ class Kernel:
                 1: stdout[1],
                 2: stderr[1],
                 3: requests[0],
+                wire.CALLS_FD: calls.detach(),
                 9: replies[1],
             }
             command = [*guest.python, "-u", "-c", RESTART_IF_UNSEEDED + BOOTSTRAP]
@@ -74,6 +82,7 @@ class Kernel:
             except OSError:
                 self._requests.close()
                 raise
+        guest.loop.selector.register(self._calls, selectors.EVENT_READ, self._take_call)
         self._requests.write(marshal.dumps(guest.bundle))
         python_variables = {name: value for name, value in guest.env.items() if name.startswith("PYTHON")}
         self._tell({"workspace": guest.workspace, "preload": preload, "python_variables": python_variables})
@@ -100,9 +109,14 @@ class Kernel:
         mark = self._guest.processes.new_mark()
         self._tell({**request, "mark": mark})
         limits = self._guest.limits
-        in_time = await until(
+        if "stubs" in request:
+            from .relay import Relay
+
+            self._relay = Relay(self._guest.loop, call, mark)
+        in_time = await (self._relay.run_until if self._relay else until)(
             lambda: self._is_idle() or call.cancelled or limits.ended_mark == mark, request["timeout"]
         )
+        self._relay = None
         if not self._is_idle():
             await self._interrupt(mark)
         self._replies.drain()
@@ -120,7 +134,7 @@ class Kernel:
         return {**reply, **breaches, "timed_out": not in_time}
 
     def obituary(self, killed: bool = False) -> dict[str, object]:
-        self._requests.close()
+        self._close()
         breached = [
             name for name, count in self._guest.limits.breaches.items() if count > self._breaches[name]
         ]
@@ -129,7 +143,7 @@ class Kernel:
         return {"cause": cause, "exit_code": self.child.exit_code, "variables": self.variables}
 
     def stop(self) -> None:
-        self._requests.close()
+        self._close()
         self._stopped = True
         if not self.child.ended:
             send(self.child.pid, signal.SIGKILL)
@@ -149,6 +163,22 @@ class Kernel:
             self.stop()
         if ends_all:
             await self._guest.processes.end_marked(mark, spare=self.child.pid)
+
+    def _close(self) -> None:
+        self._requests.close()
+        if self._calls.fileno() >= 0:
+            self._guest.loop.selector.unregister(self._calls)
+            self._calls.close()
+
+    def _take_call(self) -> None:
+        """A cell has passed us a socket, to call a tool. Between cells it is closed unanswered."""
+        try:
+            passed = self._calls.recvmsg(1, _socket.CMSG_LEN(FD_SIZE), _socket.MSG_DONTWAIT)[1]
+        except OSError:
+            return
+        for fd in (int.from_bytes(data, sys.byteorder) for _, _, data in passed if len(data) == FD_SIZE):
+            os.set_inheritable(fd, False)
+            (self._relay.accept if self._relay else os.close)(fd)
 
     def _is_idle(self) -> bool:
         return "done" in self.said or self.child.ended
@@ -200,7 +230,8 @@ async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, An
         reply = await kernel.ask(call, request, outputs)
     finally:
         kernel.busy = False
-    await call.send(b"".join(wire.blob(capture.value()) for capture in outputs))
+    end_of_calls = wire.FRAME.pack(0, 0) * ("stubs" in request)
+    await call.send(b"".join([end_of_calls, *(wire.blob(capture.value()) for capture in outputs)]))
     earlier, kernel.lost_earlier = kernel.lost_earlier, None
     return {**reply, "lost_earlier": earlier, "omitted_bytes": sum(capture.omitted for capture in outputs)}
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 MAX_TEXT = 1024 * 1024
 CO_COROUTINE = 0x80  # as in `inspect`, which is slow to import
-OWN_DESCRIPTORS = {"0", "1", "2", "3", "9"}
+OWN_DESCRIPTORS = {"0", "1", "2", "3", "4", "9"}
 # Worth a mention to a model, under the names that it would import.
 NOTABLE = (
     "pandas numpy scipy matplotlib seaborn plotly sklearn statsmodels polars duckdb pyarrow openpyxl xlrd "
@@ -83,6 +83,8 @@ class Repl:
         while self.warnings:
             print(self.warnings.pop(), file=sys.stderr)
         _notice_user_site()
+        if "stubs" in request:
+            import_module(".bridge", __package__).offer(request["stubs"], self, request["copies"])
         self.cells += 1
         # Python shows a warning once for each line number, and every cell has a line 1.
         self.namespace.pop("__warningregistry__", None)
@@ -136,6 +138,7 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     set_oom_score(JOB_OOM_SCORE)
     signal.signal(signal.SIGURG, _reap)
     os.set_inheritable(requests.fileno(), False)
+    os.set_inheritable(4, False)  # for calls of tools
     os.set_inheritable(9, False)
     pid, replies = os.getpid(), open(9, "w")  # noqa: SIM115
 

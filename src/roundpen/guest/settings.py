@@ -63,6 +63,10 @@ class Settings:
                 errors[name] = error
         return values, errors
 
+    def add_own_builtin(self, name: str) -> None:
+        """Leave a builtin that the kernel itself has defined out of the copies."""
+        self._builtins[name] = vars(builtins)[name]
+
     def restore(self, name: str, value: Any) -> None:
         module, _, write = {**self.of_process, **self.of_libraries}[name]
         __import__(module)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import io
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,6 +55,40 @@ def decode(decoder: Any, kind: str, contents: Any) -> Any:
     else:
         table.columns = labels
     return table
+
+
+def as_pandas(value: Any) -> Any:
+    """Turn an Arrow table into a DataFrame, where there is pandas. Any other value stays as it is."""
+    pyarrow = sys.modules.get("pyarrow")
+    if not (pyarrow and isinstance(value, pyarrow.Table) and find_spec("pandas")):
+        return value
+    import pandas
+
+    frame = value.rename_columns([str(number) for number in range(value.num_columns)])
+    frame = frame.replace_schema_metadata().to_pandas()
+    for number, column in enumerate(value.columns):
+        if column.null_count and pyarrow.types.is_integer(
+            column.type
+        ):  # as floats, large ones would be rounded
+            nullable = pandas.UInt64Dtype() if column.type == pyarrow.uint64() else pandas.Int64Dtype()
+            frame[str(number)] = nullable.__from_arrow__(column)
+    frame.columns = value.column_names
+    return frame
+
+
+def contents_of(value: Any) -> list[bytes] | None:
+    """Bytes that equal tables share, however they are sliced or chunked. None for any other value."""
+    pandas, polars, pyarrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
+    if pandas and isinstance(value, (pandas.DataFrame, pandas.Series)):
+        frame = pandas.DataFrame(value)
+        with suppress(TypeError):  # a cell holds a list
+            rows = pandas.util.hash_pandas_object(frame).to_numpy()
+            return [ascii(list(frame.columns)).encode(), rows.tobytes()]
+    if polars and isinstance(value, polars.DataFrame):
+        return [ascii(value.to_dict(as_series=False)).encode()]
+    if pyarrow and isinstance(value, pyarrow.Table):
+        return [ascii([value.column_names, *(column.to_pylist() for column in value.columns)]).encode()]
+    return None
 
 
 def _encode_pandas(encoder: Any, pandas: Any, value: Any) -> Any:

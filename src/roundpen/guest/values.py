@@ -35,9 +35,21 @@ class NotData(Exception):
     """A value, or a part of one, cannot be encoded."""
 
 
-def encode(value: object) -> list[Any]:
-    """Return the pieces of an encoded value, as buffers to write one after another."""
-    encoder = Encoder()
+class Fields(dict):  # type: ignore[type-arg]
+    """An object of the host, such as a pydantic model, in a kernel: a dict whose keys are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no field {name!r}. The fields are: {', '.join(map(str, self))}.")
+        return self[name]
+
+
+def encode(value: object, convert: Callable[[Any], Any] | None = None) -> list[Any]:
+    """Return the pieces of an encoded value, as buffers to write one after another.
+
+    `convert` gets each part that is not data, and returns data in its place.
+    """
+    encoder = Encoder(convert)
     try:
         tree = json.dumps(encoder.tree(value)).encode()
     except RecursionError:
@@ -56,9 +68,9 @@ def decode(data: Any, *, is_trusted: bool) -> Any:
 
 
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, convert: Callable[[Any], Any] | None) -> None:
         self.parts: list[Any] = []
-        self._size = 0
+        self._size, self._convert = 0, convert
 
     def part(self, buffer: Any) -> list[int]:
         """Add a part, and return its place."""
@@ -82,7 +94,10 @@ class Encoder:
             if isinstance(value, container):
                 return [name, [self.tree(each) for each in value]]
         if isinstance(value, dict):
-            return ["dict", [[self.tree(key), self.tree(each)] for key, each in value.items()]]
+            return [
+                "fields" if kind is Fields else "dict",
+                [[self.tree(key), self.tree(each)] for key, each in value.items()],
+            ]
         if isinstance(value, (bytes, bytearray)):
             return ["bytes", self.part(value)]
         if isinstance(value, datetime.datetime):
@@ -90,6 +105,8 @@ class Encoder:
         for name, (scalar, write, _) in SCALARS.items():
             if isinstance(value, scalar):
                 return [name, write(value)]
+        if self._convert and (converted := self._convert(value)) is not value:
+            return self.tree(converted)
         raise NotData(f"a {kind.__name__} is not data. These are: {WHAT_CROSSES}")
 
     def _numpy(self, value: Any) -> Any:
@@ -107,9 +124,14 @@ class Encoder:
 class Decoder:
     def __init__(self, parts: memoryview, is_trusted: bool) -> None:
         self._parts, self.is_trusted = parts, is_trusted
+        self._unread = len(parts)
 
     def part(self, place: list[int]) -> memoryview:
-        return self._parts[place[0] : place[0] + place[1]]
+        part = self._parts[place[0] : place[0] + place[1]]
+        self._unread -= len(part)
+        if len(part) != place[1] or self._unread < 0:  # a part that is used many times would fill the memory
+            raise ValueError("a part is missing")
+        return part
 
     def value(self, tree: Any) -> Any:
         if not isinstance(tree, list):
@@ -119,8 +141,9 @@ class Decoder:
             return CONTAINERS[kind](map(self.value, contents))
         if kind in SCALARS:
             return SCALARS[kind][2](contents)
-        if kind == "dict":
-            return {self.value(key): self.value(each) for key, each in contents}
+        if kind in ("dict", "fields"):
+            items = {self.value(key): self.value(each) for key, each in contents}
+            return Fields(items) if kind == "fields" and self.is_trusted else items
         if kind == "bytes":
             return bytes(self.part(contents))
         if kind == "datetime":

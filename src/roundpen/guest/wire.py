@@ -5,6 +5,10 @@ for each call, both ends send data on it, and the guest ends it, with an error o
 more than the other has given it credit for, so a reader never has to wait for a slow consumer.
 
 Within a stream, a blob is a length and that many bytes, and a message is a blob of JSON.
+
+The stream of a cell that may call tools starts with numbered pieces, each after a `FRAME` with its number and size.
+Those from the guest make up a request: a message, and the encoded arguments of each call in it. Those from the host
+are the answers, each after an `ANSWER`. An empty piece ends its number, and the number 0 ends the calls.
 """
 
 from __future__ import annotations
@@ -20,6 +24,16 @@ WINDOW = 8 * MAX_PAYLOAD
 
 HEADER = struct.Struct(">BII")
 LENGTH = struct.Struct(">I")
+
+FRAME = struct.Struct(">IQ")
+#: A call's index in its request, the kind of answer, and its size. `REJECTED` is for the whole request.
+ANSWER = struct.Struct(">IBQ")
+VALUE, FAILED, INVALID, REJECTED = range(4)
+#: The kernel's descriptor through which it passes the guest a socket for each request.
+CALLS_FD = 4
+MAX_CALLERS = 512
+MAX_REQUEST = 256 * 1024**2
+TOO_LARGE = f"The arguments of the calls under way are over {MAX_REQUEST >> 20} MiB. Pass less at a time."
 
 
 class ProtocolError(Exception):

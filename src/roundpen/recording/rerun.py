@@ -4,8 +4,9 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
@@ -13,12 +14,15 @@ from roundpen.backends.provider import CodeExecToolProvider, provider_of
 from roundpen.core.errors import SandboxLostError, SetupError
 from roundpen.core.events import RunFinished
 from roundpen.core.messages import ToolCall, ToolMessage
+from roundpen.recording.live_calls import LiveCalls
+from roundpen.recording.recorded_calls import InterruptedCalls, RecordedCalls, put_files_back
 from roundpen.runs.bundle import VARIABLES, RunBundle, sha256_of
 from roundpen.runs.transcript import Action, Call, Transcript, Turn
 from roundpen.sandbox.files.output_plans import plan_for_ending
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.session.cell_calls import CellCalls
 from roundpen.session.io import SessionIO
 from roundpen.session.settings import MAX_CHILDREN
 from roundpen.session.subagents.tool import Assignment, io_for
@@ -31,6 +35,7 @@ TOOLS = {tool.name: tool for tool in CODE_TOOLS}
 #: A path is looked for only from the start of a word, which keeps the time linear in the word's length.
 INCIDENTAL = re.compile(
     r"(?<!\S)\S*/roundpen-\w{8}(/output-\w+)?|ran for [\d.]+ s|<cell \d+>|at 0x[0-9a-fA-F]+"
+    r"|are not undone: .*"
 )
 
 
@@ -55,7 +60,16 @@ class Redone:
 
 
 class CallReplayer(ABC):
-    """Only the sandbox's own tools and sub-agents are run. Any other tool acts on the world, and has done so."""
+    """Only the sandbox's own tools and sub-agents are run. Any other tool acts on the world, and has done so.
+
+    The calls that a cell makes are answered from the record in `bundle`.
+    """
+
+    bundle: RunBundle
+    #: Set if tools may really be called where a cell's call is not on record.
+    live_calls: LiveCalls | None = None
+    #: Whether the inputs differ from the recorded ones, so that a sub-agent which saw files might answer otherwise.
+    has_new_inputs: bool = False
 
     @abstractmethod
     def provider_for(self, child: Transcript) -> CodeExecToolProvider | None:
@@ -71,6 +85,10 @@ class CallReplayer(ABC):
     def passed_over(self, agent: Transcript, call: ToolCall) -> None:  # noqa: B027
         """A call of another tool was not run."""
 
+    def taken_from_record(self, agent: Transcript, call: ToolCall) -> None:
+        """A call of another tool was not run, and the sandbox got what the record has for it."""
+        self.passed_over(agent, call)
+
     async def head_start(self, child: Transcript, sandbox: Sandbox) -> int:
         """Put what is known of a sub-agent's work in its new sandbox, and return how many turns that covers."""
         return 0
@@ -82,6 +100,13 @@ class CallReplayer(ABC):
                     await self._redo_children(children, sandbox)
                 else:
                     await self._redo_call(agent, turn, calls[0], sandbox)
+
+    def for_interrupted_cell(
+        self, agent: Transcript, cell: Call, sandbox: Sandbox, live: CellCalls | None
+    ) -> InterruptedCalls:
+        """What answers the calls of a cell that was cut short, when it is taken up again."""
+        redo_child = partial(self._redo_child, parent=sandbox)
+        return InterruptedCalls(self.bundle, cell.cell_calls, agent.stubs, sandbox, redo_child, live)
 
     async def redo_action(
         self, bundle: RunBundle, agent: Transcript, action: Action, sandbox: Sandbox
@@ -109,8 +134,30 @@ class CallReplayer(ABC):
         self, agent: Transcript, turn: int, call: ToolCall, recorded: ToolMessage, sandbox: Sandbox
     ) -> None:
         started = time.monotonic()
-        result = await cut_to_size(await _execute(call, agent.path, sandbox), sandbox)
+        if call.name == "python" and agent.stubs:
+            result = await self._run_cell(agent, turn, call, sandbox)
+        else:
+            result = await _execute(call, agent.path, sandbox)
+        result = await cut_to_size(result, sandbox)
         self.redone(Redone(agent.path, turn, call, recorded, result, time.monotonic() - started))
+
+    async def _run_cell(self, agent: Transcript, turn: int, cell: ToolCall, sandbox: Sandbox) -> ToolResult:
+        calls = [call for call in agent.calls_of(cell) if not (self.has_new_inputs and _saw_files(call))]
+        redo_child = partial(self._redo_child, parent=sandbox)
+        async with (
+            self.live_calls.for_cell(agent, cell.id, sandbox) if self.live_calls else nullcontext() as live
+        ):
+            bridge = RecordedCalls(self.bundle, calls, agent.stubs, sandbox, redo_child, live)
+            result = await _execute(cell, agent.path, sandbox.with_bridge(bridge))
+        for call in {each.request.name: each.request for each in calls}.values():
+            self.taken_from_record(agent, call)
+        for problem in bridge.problems:
+            self.not_repeatable(f"In turn {turn} of {agent.path}: {problem}")
+        return result
+
+    async def _redo_child(self, call: Call, parent: Sandbox) -> None:
+        assert call.child
+        await self._redo_children([(call.child, ToolCall(name="", arguments={"task": ""}))], parent)
 
     async def _redo_call(self, agent: Transcript, turn: Turn, recorded: Call, sandbox: Sandbox) -> None:
         call = recorded.request
@@ -121,6 +168,10 @@ class CallReplayer(ABC):
             )
         elif call.name in TOOLS and recorded.end:
             await self._run_again(agent, turn.number, call, recorded.end.result, sandbox)
+        elif recorded.end and recorded.end.stored_files:
+            self.taken_from_record(agent, call)
+            for problem in await put_files_back(self.bundle, recorded, sandbox):
+                self.not_repeatable(problem)
         elif call.name not in agent.finish_tools:
             self.passed_over(agent, call)
 
@@ -137,6 +188,8 @@ class CallReplayer(ABC):
                 assert sandbox
                 baseline = await sandbox.files.snapshot()
                 done = await self.head_start(child, sandbox)
+                for action in () if done else child.actions:  # the variables that it was handed
+                    await self.redo_action(self.bundle, child, action, sandbox)
                 await self.redo(child, child.turns[done:], sandbox)
                 await hand_over(child.end, io, sandbox, baseline)
 
@@ -152,6 +205,11 @@ class CallReplayer(ABC):
 async def hand_over(end: RunFinished | None, io: SessionIO, sandbox: Sandbox, baseline: Snapshot) -> Transfer:
     files = sandbox.files
     return await io.hand_over(await plan_for_ending(files, end.named if end else (), baseline), files)
+
+
+def _saw_files(call: Call) -> bool:
+    """Whether a sub-agent's answer depends on files, which its call's arguments only name."""
+    return bool(call.child and (call.child.start.handoff != "own" or call.child.start.inputs))
 
 
 def _as_they_ran(turn: Turn) -> list[list[Call]]:

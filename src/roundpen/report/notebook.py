@@ -141,9 +141,9 @@ def _call_cells(call: Call, depth: int) -> Iterator[Cell]:
     elif name in ("write_file", "edit_file") and call.is_altered:
         yield f"*The call of {name} for {_inline(path or '')} is not run here: {ALTERED}.*"
     elif name == "write_file" and path and (content := call.text("content")) is not None:
-        yield Code(f"agent_tools.write_file({path!r}, {_literal(content)})")
+        yield Code(f"agent_tools.write_file({path!r}, {literal(content)})")
     elif name == "edit_file" and path:
-        old, new = (_literal(_replacement(call, side)) for side in ("old", "new"))
+        old, new = (literal(_replacement(call, side)) for side in ("old", "new"))
         yield Code(f"agent_tools.edit_file(\n    {path!r},\n    old={old},\n    new={new},\n)")
     else:
         yield f"The agent called {_inline(name)}, which a notebook cannot do again. It got:\n\n{_fenced(call.output)}"
@@ -151,7 +151,7 @@ def _call_cells(call: Call, depth: int) -> Iterator[Cell]:
 
 def _code_cell(call: Call, code: str, language: str) -> Cell:
     """A cell that failed is run too, since later ones may use what it did before it failed."""
-    if reason := _why_not_to_run(call, code, language):
+    if reason := why_not_to_run(call, code, language):
         return f"*Not run here: {reason}.*\n\n{_fenced(code, language)}"
     failed = call.outcome == "error"
     seconds = limit[1] if failed and (limit := TIMED_OUT.search(call.output)) else ""
@@ -161,7 +161,7 @@ def _code_cell(call: Call, code: str, language: str) -> Cell:
     return Code(magic + code, call, may_fail=failed or bool(EXITS.search(code)))
 
 
-def _why_not_to_run(call: Call, code: str, language: str) -> str | None:
+def why_not_to_run(call: Call, code: str, language: str) -> str | None:
     if call.outcome in ("refused", "invalid"):
         return f"the call was {call.outcome}, so it never ran"
     if call.outcome not in ("ok", "error"):
@@ -214,7 +214,7 @@ def _is_python(code: str) -> bool:
     return True
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """A Python string, over several lines where the text allows."""
     is_plain = printable(text) == text and not re.search(r"'''|>>>|['\\]\Z", text)
     return f"r'''{text}'''" if "\n" in text and is_plain else repr(text)

@@ -49,6 +49,7 @@ class AuditLog:
         facts = {
             "tool": redact(call.name, "name"),
             "call_id": call.id,
+            **({"parent_call_id": parent} if (parent := getattr(at, "parent_call_id", None)) else {}),
             "arguments": redact(call.model_dump(mode="json", include={"arguments"}))["arguments"],
             **({} if call.malformed is None else {"malformed": redact(call.malformed)}),
             "outcome": outcome,

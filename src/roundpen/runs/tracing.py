@@ -112,7 +112,8 @@ class Tracer:
                 name = self._redactor.redact(call.name, "name")
                 facts = {"tool.name": name, "tool.call.id": call.id, "tool.type": "function"}
                 facts["tool.call.arguments"] = self._json(self._redactor.redact(call.arguments, "arguments"))
-                agent.calls[call.id] = self._span(agent, event, "execute_tool", name, facts)
+                span = agent.calls[call.id] = self._span(agent, event, "execute_tool", name, facts)
+                span.parent_id = self.span_id(event.agent, event.parent_call_id)
 
     def _finish(self, agent: _Agent, event: Event) -> None:
         match event:

@@ -112,15 +112,11 @@ class Kernel:
         reply = await self._client.ask_between_cells(
             "variables.save", timeout, folder=folder, max_bytes=max_bytes
         )
-        failure = reply.data.get("failure") if isinstance(reply.data, dict) else None
         if reply.timed_out:
-            failure = f"that takes over {timeout:g} s"
-        elif self._client.unreported_losses:
-            failure = "the kernel had died"
-        if not failure:
-            with suppress(ValidationError):
-                return SavedVariables.model_validate(reply.data)
-        raise OSError(f"the variables could not be written ({str(failure or reply.error)[-300:]})")
+            return as_saved({"failure": f"that takes over {timeout:g} s"})
+        if self._client.unreported_losses:
+            return as_saved({"failure": "the kernel had died"})
+        return as_saved(reply.data, reply.error)
 
     async def load(self, folder: str, saved: SavedVariables) -> Loaded:
         """Load the kernel's state from `folder`, which is emptied."""
@@ -136,6 +132,14 @@ class Kernel:
         missing = saved.skipped | report.missing
         names = [name for name in saved.files if name not in missing and name[:1] not in "_<"]
         return Loaded(names, _differences(saved, missing, report.reordered, self._client.workspace))
+
+
+def as_saved(report: Any, error: str | None = None) -> SavedVariables:
+    """Read a kernel's report of saving itself. An `OSError` says why none of it could be written."""
+    if not (failure := report.get("failure") if isinstance(report, dict) else None):
+        with suppress(ValidationError):
+            return SavedVariables.model_validate(report)
+    raise OSError(f"the variables could not be written ({str(failure or error)[-300:]})")
 
 
 def _differences(

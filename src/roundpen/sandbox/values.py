@@ -1,16 +1,20 @@
 """Passing values into a kernel's variables and out of them. `guest/values.py` has the format."""
 
 import difflib
+import json
 import keyword
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
 from typing import Any
 
 import anyio
-from pydantic import TypeAdapter
+from pydantic import BaseModel, RootModel, TypeAdapter
+from pydantic_core import to_json
 
 from roundpen.core.errors import SandboxError, SetupError, describe
+from roundpen.core.messages import Image
 from roundpen.core.text import clip, format_size, printable
 from roundpen.guest import values
 from roundpen.sandbox.files.systems import SandboxFiles
@@ -18,6 +22,8 @@ from roundpen.sandbox.guest_client import GuestClient
 
 MAX_BYTES = 2 * 1024**3
 TIMEOUT = 300.0
+#: An encoded value of up to this size is quick to handle, and is stored in the journal itself.
+SMALL = 4096
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,97 @@ async def get_variable(client: GuestClient, name: str) -> Any:
 async def list_variables(client: GuestClient) -> dict[str, str]:
     reply = await client.ask_between_cells("values.list_variables", TIMEOUT)
     return TypeAdapter(dict[str, str]).validate_python(reply.data or {})
+
+
+def decode_arguments(data: bytes | memoryview) -> dict[str, Any]:
+    """Decode values by name, which nobody vouches for. Whatever is wrong with them is a `ValueError`."""
+    try:
+        arguments = values.decode(data, is_trusted=False)
+    except ImportError as error:
+        raise ValueError(f"They need {error.name}, which is not installed on the host.") from None
+    except Exception as error:
+        raise ValueError(f"They arrived damaged. {_last_line(describe(error))}") from None
+    if not (isinstance(arguments, dict) and all(isinstance(name, str) for name in arguments)):
+        raise ValueError("Each needs a name.")
+    return arguments
+
+
+def encode_result(value: object) -> list[Any]:
+    """Encode a tool's value for a kernel, or raise `ValueError`. This blocks."""
+    try:
+        pieces = values.encode(value, _as_data)
+    except Exception as error:  # a generator, say, runs the tool's own code
+        raise ValueError(str(error) if isinstance(error, values.NotData) else describe(error)) from None
+    if _size_of(pieces) > MAX_BYTES:
+        raise ValueError(f"it is over {format_size(MAX_BYTES)}")
+    return pieces
+
+
+def _as_data(value: Any) -> Any:
+    """What a kernel gets for an object of a class that it does not have."""
+    if isinstance(value, Image):
+        return value.data
+    if isinstance(value, RootModel):
+        return value.root
+    if isinstance(value, BaseModel):  # those fields that a model would be shown
+        kind = type(value)
+        names = [name for name, _ in value if not getattr(kind.model_fields.get(name), "exclude", False)]
+        return values.Fields({name: getattr(value, name) for name in (*names, *kind.model_computed_fields)})
+    if is_dataclass(value) and not isinstance(value, type):
+        return values.Fields({each.name: getattr(value, each.name) for each in fields(value)})
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    try:
+        return json.loads(to_json(value))  # such as a UUID or a URL
+    except ValueError:
+        return value
+
+
+def is_flat(value: object) -> bool:
+    """Whether a value is so small that encoding it is quicker than starting a thread."""
+    parts = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
+    return len(parts) < 100 and all(
+        isinstance(each, int | float | None) or (isinstance(each, str) and len(each) < SMALL)
+        for each in parts
+    )
+
+
+def is_small(pieces: Sequence[Any]) -> bool:
+    """Whether an encoded value is short, and all JSON."""
+    data = bytes(pieces[0]) if _size_of(pieces) <= SMALL and len(pieces) == 1 else b""
+    return values.LENGTH.size + int.from_bytes(data[: values.LENGTH.size], "little") == len(data)
+
+
+def small_as_text(pieces: Sequence[Any]) -> str:
+    return bytes(pieces[0][values.LENGTH.size :]).decode().rstrip()
+
+
+def small_from_text(text: str) -> bytes:
+    data = text.encode(errors="replace")
+    return values.LENGTH.pack(len(data)) + data
+
+
+def as_text(value: object) -> str:
+    """A value as JSON for people to read. A table, an array or bytes are only described."""
+
+    def describe_part(part: object) -> str:
+        is_large = isinstance(part, bytes) or hasattr(part, "shape")
+        return f"<{values.describe(part)}>" if is_large else str(part)
+
+    return json.dumps(value, ensure_ascii=False, skipkeys=True, default=describe_part)
+
+
+def summarise(value: object, pieces: Sequence[Any]) -> str:
+    """A few words on a value that has been encoded as `pieces`."""
+    if isinstance(value, str):
+        return value
+    return as_text(value) if _size_of(pieces) <= SMALL else f"<{values.describe(value)}>"
 
 
 def _scratch_file(client: GuestClient) -> str:

@@ -1,33 +1,27 @@
 """Running one turn's tool calls. Whatever happens, each call gets a result."""
 
-import difflib
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 from typing import Any
 
 import anyio
-from pydantic import ValidationError
 
 from roundpen.core.client import Reply
 from roundpen.core.events import Outcome, ToolFinished, ToolStarted
 from roundpen.core.messages import ToolCall, ToolMessage, UserMessage
+from roundpen.session.cell_calls import INTERRUPTED, sandbox_for_cell
+from roundpen.session.dispatch import NotRun, dispatch, keep_metadata
 from roundpen.session.finish import ending_for
 from roundpen.session.outputs import review
 from roundpen.session.repeats import notice_repeats
 from roundpen.session.result import Ending
-from roundpen.session.state import AgentState, logger
+from roundpen.session.state import AgentState
+from roundpen.session.storing import store_files
 from roundpen.session.typed_output import with_output
-from roundpen.tools.base import Tool, ToolResult, call_either, failure_of
+from roundpen.tools.base import ResultWithFiles, Tool, ToolResult
 from roundpen.tools.long_results import cut_to_size
-
-
-class NotRun(Exception):
-    def __init__(self, outcome: Outcome, reason: str) -> None:
-        super().__init__(reason)
-        self.outcome = outcome
 
 
 @dataclass
@@ -104,26 +98,26 @@ async def _run_together(state: AgentState, batch: Sequence[PendingCall]) -> None
 
 
 async def _run(state: AgentState, pending: PendingCall) -> None:
+    call, context, ending = pending.call, state.context(pending.call), None
     pending.started = time.monotonic()
-    state.emit(ToolStarted, call=pending.call)
-    try:
-        tool, parameters = _understand(state, pending)
-        if not pending.is_finish:
-            await _get_permission(state, pending.call)
-        ending = await _ending_of(state, pending, parameters) if pending.is_finish else None
-        result = await tool.execute(
-            parameters, state.context(pending.call), in_thread=state.agent.run_sync_in_thread
-        )
-    except NotRun as reason:
-        _settle(state, pending, ToolResult(str(reason), is_error=True), reason.outcome)
+    state.emit(ToolStarted, call=call)
+
+    async def admit_finish(parameters: Any) -> None:
+        nonlocal ending
+        ending = await _ending_of(state, pending, parameters)
+
+    if call.name == "python":
+        context = replace(context, sandbox=sandbox_for_cell(state, call.id))
+    if pending.is_cut_off:
+        call = call.model_copy(update={"malformed": ""})
+    result, outcome = await dispatch(call, state.tools, context, admit_finish if pending.is_finish else None)
+    if outcome not in ("ok", "error"):
+        _settle(state, pending, result, outcome)
         return
-    except (Exception, SystemExit) as error:
-        logger.debug("The tool %s raised %s.", pending.call.name[:64], type(error).__name__)
-        result = failure_of(pending.call.name, error)
-    else:
-        pending.ending = None if result.is_error else ending
+    pending.ending = ending if outcome == "ok" else None
     result = await cut_to_size(result, state.sandbox)
-    _settle(state, pending, result, "error" if result.is_error else "ok")
+    stored = await store_files(state, result.files) if isinstance(result, ResultWithFiles) else None
+    _settle(state, pending, result, outcome, stored)
     await state.shared.hooks.after_call(state, pending.call, result)
 
 
@@ -142,41 +136,13 @@ async def _ending_of(state: AgentState, pending: PendingCall, parameters: Any) -
     return replace(ending, outputs=None) if state.agent.finish_tool else ending
 
 
-def _understand(state: AgentState, pending: PendingCall) -> tuple[Tool, Any]:
-    call = pending.call
-    if pending.is_cut_off or call.malformed is not None:
-        logger.debug("A call of %s had arguments that were cut off or malformed.", call.name[:64])
-        raise NotRun(
-            "invalid",
-            "This call was not run: its arguments were cut off, or are not a valid JSON object. Send it again, "
-            "complete, and in smaller parts if it was long.",
-        )
-    if pending.tool is None:
-        guess = "".join(
-            f" Did you mean {name}?" for name in difflib.get_close_matches(call.name, state.tools, 1)
-        )
-        raise NotRun(
-            "invalid", f"Unknown tool {call.name[:64]!r}.{guess} The tools are: {', '.join(state.tools)}."
-        )
-    try:
-        return pending.tool, pending.tool.validate(call.arguments)
-    except ValidationError as error:
-        problems = [
-            f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors()
-        ]
-        raise NotRun("invalid", f"Invalid arguments for {call.name}. {'; '.join(problems[:10])}.") from None
-
-
-async def _get_permission(state: AgentState, call: ToolCall) -> None:
-    for approve in state.approvers:
-        verdict = await call_either(partial(approve, call), in_thread=state.agent.run_sync_in_thread)
-        if isinstance(verdict, str) or not verdict:
-            raise NotRun("refused", f"The user refused this call, so it was not run. {verdict or ''}".strip())
-    if not state.run.tracker.take_tool_call():
-        raise NotRun("refused", "This call was not run: the budget of tool calls is used up.")
-
-
-def _settle(state: AgentState, pending: PendingCall, result: ToolResult, outcome: Outcome) -> None:
+def _settle(
+    state: AgentState,
+    pending: PendingCall,
+    result: ToolResult,
+    outcome: Outcome,
+    stored_files: str | None = None,
+) -> None:
     text, images = result.text, result.images
     if images and not state.client.supports("images"):
         text, images = f"{text}\n[Images are left out, as you cannot see them.]".strip(), ()
@@ -190,24 +156,25 @@ def _settle(state: AgentState, pending: PendingCall, result: ToolResult, outcome
     )
     duration = time.monotonic() - pending.started if pending.started else 0.0
     shown = pending.message.model_copy(update={"images": result.images})  # people see what a model cannot
-    state.emit(ToolFinished, call=pending.call, result=shown, outcome=outcome, duration=duration)
+    state.emit(
+        ToolFinished,
+        call=pending.call,
+        result=shown,
+        outcome=outcome,
+        duration=duration,
+        stored_files=stored_files,
+    )
 
 
 def _add_results(state: AgentState, all_pending: Sequence[PendingCall]) -> list[ToolMessage]:
     for pending in all_pending:
         if pending.message is None:
-            text = (
-                "Interrupted: this call was cancelled as it ran."
-                if pending.started
-                else "Interrupted: not run."
-            )
+            text = INTERRUPTED if pending.started else "Interrupted: not run."
             if pending.started is None:
                 state.emit(ToolStarted, call=pending.call)
             _settle(state, pending, ToolResult(text, is_error=True), "interrupted")
         if pending.tool and pending.result:
-            returned = state.run.metadata.setdefault(pending.tool.name, [])
-            if pending.result.metadata is not None:
-                returned.append(pending.result.metadata)
+            keep_metadata(state, pending.tool.name, pending.result)
     results = [pending.message for pending in all_pending if pending.message]
     set_apart = state.agent.text_only_tool_responses
     for result in results:

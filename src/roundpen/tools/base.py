@@ -4,11 +4,11 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
-from typing import Any, Generic, cast, get_args, get_type_hints, overload
+from typing import Any, Generic, cast, get_args, get_origin, get_type_hints, overload
 
 import anyio
 from pydantic import BaseModel, ConfigDict, Field, create_model
@@ -23,6 +23,8 @@ from roundpen.sandbox.sandbox import Sandbox
 from roundpen.tools.schema import slim_schema
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+#: The types that only code can pass to a tool.
+TABLE_TYPE = re.compile(r"\b(pandas|polars|pyarrow|numpy)\.")
 
 Params = TypeVar("Params", default=Any, covariant=True)
 Metadata = TypeVar("Metadata", default=Any, covariant=True)
@@ -73,6 +75,13 @@ class ToolResult(Generic[Metadata]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ResultWithFiles(ToolResult[Metadata]):
+    """A result for a model that comes with `files`. They are written to the sandbox, and put on record."""
+
+    files: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ToolContext:
     """What a tool may know about its caller. Give the tool's function a parameter of this type to get it.
 
@@ -106,7 +115,9 @@ class Tool(Generic[Params, Metadata]):
         executor: A sync or async function. It gets an instance of the pydantic model, or for a JSON schema an
             unchecked dict, and may have a `ToolContext` parameter too. It returns text, an `Image`, a `ToolResult`
             or anything that JSON can hold.
-        parallel: Let neighbouring calls in one turn run at once.
+        parallel: Let neighbouring calls in one turn run at once. This holds for calls from code too.
+        returns: The type or the JSON schema of its value, for the signature that code is shown. `@tool` takes it
+            from the function.
 
     Raises:
         SetupError: An argument is wrong.
@@ -118,10 +129,11 @@ class Tool(Generic[Params, Metadata]):
     executor: Callable[..., Any]
     _: KW_ONLY
     parallel: bool = False
+    returns: Any = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_name("tool", self.name)
-        check_fields(self, Tool, skip=["parameters", "executor"])
+        check_fields(self, Tool, skip=["parameters", "executor", "returns"])
         if not callable(self.executor):
             raise SetupError(f"The executor of {self.name!r} must be a function. It is {self.executor!r}.")
         is_model = isinstance(self.parameters, type) and issubclass(self.parameters, BaseModel)
@@ -137,6 +149,10 @@ class Tool(Generic[Params, Metadata]):
         if not isinstance(schema, dict):
             schema = slim_schema(schema or NoParameters)
         return ToolSpec(name=self.name, description=self.description, parameters=schema)
+
+    def for_code(self) -> "Tool":
+        # The tool as a cell calls it.
+        return self
 
     def validate(self, arguments: dict[str, Any]) -> Params:
         """Turn a model's arguments into what the executor gets.
@@ -266,7 +282,9 @@ def tool(
 
         executor = call_async if inspect.iscoroutinefunction(function) else call
         about = description or inspect.getdoc(function) or ""
-        return Tool(name or function.__name__, about, model, executor, parallel=parallel)
+        returns = get_type_hints(function).get("return")
+        returns = None if (get_origin(returns) or returns) is ToolResult else returns
+        return Tool(name or function.__name__, about, model, executor, parallel=parallel, returns=returns)
 
     return decorate(function) if function else decorate
 
@@ -318,4 +336,6 @@ def _parameters_of(function: Callable[..., Any]) -> type[BaseModel]:
             fields[f"field_{name}"] = (hints.get(name, Any), Field(default, alias=name))
         else:
             fields[name] = (hints.get(name, Any), default)
-    return create_model(function.__name__, __config__=ConfigDict(extra="forbid"), **fields)
+    takes_tables = any(TABLE_TYPE.search(repr(hint)) for hint, _ in fields.values())
+    config = ConfigDict(extra="forbid", arbitrary_types_allowed=takes_tables)
+    return create_model(function.__name__, __config__=config, **fields)

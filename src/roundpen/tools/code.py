@@ -75,6 +75,7 @@ async def python(arguments: Python, context: ToolContext) -> ToolResult:
         _timed_out(cell, timeout) + kept if cell.timed_out else "",
         "" if died else cell.kernel_lost or "",
         *_figure_notes(cell),
+        *(sandbox.bridge.notes(has_failed=bool(cell.error or cell.timed_out)) if sandbox.bridge else ()),
         await hint_for(cell.error, arguments.code, sandbox) if cell.error else "",
     ]
     outputs = [cell.stdout, cell.stderr, cell.value or "", cell.error or ""]

@@ -86,7 +86,8 @@ class MCPToolProvider(ToolProvider):
             for offered in self._chosen(link.tools):
                 name = safe_name(self.name, offered.name)
                 schema = {"type": "object", "properties": {}} | offered.input_schema
-                tools[name] = Tool(name, offered.description or "", schema, partial(link.call, offered.name))
+                about, call = offered.description or "", partial(link.call, offered.name)
+                tools[name] = Tool(name, about, schema, call, returns=offered.output_schema)
             yield list(tools.values())
 
     def _chosen(self, offered: Sequence["types.Tool"]) -> list["types.Tool"]:

@@ -174,7 +174,8 @@ def _as_result(result: types.CallToolResult) -> ToolResult:
     if len(images) > IMAGES_SHOWN:
         texts.append(f"[{len(images) - IMAGES_SHOWN} more images are left out.]")
     content: list[str | Image] = ["\n".join(texts), *images[:IMAGES_SHOWN]]
-    return ToolResult(content, result.structured_content, is_error=result.is_error)
+    data = result.structured_content
+    return ToolResult(content, data, is_error=result.is_error, value=... if data is None else data)
 
 
 def _as_part(block: types.ContentBlock) -> str | Image:

@@ -191,7 +191,7 @@ def test_a_fork_has_the_parents_variables_and_files_and_gives_back_only_its_outp
 
 
 def test_a_fork_is_told_of_variables_that_are_too_large(tmp_path, monkeypatch):
-    monkeypatch.setattr("roundpen.session.subagents.io.MAX_VARIABLE_BYTES", 1000)
+    monkeypatch.setattr("roundpen.session.subagents.io.MAX_FORK_BYTES", 1000)
     child = agent("child", [python("small"), "ok"])
     script = [python("big = bytes(5000); small = 4"), call("child", task="Go."), "ok"]
     result = agent("lead", script, child.to_tool(sandbox="fork")).run_sync("Go.", output_dir=tmp_path)

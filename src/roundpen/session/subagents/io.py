@@ -3,25 +3,26 @@
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import SetupError
+from roundpen.sandbox.bridge import KernelCopy
 from roundpen.sandbox.files.plans import TransferPlan, plan_inputs, plan_outputs
 from roundpen.sandbox.files.systems import SandboxFiles
 from roundpen.sandbox.files.transfer import copy, deliver, upload
+from roundpen.sandbox.guest_client import MAX_FORK_BYTES
 from roundpen.sandbox.kernel import (
     NEVER_COPIED,
     Loaded,
+    as_saved,
     list_names,
 )
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.shell_state import ShellState, restore_shell
 from roundpen.session.io import PreparedSandbox, find_inputs
-
-MAX_VARIABLE_BYTES = 2 * 1024**3
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ class OwnSandboxIO:
 
 @dataclass(frozen=True)
 class ForkedSandboxIO(OwnSandboxIO):
-    """A fresh sandbox with a copy of the parent's workspace and variables."""
+    """A fresh sandbox with a copy of the parent's workspace and variables.
+
+    A kernel that is running a cell can answer nothing, so a cell that calls a fork has made the copy, `kernel`.
+    """
+
+    kernel: KernelCopy | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[PreparedSandbox]:
@@ -65,7 +71,7 @@ class ForkedSandboxIO(OwnSandboxIO):
             raise SetupError("A fork copies the workspace, and this one is the whole system. Set a workdir.")
         named = await _in_place(self.parent, self.patterns)
         async with self.provider.open() as sandbox:
-            async with sandbox.kernel.importing_like(self.parent.kernel):
+            async with nullcontext() if self.kernel else sandbox.kernel.importing_like(self.parent.kernel):
                 everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
                 files = await copy(everything, source, sandbox.files)
                 shell, _ = await ShellState(self.parent).script()
@@ -83,13 +89,17 @@ class ForkedSandboxIO(OwnSandboxIO):
         source = self.parent.files
         ours, theirs = (f"{each.scratch}/fork-{secrets.token_hex(4)}" for each in (self.parent, child))
         try:
-            saved = await self.parent.kernel.save(ours, max_bytes=MAX_VARIABLE_BYTES)
+            if self.kernel:
+                ours, saved = self.kernel.folder, as_saved(self.kernel.saved)
+            else:
+                saved = await self.parent.kernel.save(ours, max_bytes=MAX_FORK_BYTES)
             pickles = plan_outputs(await source.scan([ours]), ours) if saved.files else TransferPlan()
             await copy(pickles.under(theirs), source, child.files)
         except OSError as error:
             return Loaded([], [f"No Python variable or setting was copied: {error}."])
         finally:
-            await source.remove(ours)
+            if not self.kernel:  # the cell removes its own
+                await source.remove(ours)
         return await child.kernel.load(theirs, saved)
 
 

@@ -1,16 +1,20 @@
 """An agent as a tool of another."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import anyio
 from pydantic import Field
 
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
 from roundpen.core.errors import SetupError, ToolError
 from roundpen.core.record import Record
 from roundpen.core.text import clip
+from roundpen.sandbox.bridge import KernelCopy
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.sandbox.values import encode_variables
+from roundpen.session.cell_calls import CellContext
 from roundpen.session.finish import Paths
 from roundpen.session.io import HostIO, SessionIO
 from roundpen.session.prompts import list_omissions
@@ -20,6 +24,7 @@ from roundpen.session.settings import AgentSettings
 from roundpen.session.state import CallContext
 from roundpen.session.subagents.io import ForkedSandboxIO, OwnSandboxIO, SharedSandboxIO
 from roundpen.tools.base import Tool, ToolContext, ToolResult
+from roundpen.tools.stubs import returned_by
 
 SandboxMode = Literal["own", "shared", "fork"]
 
@@ -36,6 +41,23 @@ WHAT_IT_SEES = {
 class Assignment(Record):
     task: str = Field(description="All that it needs to know: it cannot see this conversation")
     input_files: Paths = Field(default_factory=list, description="Files, folders or globs in your workspace")
+
+
+class AssignmentFromCode(Assignment):
+    variables: dict[str, Any] = Field(
+        default_factory=dict, description="Values to define in its Python kernel, such as tables, by name"
+    )
+
+
+@dataclass(frozen=True)
+class ChildResult:
+    """A sub-agent's result, as code gets it. `files` are paths in the caller's workspace."""
+
+    status: str
+    answer: str | None
+    output: Any
+    files: list[str]
+    error: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +78,13 @@ class SubAgent(Tool):
     @property
     def has_sandbox(self) -> bool:
         return self.mode != "own" or self.agent.sandbox is not None
+
+    def for_code(self) -> Tool:
+        output = returned_by(self.agent.output_type) or "Any"
+        returns = f"Result(status: str, answer: str, output: {output}, files: list[str], error: str | None)"
+        return replace(
+            self, parameters=AssignmentFromCode if self.has_sandbox else Assignment, returns=returns
+        )
 
 
 def check_tree(agent: AgentSettings, *, has_sandbox: bool, depth_left: float) -> None:
@@ -81,11 +110,14 @@ async def _delegate(
     if (label := parent.run.labels.pop(context.call.id if context.call else "", None)) is None:
         parent.delegations[name] += 1
         label = f"{name}-{parent.delegations[name]}"
-    io = io_for(mode, agent.sandbox, parent.sandbox, assignment.input_files, label)
+    kernel = context.kernel if isinstance(context, CellContext) else None
+    io = io_for(mode, agent.sandbox, parent.sandbox, assignment.input_files, label, kernel)
     async with parent.shared.slots[parent.depth]:
         if reason := parent.run.tracker.exceeded():
             raise ToolError(f"{name} was not started. {reason}")
-        session = Session(agent, io, parent.shared, caller=context, label=label)
+        given = getattr(assignment, "variables", None)
+        variables = await anyio.to_thread.run_sync(encode_variables, given) if given else None
+        session = Session(agent, io, parent.shared, caller=context, label=label, variables=variables)
         try:
             async with session:
                 result = await session.run(assignment.task)
@@ -95,16 +127,23 @@ async def _delegate(
             if session.result:  # cancelled, so no result will carry this to the parent
                 parent.run.metadata.setdefault(name, []).append(session.result)
             raise
-    return ToolResult(_report(label, result), result, is_error=result.status != "finished")
+    output = result.finish_params if agent.finish_tool else result.output
+    value = ChildResult(result.status, result.answer, output, list(map(str, result.files)), result.error)
+    return ToolResult(_report(label, result), result, is_error=result.status != "finished", value=value)
 
 
 def io_for(
-    mode: str, provider: CodeExecToolProvider | None, parent: Sandbox | None, inputs: list[str], label: str
+    mode: str,
+    provider: CodeExecToolProvider | None,
+    parent: Sandbox | None,
+    inputs: list[str],
+    label: str,
+    kernel: KernelCopy | None = None,
 ) -> SessionIO:
     if parent and mode == "shared":
         return SharedSandboxIO(parent, inputs)
     if parent and mode == "fork":
-        return ForkedSandboxIO(parent, provider or provider_of(parent), inputs, label)
+        return ForkedSandboxIO(parent, provider or provider_of(parent), inputs, label, kernel)
     if parent and provider:
         return OwnSandboxIO(parent, provider, inputs, label)
     if inputs:
