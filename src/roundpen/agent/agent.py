@@ -43,6 +43,8 @@ class Agent(AgentSettings):
         profile_inputs: What the prompt says about the input files. "values" profiles each table, "schema" does so
             without any value from the files, and "none" gives only names and sizes. A stricter mode also holds
             for its sub-agents.
+        call_from_code: Let the agent's Python call its tools and sub-agents, as `tools.name(...)`. True offers all
+            but the sandbox's own and the finish tool, and a list offers those that it names.
 
     Raises:
         SetupError: A setting is wrong.

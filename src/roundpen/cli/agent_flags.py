@@ -45,6 +45,9 @@ class AgentFlags:
         str | None,
         Option("--db", metavar="URL", help="A database that the agent may read, or a SQLite or DuckDB file."),
     ] = None
+    call_from_code: Annotated[
+        bool, Option("--call-from-code", help="Let the agent's Python call its tools, as tools.name(...).")
+    ] = False
     sandbox: options.SandboxName = None
     image: options.ImageName = None
     network: options.Network = None
@@ -87,6 +90,7 @@ class AgentFlags:
             "database": {"url": _without_password(self.database)} if self.database else None,
             "max_turns": self.max_turns,
             "profile_inputs": self.profile_inputs,
+            "call_from_code": self.call_from_code or None,
             **({"system_prompt_file": str(self.instructions)} if self.instructions else {}),
         }
 

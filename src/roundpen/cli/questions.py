@@ -11,6 +11,7 @@ import anyio
 from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView
+from roundpen.sandbox.values import as_text
 
 STDIN = 0
 
@@ -29,7 +30,7 @@ class Questions:
         """The call is shown whole, since the live view shortens what it shows."""
         lines = [f"Call of {call.name}"]
         for name, value in call.arguments.items():
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            text = value if isinstance(value, str) else as_text(value)
             lines += [f"  {json.dumps(name)[1:-1]}:", _quoted(text)]
         answer = await self._prompt("\n".join([*lines, "Allow it? [y/N, or a reason to refuse] "]))
         if answer is None:

@@ -34,6 +34,16 @@ class Event(Record):
 Listener = Callable[[Event], object]
 
 
+class Stub(Record):
+    """A tool as a function of `tools` in a kernel. Each parameter is a name, a type, and any default, as Python."""
+
+    name: Text
+    doc: Text
+    parameters: tuple[tuple[Text, Text, Text | None], ...]
+    returns: Text
+    is_fork: bool = False
+
+
 class AgentStarted(Event):
     """An agent's sandbox and tools are ready.
 
@@ -41,6 +51,7 @@ class AgentStarted(Event):
     A sub-agent was started by its parent's call `call_id`, and `handoff` is "own", "shared" or "fork".
     `instructions` is the agent's `system_prompt`, or None in a record that does not say. `command` is set for
     another project's agent, whose model calls went through the gateway. Its tools are its own, and not Roundpen's.
+    `stubs` are the tools that its code can call.
     """
 
     type: Literal["agent_started"] = "agent_started"
@@ -55,6 +66,7 @@ class AgentStarted(Event):
     instructions: Text | None = None
     finish_tools: tuple[str, ...] = ()
     command: Text | None = None
+    stubs: tuple[Stub, ...] = ()
 
 
 class AgentResumed(Event):
@@ -69,6 +81,7 @@ class AgentResumed(Event):
     call_id: str | None = None
     instructions: Text | None = None
     system_message: Text | None = None
+    stubs: tuple[Stub, ...] = ()
 
 
 class RunStarted(Event):
@@ -142,10 +155,16 @@ class ModelReplied(Event):
 
 
 class ToolStarted(Event):
-    """A call is about to be checked and run. A `ToolFinished` follows, whether it runs or not."""
+    """A call is about to be checked and run. A `ToolFinished` follows, whether it runs or not.
+
+    If code made the call, `parent_call_id` is the id of its cell's call, and `fingerprint` is a hash of its name
+    and arguments. In `call`, long arguments are then shortened, and a table or an array is only described.
+    """
 
     type: Literal["tool_started"] = "tool_started"
     call: ToolCall
+    parent_call_id: str | None = None
+    fingerprint: str | None = None
 
 
 class ToolFinished(Event):
@@ -153,6 +172,9 @@ class ToolFinished(Event):
 
     `outcome` is "ok", "error" if the tool failed, "invalid" or "refused" if it was not run, or "interrupted".
     A turn's results join the conversation in the order of its calls, whichever finished first.
+
+    A call from code has a `parent_call_id`. Its `result` is only a summary, and joins no conversation.
+    `stored_value` and `stored_files` are for the record, which keeps what the call gave the sandbox.
     """
 
     type: Literal["tool_finished"] = "tool_finished"
@@ -160,6 +182,9 @@ class ToolFinished(Event):
     result: ToolMessage
     outcome: Outcome
     duration: float
+    parent_call_id: str | None = None
+    stored_value: str | None = None
+    stored_files: str | None = None
 
 
 class FilesWritten(Event):

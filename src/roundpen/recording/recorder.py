@@ -199,7 +199,7 @@ class BundleRecorder(Recorder):
     async def keep_variables(self, pieces: Sequence[Any]) -> str | None:
         def keep() -> str | None:
             (self.folder / VARIABLES).mkdir(exist_ok=True)
-            incoming, digest = self.folder / VARIABLES / INCOMING, hashlib.sha256()
+            incoming, digest = self.folder / VARIABLES / f"{INCOMING}-{os.urandom(4).hex()}", hashlib.sha256()
             with incoming.open("wb") as file:
                 for piece in pieces:
                     digest.update(piece)
@@ -221,7 +221,7 @@ class BundleRecorder(Recorder):
         await self._save_manifest(state)
 
     async def user_acted(self, state: AgentState, action: UserAction) -> None:
-        self._actions += 1
+        self._actions += state.parent is None
         if checkpointer := self._checkpointers.get(state.path):
             await checkpointer.user_acted(action)
 
@@ -401,6 +401,7 @@ class Provenance:
 def config_hash(agent: AgentSettings) -> str:
     """The same for two trees of agents with the same model settings, prompts, limits, tools and sandboxes."""
     config = {name: getattr(agent, name) for name in SETTINGS}
+    config |= {"call_from_code": agent.call_from_code} if agent.call_from_code else {}  # older hashes stay
     config["model"] = [agent.client.model_slug, ClientAdapter(agent.client).describe()]
     config["tools"] = [_describe(each) for each in (*(agent.tools or ()), *agent.finish_tools)]
     return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()

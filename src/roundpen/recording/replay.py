@@ -133,6 +133,7 @@ class _Replayer(CallReplayer):
         self, bundle: RunBundle, root: Transcript, io: SameInputs, sandbox: Sandbox
     ) -> dict[str, str]:
         """Returns where each output is on the host, by its name in the workspace."""
+        self.bundle, self.has_new_inputs = bundle, self.stale is not None
         outputs: dict[str, str] = {}
         baseline, inputs = await sandbox.files.snapshot(), {file.path for file in bundle.manifest.inputs}
 

@@ -5,6 +5,7 @@ Off a terminal there are only the lines. Text from a model or a sandbox is never
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ CODE = {"python": ("code", "python"), "shell": ("command", "bash")}
 OUTPUT_LINES = 14
 CODE_LINES = 60
 ROWS_SHOWN = 16
+TOOLS_NAMED = 5
 
 
 @dataclass
@@ -39,6 +41,9 @@ class Row:
     activity: str = "starting"
     status: str | None = None
     streamed: str = ""
+    #: The calls that its running cell has made, by tool, and how many of them have failed.
+    from_code: Counter[str] = field(default_factory=Counter)
+    failed: int = 0
     spinner: Spinner = field(default_factory=lambda: Spinner("dots", style="cyan"))
 
 
@@ -121,17 +126,26 @@ class ConsoleView:
             case events.AgentStarted() if "/" not in event.agent:
                 self._print(_text(f"Model {event.model}, {_describe_sandbox(event.sandbox)}.", "dim"))
             case events.TurnStarted():
-                row.turn = event.turn
+                row.turn, row.from_code, row.failed = event.turn, Counter(), 0
             case events.ModelStarted():
                 row.activity = "thinking" if event.purpose == "turn" else "summarising"
             case events.TextStreamed():
                 row.streamed = (row.streamed + event.text)[-200:]
             case events.ModelReplied():
                 self._show_reply(event, row)
+            case events.ToolStarted(parent_call_id=str()):
+                row.from_code[event.call.name] += 1
+                row.activity = f"python, {describe_cell_calls(row.from_code, row.failed)}"
+            case events.ToolFinished(parent_call_id=str()):
+                row.failed += event.outcome != "ok"
             case events.ToolStarted():
                 row.activity = event.call.name
                 self._show_call(event.agent, event.call)
             case events.ToolFinished():
+                if row.from_code:
+                    summary = describe_cell_calls(row.from_code, row.failed)
+                    self._print(_text(self._owner(event.agent) + summary, "cyan"), indent=2)
+                    row.from_code, row.failed = Counter(), 0
                 self._show_result(event)
             case events.RunFinished():
                 row.status = event.status
@@ -206,6 +220,16 @@ class ConsoleView:
 def describe_usage(usage: Usage) -> str:
     cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
     return f"{usage.total_tokens:,} tokens" + (f" · {cost}" if usage.total_tokens else "")
+
+
+def describe_cell_calls(by_tool: Counter[str], failed: int) -> str:
+    """The calls of one cell, in one line."""
+    total = by_tool.total()
+    tools = ", ".join(f"{name[:64]} {count:,}" for name, count in by_tool.most_common(TOOLS_NAMED))
+    more = ", ..." * (len(by_tool) > TOOLS_NAMED)
+    return f"{total:,} call{'s' * (total != 1)} from code ({tools}{more})" + f", {failed:,} failed" * bool(
+        failed
+    )
 
 
 def _describe_sandbox(details: dict[str, str] | None) -> str:

@@ -21,7 +21,7 @@ STRUCTURE = frozenset(
     {"type", "agent", "role", "id", "call_id", "status", "outcome", "purpose", "finish_reason", "media_type"}
     | {"model", "tool", "handoff", "backend", "sandbox", "versions", "sha256", "config_hash", "redaction"}
     | {"run_id", "trace_id", "span_id", "started_at", "finished_at", "resumed_at", "usage_by_agent"}
-    | {"finish_tools", "kind"}
+    | {"finish_tools", "kind", "parent_call_id"}
 )
 NAMES = frozenset({"name", "path", "paths", "named", "inputs", "files", "host"})
 #: Objects whose keys are content too.

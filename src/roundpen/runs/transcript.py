@@ -53,7 +53,8 @@ class Action(NamedTuple):
 class Call:
     """A call has no `end` if the journal stops before its result. `child` is the sub-agent that it started.
 
-    `is_altered` says that an API key was taken out of its recorded arguments.
+    `is_altered` says that an API key was taken out of its recorded arguments. A cell's `cell_calls` are those
+    that its code made.
     """
 
     request: ToolCall
@@ -61,6 +62,7 @@ class Call:
     end: events.ToolFinished | None = None
     child: "Transcript | None" = None
     is_altered: bool = False
+    cell_calls: list["Call"] = field(default_factory=list)
 
     @property
     def outcome(self) -> str:
@@ -69,6 +71,10 @@ class Call:
     @property
     def has_run(self) -> bool:
         return self.outcome in ("ok", "error")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.outcome not in ("no_result", "interrupted")
 
     @property
     def output(self) -> str:
@@ -114,8 +120,13 @@ class Turn:
         return [call for call in self.calls if call.has_run]
 
     @property
+    def all_calls(self) -> list[Call]:
+        """The model's calls, each followed by those of its code."""
+        return [each for call in self.calls for each in (call, *call.cell_calls)]
+
+    @property
     def children(self) -> list["Transcript"]:
-        return [call.child for call in self.calls if call.child]
+        return [call.child for call in self.all_calls if call.child]
 
     def waiting_call(self, id: str | None) -> Call | None:
         return next((call for call in self.calls if call.request.id == id and call.end is None), None)
@@ -182,6 +193,10 @@ class Transcript:
     new_system_message: str | None = None
     #: How many tasks it has had. Those that were undone are in none of the lists above.
     tasks: int = 0
+    #: The tools that its code could call, and the calls of the user's cells, by each cell's id.
+    stubs: tuple[events.Stub, ...] = ()
+    user_cells: dict[str, list[Call]] = field(default_factory=dict)
+    _cell_calls: dict[str | None, Call] = field(default_factory=dict)
     _clock: float | None = None
 
     @property
@@ -216,6 +231,11 @@ class Transcript:
     def total_usage(self) -> Usage:
         return sum((agent.usage for agent in self.walk()), Usage())
 
+    def calls_of(self, cell: ToolCall) -> list[Call]:
+        """The calls that a cell's code made, be it the model's or the user's."""
+        of_model = (call.cell_calls for call in self.calls if call.request is cell)
+        return next(of_model, self.user_cells.get(cell.id, []))
+
     def walk(self) -> Iterator["Transcript"]:
         """This agent and all those below it."""
         yield self
@@ -247,6 +267,11 @@ class Transcript:
                 run.turns.append(Turn(event.turn, run.number, event.time))
             case events.ModelReplied(purpose="turn") if run and turn:
                 self._add_reply(run, turn, event)
+            case events.ToolStarted(parent_call_id=str(cell)):
+                self._start_cell_call(event, cell, turn)
+            case events.ToolFinished(parent_call_id=str()):
+                if call := self._cell_calls.get(event.call.id):
+                    call.end = event
             case events.ToolStarted() if turn and (call := turn.waiting_call(event.call.id)):
                 call.start = event
             case events.ToolFinished() if turn and (call := turn.waiting_call(event.call.id)):
@@ -261,6 +286,14 @@ class Transcript:
                 self._add_aside(event, run, turn)
             case _ if isinstance(event, Aside):
                 self._add_aside(event, run, turn)
+
+    def _start_cell_call(self, event: events.ToolStarted, cell_id: str, turn: Turn | None) -> None:
+        """A call that was interrupted starts again under its id."""
+        if (call := self._cell_calls.get(event.call.id)) is None:
+            call = self._cell_calls[event.call.id] = Call(event.call)
+            cell = turn.waiting_call(cell_id) if turn else None
+            (cell.cell_calls if cell else self.user_cells.setdefault(cell_id, [])).append(call)
+        call.start, call.end = event, None
 
     def _undo(self, event: events.TaskUndone) -> None:
         """The files that the user has added since the task began are kept."""
@@ -288,6 +321,7 @@ class Transcript:
             self.actions.append(Action(event.action, event, len(self.turns)))
         if isinstance(event, events.AgentResumed):
             self.instructions, self.new_system_message = event.instructions, event.system_message
+            self.stubs = tuple({stub.name: stub for stub in (*self.stubs, *event.stubs)}.values())
         elif isinstance(event, MessageAdded) and turn and turn.replied and not turn.is_finished:
             turn.messages.append(event.message)
         elif isinstance(event, MessageAdded | ContextCompacted):
@@ -335,11 +369,15 @@ def _add_agent(event: AgentStarted, agents: dict[str, Transcript]) -> None:
     path = event.agent
     earlier, parent = agents.get(path), agents.get(path.rpartition("/")[0])
     agent = Transcript(
-        event, usage=earlier.total_usage if earlier else Usage(), instructions=event.instructions
+        event,
+        usage=earlier.total_usage if earlier else Usage(),
+        instructions=event.instructions,
+        stubs=event.stubs,
     )
     if parent and path.count("/") <= MAX_DEPTH:
         parent.children[path] = agents[path] = agent
-        if parent.turns and (call := parent.turns[-1].waiting_call(event.call_id)):
+        of_model = parent.turns[-1].waiting_call(event.call_id) if parent.turns else None
+        if call := of_model or parent._cell_calls.get(event.call_id):
             call.child = agent
     elif earlier or not agents:
         agents[path] = agent

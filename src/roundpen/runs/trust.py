@@ -11,6 +11,7 @@ from roundpen.core.text import printable
 AGENT_KEYS = {
     *("format_version", "name", "description", "source", "system_prompt", "max_turns", "budget", "redaction"),
     *("sandbox_mode", "context_summarization_cutoff", "text_only_tool_responses", "profile_inputs"),
+    "call_from_code",
 }
 MODEL_KEYS = {
     *("provider", "name", "context_window", "tool_calling", "stream", "supports_images", "prices"),

@@ -68,10 +68,10 @@ class Call:
         return data
 
     async def receive_blob(self, limit: int) -> bytes:
-        (size,) = wire.LENGTH.unpack(await self._receive_exactly(wire.LENGTH.size))
+        (size,) = wire.LENGTH.unpack(await self.receive_exactly(wire.LENGTH.size))
         if size > limit:
             raise wire.ProtocolError(f"a reply of {size:,} bytes")
-        return await self._receive_exactly(size)
+        return await self.receive_exactly(size)
 
     async def receive_message(self, shape: TypeAdapter[T]) -> T:
         data = await self.receive_blob(MAX_MESSAGE)
@@ -120,7 +120,7 @@ class Call:
         self._changed = self._changed or anyio.Event()
         await self._changed.wait()
 
-    async def _receive_exactly(self, size: int) -> bytes:
+    async def receive_exactly(self, size: int) -> bytes:
         data = await self.receive_up_to(size)
         if len(data) < size:
             raise wire.ProtocolError("a reply that was cut short")

@@ -3,13 +3,15 @@
 import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
 
-from roundpen.core.errors import SandboxLostError
+from roundpen.core.errors import SandboxError, SandboxLostError
 from roundpen.guest.tree import Entry
+from roundpen.sandbox.bridge import Bridge, serve
 from roundpen.sandbox.channel import CANCEL_WAIT, Call, Channel
 from roundpen.sandbox.refusals import Refusals
 from roundpen.sandbox.replies import KERNEL_REPLY, KernelLoss, KernelReply
@@ -19,6 +21,10 @@ MAX_OUTPUT = 10 * 1024 * 1024
 #: How much longer than its timeout a call may take: the guest has processes to end, or a kernel to start.
 COMMAND_SLACK = 30.0
 KERNEL_SLACK = 150.0
+MAX_FORK_BYTES = 2 * 1024**3
+
+#: The cells that wait for the current task, because it answers a call of theirs, each with its kernel's lock.
+_waiting_cells: ContextVar[tuple[tuple[anyio.Lock, Call], ...]] = ContextVar("waiting_cells", default=())
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class GuestClient:
     kernel_lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
     #: Deaths of the kernel that came to light outside a cell, until the model is told.
     unreported_losses: list[KernelLoss] = field(default_factory=list)
+    #: What answers the calls that a cell makes through `tools`.
+    bridge: Bridge | None = None
 
     def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:
         return self.channel.call(op, client=self.number, **arguments)
@@ -47,11 +55,24 @@ class GuestClient:
             await call.receive_all(0)
 
     async def ask_kernel(self, action: str, timeout: float, **arguments: Any) -> tuple[str, str, KernelReply]:
-        patience = timeout + KERNEL_SLACK
+        if any(lock is self.kernel_lock and not cell.ended for lock, cell in _waiting_cells.get()):
+            raise SandboxError(
+                "The Python kernel is busy with the cell that made this call, and cannot be used."
+            )
+        patience, bridge = timeout + KERNEL_SLACK, self.bridge if action == "run" else None
+        if bridge:
+            arguments["stubs"] = [vars(stub) for stub in bridge.stubs]
+            arguments["copies"] = {"folder": f"{self.scratch}/fork", "max_bytes": MAX_FORK_BYTES}
         async with (
             self.kernel_lock,
             self.call("kernels.ask", action=action, timeout=timeout, patience=patience, **arguments) as call,
         ):
+            if bridge:
+                token = _waiting_cells.set((*_waiting_cells.get(), (self.kernel_lock, call)))
+                try:
+                    await serve(call, bridge)
+                finally:
+                    _waiting_cells.reset(token)
             return (
                 await receive_output(call),
                 await receive_output(call),

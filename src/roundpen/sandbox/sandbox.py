@@ -1,16 +1,19 @@
 """A running sandbox."""
 
+import copy
 import math
 import os
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from roundpen.core.errors import SandboxLostError
 from roundpen.core.messages import Image
 from roundpen.core.text import well_formed
 from roundpen.core.validation import StrPath
 from roundpen.guest import wire
+from roundpen.sandbox.bridge import Bridge
 from roundpen.sandbox.files.plans import plan_inputs, plan_outputs
 from roundpen.sandbox.files.systems import HostFiles, SandboxFiles
 from roundpen.sandbox.files.transfer import deliver, upload
@@ -49,6 +52,7 @@ class Sandbox:
         self.settings, self.details, self.refusals = client.settings, client.details, client.refusals
         self.scratch, self.is_attached = client.scratch, client.number != 0
         self.keeps_background = False
+        self.bridge: Bridge | None = None
 
     @property
     def workspace(self) -> str:
@@ -236,6 +240,12 @@ class Sandbox:
     async def stop_commands(self) -> None:
         # Ends the commands that are running, as their timeout would. Each call still returns its output.
         await self._client.do("commands.stop")
+
+    def with_bridge(self, bridge: Bridge) -> "Sandbox":
+        # The same shell state and kernel, whose cells can now call tools.
+        same = copy.copy(self)
+        same._client, same.bridge = replace(self._client, bridge=bridge), bridge
+        return same
 
     async def end_processes(self) -> None:
         # Ends every command, background job and kernel. The files stay.

@@ -15,17 +15,18 @@ from roundpen.core.errors import SandboxError, SandboxStartError
 from roundpen.core.events import AgentStarted, Event, Listener, NetworkRefused, Notice
 from roundpen.core.messages import SystemMessage, ToolCall
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.session.cell_calls import offer_tools
 from roundpen.session.io import PreparedSandbox, SessionIO
 from roundpen.session.prompts import notices_of, system_prompt
 from roundpen.session.state import AgentState, SharedState
 from roundpen.tools.base import Tool, ToolProvider, check_unique
+from roundpen.tools.stubs import instructions_for
 
 LISTENER_WAIT = 10.0
 
 
 async def open_agent(state: AgentState, io: SessionIO, stack: AsyncExitStack, call: ToolCall | None) -> None:
     """Open the client, the sandbox and the tools on `stack`, and start the conversation."""
-    agent = state.agent
     await stack.enter_async_context(state.client.connected())
     state.client.check_window()
     opened = await stack.enter_async_context(io.open())
@@ -33,10 +34,23 @@ async def open_agent(state: AgentState, io: SessionIO, stack: AsyncExitStack, ca
     if opened.sandbox and not opened.sandbox.refusals.listener:  # a shared sandbox reports as its owner
         opened.sandbox.refusals.listener = lambda refusal: state.emit(NetworkRefused, **refusal._asdict())
 
+    notes = [*opened.notes, *opened.differences, *await open_tools(state, stack)]
+    state.conversation = state.new_conversation()
+    stack.callback(state.shared.hooks.agent_closed, state)
+    await state.shared.hooks.agent_opened(state, opened)
+    if state.resume is None:
+        await _introduce(state, opened, notes, call)
+        for difference in opened.differences:
+            state.emit(Notice, text=difference)
+
+
+async def open_tools(state: AgentState, stack: AsyncExitStack) -> list[str]:
+    """Open the agent's tools on `stack`, and return what the model needs to know about them."""
+    agent = state.agent
     given = [each for each in agent.tools or () if not isinstance(each, CodeExecToolProvider)]
     tools: list[Tool] = []
-    notes = [*opened.notes, *opened.differences]
-    for each in ([provider_of(opened.sandbox)] if opened.sandbox else []) + given:
+    notes = []
+    for each in ([provider_of(state.sandbox)] if state.sandbox else []) + given:
         if isinstance(each, ToolProvider):
             tools += await stack.enter_async_context(each.open_tools(state.context()))
             notes.append(each.instructions())
@@ -45,13 +59,8 @@ async def open_agent(state: AgentState, io: SessionIO, stack: AsyncExitStack, ca
     tools += agent.finish_tools
     check_unique(tools)
     state.tools = {tool.name: tool for tool in tools}
-    state.conversation = state.new_conversation()
-    stack.callback(state.shared.hooks.agent_closed, state)
-    await state.shared.hooks.agent_opened(state, opened)
-    if state.resume is None:
-        await _introduce(state, opened, notes, call)
-        for difference in opened.differences:
-            state.emit(Notice, text=difference)
+    offer_tools(state)
+    return [*notes, instructions_for(state.stubs)] if state.stubs else notes
 
 
 async def _introduce(
@@ -75,6 +84,7 @@ async def _introduce(
         settings=settings_of(provider) if provider else {},
         instructions=state.agent.system_prompt or "",
         finish_tools=tuple(tool.name for tool in state.agent.finish_tools),
+        stubs=state.stubs,
     )
     for text in notices_of(opened.inputs, "inputs"):
         state.emit(Notice, text=text)

@@ -107,8 +107,10 @@ class Session:
         await self._stack.enter_async_context(in_own_task(self._opened()))
         self._is_open = True
         try:
-            if variables := self._variables:
-                self._variables = None
+            variables, self._variables = self._variables, None
+            if variables and not (
+                self._caller and self._state.resume
+            ):  # a resumed sub-agent has its own back
                 await user_actions.set_variables(self._state, await self._sandbox_for_user(), variables)
         except BaseException:
             await self.__aexit__(None, None, None)

@@ -44,6 +44,7 @@ class AgentSettings:
     text_only_tool_responses: bool = True
     redaction: Redaction | None = None
     profile_inputs: ProfileMode = "values"
+    call_from_code: Annotated[bool | list[str] | tuple[str, ...], "True, or a list of tools' names"] = False
 
     def __post_init__(self) -> None:
         check_name("agent", self.name)
@@ -67,6 +68,8 @@ class AgentSettings:
             raise SetupError("tools must be a list, even of one: tools=[...].")
         tools = (LocalCodeExecToolProvider(),) if self.tools is None else tuple(self.tools)
         object.__setattr__(self, "tools", tools)
+        if isinstance(self.call_from_code, list):
+            object.__setattr__(self, "call_from_code", tuple(self.call_from_code))
         if isinstance(self.finish_tool, list):
             object.__setattr__(self, "finish_tool", tuple(self.finish_tool))
         if not all(isinstance(each, Tool) for each in self.finish_tools):

@@ -15,10 +15,11 @@ import anyio
 
 from roundpen.core.client import ClientAdapter, Reply
 from roundpen.core.errors import RoundpenWarning, describe
-from roundpen.core.events import Event, Listener, MessageAdded, Notice, UserAction
+from roundpen.core.events import Event, Listener, MessageAdded, Notice, Stub, UserAction
 from roundpen.core.messages import Message, ToolCall, UserMessage
 from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Turn
+from roundpen.sandbox.bridge import Bridge
 from roundpen.sandbox.files.plans import TransferPlan
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.sandbox.results import Transfer
@@ -78,7 +79,7 @@ class SessionHooks(Protocol):
         return
 
     async def keep_variables(self, pieces: Sequence[Any]) -> str | None:
-        """Store variables that the user passed in, and return their digest if they are on record."""
+        """Store an encoded value, such as the user's variables, and return its digest if it is on record."""
         return None
 
     async def inputs_added(self, state: "AgentState", plan: TransferPlan) -> None:
@@ -153,6 +154,8 @@ class RunState:
     labels: dict[str, str] = field(default_factory=dict)
     #: In a repair: the files that the recorded task handed over, which the model need not name again.
     expected_outputs: Sequence[str] = ()
+    #: For each cell of that turn, a function that puts its recorded calls in front of the live ones.
+    interrupted_cells: dict[str, Callable[[Any], Bridge]] = field(default_factory=dict)
 
     def first_time(self, topic: str) -> bool:
         is_new = topic not in self.told
@@ -170,6 +173,9 @@ class AgentState:
     sandbox: Sandbox | None = None
     has_inputs: bool = False
     tools: dict[str, Tool] = field(default_factory=dict)
+    #: The tools that its cells may call, by their names in Python, and how a kernel is shown them.
+    offered: dict[str, Tool] = field(default_factory=dict)
+    stubs: tuple[Stub, ...] = ()
     conversation: Conversation = field(default_factory=Conversation)
     #: How often each sub-agent has been called.
     delegations: Counter[str] = field(default_factory=Counter)

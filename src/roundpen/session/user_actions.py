@@ -1,6 +1,8 @@
 """What a user does to a session's sandbox between turns. The model is told of each, and each goes on record."""
 
+import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 
 from roundpen.core.errors import SetupError
 from roundpen.core.events import Notice, UserAction
@@ -12,6 +14,7 @@ from roundpen.sandbox.files.systems import HostFiles
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.values import Encoded
+from roundpen.session.cell_calls import sandbox_for_cell
 from roundpen.session.inputs.profile import describe_inputs
 from roundpen.session.io import SessionIO, find_inputs, upload_inputs
 from roundpen.session.prompts import notices_of, profile_mode
@@ -61,8 +64,10 @@ async def add_planned(state: AgentState, sandbox: Sandbox, plan: TransferPlan) -
 async def run_cell(state: AgentState, sandbox: Sandbox, io: SessionIO, code: str) -> ToolResult[Transfer]:
     """Run the user's cell as if the model had called it, and hand over the files that it writes."""
     before = await sandbox.files.snapshot()
-    ran = await cut_to_size(await PYTHON.execute(PYTHON.validate({"code": code}), state.context()), sandbox)
-    result = ToolMessage(call_id="user", name="python", content=ran.text, is_error=ran.is_error)
+    call_id = f"user_{secrets.token_hex(8)}" if state.stubs else "user"  # the calls of its code refer to it
+    context = replace(state.context(), sandbox=sandbox_for_cell(state, call_id))
+    ran = await cut_to_size(await PYTHON.execute(PYTHON.validate({"code": code}), context), sandbox)
+    result = ToolMessage(call_id=call_id, name="python", content=ran.text, is_error=ran.is_error)
     is_altered = state.shared.hooks.redactor.holds_a_key(code)
     text = f"The user ran this cell in your kernel:\n```python\n{code}\n```\nIts result:\n{ran.text}"
     message = UserMessage(content=text, images=ran.images if state.client.supports("images") else ())

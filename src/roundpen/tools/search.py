@@ -146,7 +146,14 @@ def web_search(
             raise ToolError(f"Cannot reach {service.title}. {describe(error)}") from None
         return _show(_read(response, service, key), search, service)
 
-    return Tool("web_search", "Search the web.", Search, execute, parallel=True)
+    return Tool(
+        "web_search",
+        "Search the web.",
+        Search,
+        execute,
+        parallel=True,
+        returns="list[{'title': str, 'url': str, 'snippet': str}]",
+    )
 
 
 def _configured_backend() -> str:

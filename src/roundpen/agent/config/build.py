@@ -35,6 +35,7 @@ AS_THEY_ARE = (
     "context_summarization_cutoff",
     "text_only_tool_responses",
     "profile_inputs",
+    "call_from_code",
 )
 NOT_DATA = ("client", "ask", "approve", "finish_tool", "output_type", "run_sync_in_thread")
 

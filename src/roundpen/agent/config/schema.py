@@ -310,6 +310,7 @@ class AgentConfig(Defaults):
     description: str | None = None
     sandbox_mode: Literal["own", "shared", "fork"] = "own"
     redaction: Redaction | None = None
+    call_from_code: Annotated[bool | list[str] | None, BeforeValidator(_as_list)] = None
     sub_agents: list["AgentConfig"] = []
     source: str | None = None
 

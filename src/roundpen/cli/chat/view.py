@@ -70,6 +70,8 @@ class TerminalView(PlainView):
                         update={"reply": event.reply.model_copy(update={"message": message})}
                     )
                 self.pending = self._shown = ""
+            case events.ToolStarted(parent_call_id=str()) | events.ToolFinished(parent_call_id=str()):
+                pass  # the cell is still what is running
             case events.ToolStarted() | events.ToolFinished() if is_root and event.call.name == "finish":
                 if isinstance(event, events.ToolStarted) or event.outcome == "ok":
                     return  # the answer follows, as Markdown

@@ -1,6 +1,7 @@
 """Going on with a recorded session: the journal gives back the conversation, and a new sandbox is rebuilt."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 import anyio
 
@@ -22,6 +23,7 @@ from roundpen.session.io import PreparedSandbox
 from roundpen.session.prompts import list_omissions
 from roundpen.session.settings import AgentSettings, SessionOptions
 from roundpen.session.state import AgentState
+from roundpen.tools.stubs import instructions_for
 
 
 class ResumingRecorder(BundleRecorder):
@@ -113,10 +115,11 @@ class ResumingRecorder(BundleRecorder):
             call_id=past.start.call_id,
             instructions=past.instructions,
             system_message=past.new_system_message,
+            stubs=state.stubs,
         )
         if notice:
             state.emit(Notice, text=notice)
-        for call in turn.calls if turn else ():
+        for call in turn.all_calls if turn else ():
             if call.start and not call.end:
                 self._audit.write_unfinished(call.start)
             if call.child and call.child.runs and not call.has_run:
@@ -160,8 +163,16 @@ class ResumingRecorder(BundleRecorder):
             f"Python variables are back{', apart from what follows' if differences else ''}. Background processes, "
             f"installed packages and files elsewhere may be gone. {NEVER_COPIED}"
         )
+        if {stub.name for stub in state.stubs} != {stub.name for stub in past.stubs}:
+            notices.append(instructions_for(state.stubs) if state.stubs else "Code can no longer call tools.")
         state.briefing = " ".join([opening, *notices])
-        return ResumeState(past, baseline, has_differences=bool(differences))
+        turn = unfinished_turn(past)
+        cells = {
+            call.request.id: partial(rebuilder.for_interrupted_cell, past, call, sandbox)
+            for call in (turn.calls if turn else ())
+            if call.cell_calls and not call.has_ended
+        }
+        return ResumeState(past, baseline, has_differences=bool(differences), interrupted_cells=cells)
 
     def _about_new_inputs(self, past: Transcript, opened: PreparedSandbox) -> list[str]:
         """Inputs from an earlier resume are named too, if the model has had no turn since."""

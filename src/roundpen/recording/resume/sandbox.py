@@ -104,6 +104,9 @@ class Rebuilder(CallReplayer):
             f"{call.name} was not called again, so anything that it last put in the sandbox may be gone."
         )
 
+    def taken_from_record(self, agent: Transcript, call: ToolCall) -> None:
+        """The new sandbox is as the old one was, so there is nothing to say."""
+
     def not_repeatable(self, reason: str) -> None:
         self._about_calls.append(reason)
 

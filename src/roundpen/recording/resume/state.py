@@ -1,12 +1,14 @@
 """Putting an agent's conversation, accounts and place in its run back as its transcript has them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from roundpen.core.events import ContextCompacted, MessageAdded, Notice, RunStarted, ToolFinished, ToolStarted
 from roundpen.core.messages import Message, SystemMessage, ToolMessage, UserMessage
 from roundpen.runs.transcript import Transcript, Turn
+from roundpen.sandbox.bridge import Bridge
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.session.state import AgentState
 from roundpen.session.subagents.tool import SubAgent
@@ -31,6 +33,7 @@ class ResumeState:
     past: Transcript
     baseline: Snapshot | None
     has_differences: bool = False
+    interrupted_cells: Mapping[str, Callable[[Any], Bridge]] = field(default_factory=dict)
 
     def restore(self, state: AgentState) -> None:
         """Give the agent its whole conversation back, when its session opens."""
@@ -50,7 +53,7 @@ class ResumeState:
             run.unfinished = turn
             self._rebuild_conversation(state, turn)
             self._count_delegations(state, past.turns[:-1])
-            run.labels = _labels(state, turn)
+            run.labels, run.interrupted_cells = _labels(state, turn), dict(self.interrupted_cells)
         state.emit(RunStarted, task=last.start.task, max_turns=state.agent.max_turns, resumed=True)
         if turn:
             self._refuse_doubtful_calls(state, turn)
@@ -112,6 +115,9 @@ class ResumeState:
             )
             for child in turn.children:
                 _count_up_to(child.name, state)
+        for call in (call for calls in self.past.user_cells.values() for call in calls):
+            if call.child:
+                _count_up_to(call.child.name, state)
 
 
 def is_last_task(task: Sequence[Message], past: Transcript, state: AgentState) -> bool:
@@ -164,7 +170,7 @@ def _results(turn: Turn, state: AgentState) -> Iterator[ToolMessage]:
 
 def _labels(state: AgentState, turn: Turn) -> dict[str, str]:
     """The name of each sub-agent of a turn: the one that it had, or would have got."""
-    labels = {call.request.id: call.child.name for call in turn.calls if call.child}
+    labels = {call.request.id: call.child.name for call in turn.all_calls if call.child}
     for call in turn.reply.message.tool_calls:
         if _is_child(call.name, state) and call.id not in labels:
             names = (f"{call.name}-{number}" for number in count(state.delegations[call.name] + 1))

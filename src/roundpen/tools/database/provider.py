@@ -17,7 +17,7 @@ from roundpen.core.errors import RoundpenWarning, SetupError, ToolError, missing
 from roundpen.core.record import Record
 from roundpen.core.text import clip
 from roundpen.core.validation import Count, Positive, StrPath, check_fields
-from roundpen.tools.base import Tool, ToolContext, ToolProvider, ToolResult, check_name
+from roundpen.tools.base import ResultWithFiles, Tool, ToolContext, ToolProvider, ToolResult, check_name
 from roundpen.tools.database.urls import anchored, file_of, split_password
 
 if TYPE_CHECKING:
@@ -166,8 +166,14 @@ class Database(ToolProvider):
 
         about_sql = f"Run one read-only {dialect.title} SELECT. The result is a table."
         return [
-            Tool(self._tool_name("sql"), about_sql, Sql, sql, parallel=True),
-            Tool(self._tool_name("tables"), "List the database's tables and columns.", Tables, tables),
+            Tool(self._tool_name("sql"), about_sql, Sql, sql, parallel=True, returns="DataFrame"),
+            Tool(
+                self._tool_name("tables"),
+                "List the database's tables and columns.",
+                Tables,
+                tables,
+                returns=dict[str, dict[str, str]],
+            ),
         ]
 
     def _tool_name(self, tool: str) -> str:
@@ -183,8 +189,9 @@ async def _show_and_save(frame: Any, size: str, query: str, context: ToolContext
     first = frame.head(ROWS_SHOWN).astype("string").replace(LONG_CELL, r"\1...")
     heading = f"{size}. The first {ROWS_SHOWN}:" if len(frame) > ROWS_SHOWN else f"{size}:"
     lines = [heading, first.to_csv(index=False).strip()]
+    files = {}
     if context.sandbox:
         path = f"queries/{hashlib.sha256(query.encode(errors='replace')).hexdigest()[:8]}.parquet"
-        await context.sandbox.write_file_bytes(path, await anyio.to_thread.run_sync(frame.to_parquet))
+        files[path] = await anyio.to_thread.run_sync(frame.to_parquet)
         lines.append(f"[All rows: pd.read_parquet({path!r})]")
-    return ToolResult("\n".join(lines), {"rows": len(frame)})
+    return ResultWithFiles("\n".join(lines), {"rows": len(frame)}, files=files)
