@@ -115,6 +115,13 @@ shells: dict[int, Shell] = {}
 _spare: ShellProcess | None = None
 
 
+def drop_spare() -> None:
+    global _spare
+    if _spare:
+        _spare.start(b"exit\n")
+    _spare = None
+
+
 async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
     """Run a command. One with its own directory, variables or user leaves the shell's state as it was."""
     global _spare

@@ -11,6 +11,7 @@ from importlib import import_module
 from .link import Call, Link
 from .loop import Loop
 from .state import Guest
+from .users import User
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,6 +64,16 @@ async def end_processes(guest: Guest, call: Call, request: dict[str, Any]) -> No
 
 async def prepare_for_tests(guest: Guest, call: Call, request: dict[str, Any]) -> None:
     guest.keeps_background = guest.plain_users = True
+
+
+async def start_over(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    from .commands import drop_spare
+
+    await detach(guest, call, request)
+    if (user := User(request["user"])).uid != guest.user.uid:
+        drop_spare()
+        _remove([guest.scratch])
+        guest.become(user)
 
 
 def _list_kernels() -> dict[int, bool]:

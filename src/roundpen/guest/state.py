@@ -59,6 +59,12 @@ class Guest:
         self.env = self.env_for(self.user)
         self.limits.enforce(**settings["limits"])
 
+    def become(self, user: User) -> None:
+        """Make another user the agent's, with a new scratch folder in the old one's place."""
+        self.user = user
+        self._make_own_folder(self.scratch, 0o700)
+        self.env = self.env_for(user)
+
     def user_of(self, request: dict[str, Any]) -> User:
         return User(request["user"]) if request.get("user") else self.user
 

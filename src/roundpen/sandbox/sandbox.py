@@ -257,6 +257,10 @@ class Sandbox:
         await self._client.do("main.prepare_for_tests")
         self.keeps_background = True
 
+    async def start_over(self, user: str) -> None:
+        # For the next agent: a new shell state and kernel, as this user. Files and background jobs stay.
+        await self._client.do("main.start_over", user=user)
+
     def check_is_alive(self) -> None:
         if loss := self._client.channel.loss:
             raise SandboxLostError(loss)
