@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
+from roundpen.backends.docker.context import Build
 from roundpen.backends.docker.images import ContainerImage
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.digests import FileDigests
@@ -175,7 +176,7 @@ class TrialContext(Protocol):
     async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
         """Return the provider in which the solver can work, given the one that the task asks for."""
 
-    async def image(self, source: str | Path, timeout: float) -> ContainerImage:
+    async def image(self, source: str | Path | Build, timeout: float) -> ContainerImage:
         """Get a Docker image by its name, or build it from a folder with a Dockerfile."""
 
     async def solve(self, environment: TaskEnvironment) -> SolverResult:

@@ -52,6 +52,7 @@ def _describe(c: "Comparison") -> Iterator[tuple[str, str]]:
     yield f"Difference over {counted(c.tasks, 'paired task')}: {c.difference:+.3f}{interval}", "bold"
     if not c.interval or c.interval[0] <= 0 <= c.interval[1]:
         yield "These tasks do not tell the two apart.", ""
+    yield from ((warning, "yellow") for warning in c.warnings)
     for title, moved, style in (("Better", c.better, "green"), ("Worse", c.worse, "red")):
         yield f"{title} in the second: {len(moved)}", style
         yield from ((f"  {task}: {old:.3g} to {new:.3g}", "") for task, (old, new) in moved.items())

@@ -1,12 +1,14 @@
 """Compares two agents on the same tasks."""
 
+from collections.abc import Iterator
 from statistics import fmean
 
 from roundpen.bench.results.job import Job, load_job
-from roundpen.bench.results.stats import Interval, difference_interval, rewards_by_task
+from roundpen.bench.results.stats import Interval, difference_interval, scores_by_task
 from roundpen.core.errors import SetupError
 from roundpen.core.record import Record
 from roundpen.core.validation import StrPath
+from roundpen.report.pages import counted
 
 
 class Comparison(Record):
@@ -24,6 +26,7 @@ class Comparison(Record):
         better: The first and the second mean reward of each task on which the second agent did better.
         worse: The same for each task on which it did worse.
         left_out: The reason for each task that is not paired.
+        warnings: Reasons to doubt the comparison, such as trials that were run again.
     """
 
     first: str
@@ -36,6 +39,7 @@ class Comparison(Record):
     better: dict[str, tuple[float, float]]
     worse: dict[str, tuple[float, float]]
     left_out: dict[str, str]
+    warnings: tuple[str, ...] = ()
 
 
 def compare(
@@ -73,6 +77,8 @@ def compare(
     if one.path == other.path and len(one.agents) == 2 and not (first_agent or second_agent):
         first_agent, second_agent = one.agents
     first_agent, second_agent = _agent(one, first_agent, "first"), _agent(other, second_agent, "second")
+    if None not in (keys := (one.plan.reward_key, other.plan.reward_key)) and keys[0] != keys[1]:
+        raise SetupError(f"The jobs are scored by different rewards: {keys[0]!r} and {keys[1]!r}.")
     before, after = _means(one, first_agent), _means(other, second_agent)
     pairs, left_out = {}, {}
     for task in one.plan.tasks | other.plan.tasks:
@@ -99,6 +105,7 @@ def compare(
         better={task: pair for task, pair in pairs.items() if pair[1] > pair[0]},
         worse={task: pair for task, pair in pairs.items() if pair[1] < pair[0]},
         left_out=left_out,
+        warnings=(*_doubts(one, first_agent), *_doubts(other, second_agent)),
     )
 
 
@@ -109,5 +116,15 @@ def _agent(job: Job, name: str | None, which: str) -> str:
 
 
 def _means(job: Job, agent: str) -> dict[str, float]:
-    graded = (trial for trial in job.trials if trial.agent == agent and trial.reward is not None)
-    return {task: fmean(rewards) for task, rewards in rewards_by_task(graded).items()}
+    if job.summary(agent).unscored:
+        raise SetupError(f"{job.path} has several rewards and no score. Run it again with --reward-key.")
+    trials = [trial for trial in job.trials if trial.agent == agent]
+    return {task: fmean(scores) for task, scores in scores_by_task(trials).items()}
+
+
+def _doubts(job: Job, agent: str) -> Iterator[str]:
+    summary = job.summary(agent)
+    if summary.missing:
+        yield f"{agent} in {job.path.name} has yet to run {counted(summary.missing, 'trial')}."
+    if summary.rerun:
+        yield f"{agent} in {job.path.name} got another try at {counted(summary.rerun, 'trial')}, by a rerun."

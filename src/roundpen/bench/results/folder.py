@@ -1,7 +1,8 @@
 """Reads and writes a job's folder.
 
-job.json                  The plan: the job's agents, tasks and epochs.
-trials/AGENT/TASK/EPOCH/  A run bundle with a trial.json. The folder appears whole or not at all.
+job.json                      The plan: the job's agents, tasks and epochs.
+trials/AGENT/TASK/EPOCH/      A run bundle with a trial.json. The folder appears whole or not at all.
+attempts/AGENT/TASK/EPOCH/N/  The same for each earlier attempt, which was retried or replaced.
 """
 
 import fcntl
@@ -10,18 +11,19 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, PositiveInt
 
 from roundpen.bench.digests import digest_of
+from roundpen.bench.results.labels import Labels, find_key, group_tasks
 from roundpen.bench.results.stats import Summary, summarise
-from roundpen.bench.results.trial import Trial
+from roundpen.bench.results.trial import Trial, TrialKey, scored
 from roundpen.core.errors import SetupError
 from roundpen.core.events import RunFinished
 from roundpen.core.record import Record
@@ -31,12 +33,16 @@ from roundpen.sandbox.files.ignore import IGNORE_FILE
 
 FORMAT_VERSION = 1
 PLAN, TRIAL, PARTIAL, LOCK = "job.json", "trial.json", ".partial", ".lock"
+#: The journal of a command can have its answer cut to 200,000 characters, with this mark in the middle.
+CUT_ANSWER = re.compile(r".{100000}\n\[\.{3} [\d,]+ characters left out \.{3}\]\n.{100000}", re.DOTALL)
 
 
 class JobPlan(Record):
     """The contents of job.json: everything that could change a score.
 
     `tasks` has each task's digest, `agents` each solver's description, and `conditions` the job's options.
+    `sample` has the `seed` of a sample and the number of tasks that it is `of`, and `labels` each task's short
+    metadata. `stopped` says why the last command left trials unstarted.
     """
 
     format_version: int = FORMAT_VERSION
@@ -45,9 +51,14 @@ class JobPlan(Record):
     model_variables: dict[str, str] = Field(default_factory=dict)
     epochs: PositiveInt
     warnings: tuple[str, ...] = ()
+    stopped: tuple[str, ...] = ()
+    reward_key: str | None = None
+    group_by: tuple[str, ...] = ()
+    sample: dict[str, int] | None = None
     tasks: dict[str, str] = Field(min_length=1)
+    labels: dict[str, Labels] = Field(default_factory=dict)
 
-    def trials(self) -> Iterator[tuple[str, str, int]]:
+    def trials(self) -> Iterator[TrialKey]:
         """Yield each trial's task, agent and epoch. Agents take turns, so a stopped job is fair to them all."""
         for epoch, task, agent in product(range(1, self.epochs + 1), self.tasks, self.agents):
             yield task, agent, epoch
@@ -80,7 +91,8 @@ class JobResults:
     @cached_property
     def trials(self) -> list[Trial]:
         """The trials that have ended, by epoch, then task, then agent. They are read once, on first use."""
-        return [trial for key in self.plan.trials() if (trial := read_trial(self.path, *key))]
+        stored = (read_trial(self.path, *key) for key in self.plan.trials())
+        return [scored(trial, self.plan.reward_key) for trial in stored if trial]
 
     @property
     def agents(self) -> list[str]:
@@ -91,6 +103,11 @@ class JobResults:
     def missing(self) -> int:
         """The number of trials that have yet to run, including any whose files are damaged."""
         return len(self.plan.tasks) * len(self.plan.agents) * self.plan.epochs - len(self.trials)
+
+    @property
+    def stopped(self) -> list[str]:
+        """Why the last run of the job left trials unstarted: a limit, or an error that all would meet."""
+        return list(self.plan.stopped)
 
     @property
     def warnings(self) -> list[str]:
@@ -110,9 +127,37 @@ class JobResults:
         Raises:
             SetupError: The job has no agent of that name.
         """
+        return self._summarise(self._trials_of(agent), len(self.plan.tasks), agent)
+
+    def summary_by(self, key: str, agent: str | None = None) -> dict[str, Summary]:
+        """Compute the statistics for each value of a key of the tasks' metadata.
+
+        A task with a list of values is in the group of each, and one with no value in the group "(none)".
+
+        Args:
+            key: The key, such as "level".
+            agent: The agent's name. The default is to pool the trials of all agents.
+
+        Returns:
+            The statistics by value.
+
+        Raises:
+            SetupError: The job has no such key or no such agent.
+        """
+        trials = self._trials_of(agent)
+        groups = group_tasks(self.plan.labels, find_key(key, self.plan.labels.values()))
+        return {
+            value: self._summarise([trial for trial in trials if trial.task in tasks], len(tasks), agent)
+            for value, tasks in groups.items()
+        }
+
+    def _trials_of(self, agent: str | None) -> list[Trial]:
         if agent is not None and agent not in self.plan.agents:
             raise SetupError(f"{self.path} has no agent {agent!r}. It has {', '.join(self.agents)}.")
-        return summarise([trial for trial in self.trials if agent in (None, trial.agent)])
+        return [trial for trial in self.trials if agent in (None, trial.agent)]
+
+    def _summarise(self, trials: list[Trial], tasks: int, agent: str | None) -> Summary:
+        return summarise(trials, planned=tasks * self.plan.epochs * (1 if agent else len(self.agents)))
 
 
 def read_plan(folder: Path) -> JobPlan:
@@ -148,6 +193,8 @@ def stored_answer(folder: Path) -> str | None:
     ends = [each for each in bundle.events() if isinstance(each, RunFinished) and "/" not in each.agent]
     if not ends:
         raise SetupError("Its journal does not hold the end of the run.")
+    if CUT_ANSWER.fullmatch(ends[-1].answer or ""):
+        raise SetupError("Its answer was too long to be stored whole.")
     return ends[-1].answer
 
 
@@ -155,7 +202,7 @@ class JobWriter:
     """Locks a job's folder against other processes until it is closed, and stores trials. Its methods block."""
 
     def __init__(self, path: Path, plan: JobPlan) -> None:
-        self.path = path
+        self.path, self.plan = path, plan
         try:
             path.mkdir(parents=True, exist_ok=True)
             if not (path / PLAN).exists() and any(not each.name.startswith(".") for each in path.iterdir()):
@@ -173,17 +220,30 @@ class JobWriter:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.path / PARTIAL))
 
-    def keep(self, trial: Trial, folder: Path) -> Trial:
-        """Store a trial by moving its attempt's `folder` into place. It replaces any earlier one."""
+    def keep(self, trial: Trial, folder: Path, aside: Path | None = None) -> Trial:
+        """Store a trial by moving its attempt's `folder` into place. Any earlier one goes `aside`, or is removed."""
         trial = trial.model_copy(update={"path": _trial_path(trial.task, trial.agent, trial.epoch)})
         (folder / TRIAL).write_text(trial.model_dump_json(indent=2) + "\n", encoding="utf-8")
         final, earlier = self.path / trial.path, folder.with_suffix(".earlier")
         final.parent.mkdir(parents=True, exist_ok=True)
         if final.exists():
-            final.rename(earlier)
+            final.rename(aside or earlier)
         folder.rename(final)
         shutil.rmtree(earlier, ignore_errors=True)
-        return trial
+        return scored(trial, self.plan.reward_key)
+
+    def add_attempt(self, trial: Trial, folder: Path, earlier: Trial | None) -> Trial:
+        """Store a trial like `keep`, but move the `earlier` attempt aside, and add it to the trial's history."""
+        if earlier is None:
+            return self.keep(trial, folder)
+        attempts = self.path / "attempts" / Path(earlier.path).relative_to("trials")
+        attempts.mkdir(parents=True, exist_ok=True)
+        place = next(each for number in count(1) if not (each := attempts / str(number)).exists())
+        return self.keep(_with_history(trial, earlier, str(place.relative_to(self.path))), folder, place)
+
+    def note_stop(self, reasons: Sequence[str]) -> None:
+        self.plan = self.plan.model_copy(update={"stopped": tuple(reasons)})
+        self._write_plan()
 
     def close(self) -> None:
         shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
@@ -196,10 +256,30 @@ class JobWriter:
             raise SetupError(f"Another process is running {self.path}. Wait for it, or stop it.") from None
         if (self.path / PLAN).exists() and (conflict := read_plan(self.path).conflict_with(plan)):
             raise SetupError(f"{self.path} is another job: {conflict}. Undo that, or choose a new folder.")
-        replace_file(self.path / PLAN, plan.model_dump_json(indent=2).encode() + b"\n")
+        self._write_plan()
         (self.path / IGNORE_FILE).write_text("*\n")
         shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
         (self.path / PARTIAL).mkdir(exist_ok=True)
+
+    def _write_plan(self) -> None:
+        replace_file(self.path / PLAN, self.plan.model_dump_json(indent=2).encode() + b"\n")
+
+
+def _with_history(trial: Trial, earlier: Trial, path: str) -> Trial:
+    """Add to a trial what its earlier attempt, now stored at `path`, came to and what it cost."""
+    retried, replaced = earlier.retried, earlier.replaced
+    if earlier.is_settled:
+        replaced += (earlier.model_copy(update={"path": path, "replaced": (), "attempts": ()}),)
+    else:
+        retried += (f"{earlier.phase}: {earlier.headline}",)
+    history = {
+        "retried": retried,
+        "replaced": replaced,
+        "attempts": (*earlier.attempts, path),
+        "retried_usage": earlier.retried_usage + earlier.usage,
+        "grading_usage": earlier.grading_usage + trial.grading_usage,
+    }
+    return trial.model_copy(update=history)
 
 
 def _trial_path(task: str, agent: str, epoch: int) -> str:

@@ -11,7 +11,6 @@ What giving up is worth is found by a control: the same task, with a solver that
     It cannot even be set up.       The machine has broken down. The trial is left out, and retried.
 """
 
-import re
 import tempfile
 import time
 from collections.abc import Awaitable
@@ -21,8 +20,8 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
-from roundpen.backends.docker.engine import open_engine
-from roundpen.backends.docker.images import ContainerImage, Images
+from roundpen.backends.docker.context import Build
+from roundpen.backends.docker.images import ContainerImage, get_image
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import (
     Blameless,
@@ -37,7 +36,7 @@ from roundpen.bench.base import (
     TrialError,
 )
 from roundpen.bench.results.folder import folder_name, stored_answer
-from roundpen.bench.results.trial import FORFEIT, STEPS, Phase, Trial, choose_reward, status_of
+from roundpen.bench.results.trial import FORFEIT, STEPS, Phase, Trial, TrialKey, choose_reward, status_of
 from roundpen.bench.solvers.script import Nop
 from roundpen.core.errors import RoundpenError, SandboxError, SandboxStartError, SetupError, describe
 from roundpen.core.text import clip
@@ -45,18 +44,18 @@ from roundpen.core.usage import Usage
 from roundpen.runs.redaction import Redactor
 
 MAX_TEXT = 4000
-#: A Dockerfile that declares this argument is built on Roundpen's minimal image.
-BASE_ARGUMENT = re.compile(rb"^ARG ROUNDPEN_BASE\b", re.MULTILINE)
-#: The fields of a trial that grading does not change.
-AGENTS_WORK = {
-    "ending",
-    "answer",
-    "warnings",
-    "usage",
-    "retried",
-    "retried_usage",
-    "seconds",
-    "agent_seconds",
+#: The fields of a trial that change when it is graded again.
+GRADING_FIELDS = {
+    "status",
+    "reward",
+    "rewards",
+    "counts_as",
+    "cause",
+    "reason",
+    "grading",
+    "expected",
+    "phase",
+    "error",
 }
 
 T = TypeVar("T")
@@ -78,18 +77,42 @@ class TrialSpec:
     retries: int = 0
     stored: Trial | None = None
 
+    @property
+    def key(self) -> TrialKey:
+        return self.task.id, self.solver.name, self.epoch
+
 
 @dataclass(frozen=True)
 class AttemptResult:
-    """The result of one attempt. It is `final` if another attempt would change nothing."""
+    """The result of one attempt, and what it cost. It is `final` if no other attempt is due."""
 
     trial: Trial
     final: bool
+    usage: Usage
 
     @classmethod
-    def of(cls, spec: TrialSpec, *, final: bool = True, **fields: object) -> Self:
-        key = {"task": spec.task.id, "agent": spec.solver.name, "epoch": spec.epoch}
-        return cls(Trial.model_validate(key | fields), final)
+    def of(
+        cls,
+        spec: TrialSpec,
+        *,
+        final: bool = True,
+        usage: Usage | None = None,
+        grading_usage: Usage | None = None,
+        **fields: object,
+    ) -> Self:
+        """Make the result. A trial that was only graded again keeps all that describes the agent's work."""
+        usage, grading_usage = usage or Usage(), grading_usage or Usage()
+        fields |= {
+            "task": spec.task.id,
+            "agent": spec.solver.name,
+            "epoch": spec.epoch,
+            "usage": usage,
+            "grading_usage": grading_usage,
+        }
+        if stored := spec.stored:
+            fields |= {name: value for name, value in stored if name not in GRADING_FIELDS}
+            fields["grading_usage"] = stored.grading_usage + grading_usage
+        return cls(Trial.model_validate(fields), final, usage + grading_usage)
 
 
 class ImageCache:
@@ -100,28 +123,18 @@ class ImageCache:
         self._images: dict[object, ContainerImage] = {}
         self._failures: dict[object, str] = {}
 
-    async def get(self, source: str | Path, timeout: float, retries: int) -> ContainerImage:
+    async def get(self, source: str | Path | Build, timeout: float, retries: int) -> ContainerImage:
         async with self._locks.setdefault(source, anyio.Lock()):
             if source in self._images:
                 return self._images[source]
             if failure := self._failures.get((source, retries)):
                 raise SandboxStartError(failure)
             try:
-                image = self._images[source] = await _get_image(source, timeout)
+                image = self._images[source] = await get_image(source, timeout)
             except SandboxStartError as error:
                 self._failures[source, retries] = str(error)
                 raise
             return image
-
-
-async def _get_image(source: str | Path, timeout: float) -> ContainerImage:
-    async with open_engine() as api:
-        images = Images(api, timeout)
-        if isinstance(source, str):
-            return await images.named(source)
-        wants_base = BASE_ARGUMENT.search(await anyio.Path(source, "Dockerfile").read_bytes())
-        arguments = {"ROUNDPEN_BASE": (await images.named("roundpen-minimal")).name} if wants_base else {}
-        return await images.built(source, arguments)
 
 
 class Attempt(TrialContext):
@@ -146,7 +159,7 @@ class Attempt(TrialContext):
     async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
         return await self._build(self._spec.solver.prepare_sandbox(provider))
 
-    async def image(self, source: str | Path, timeout: float) -> ContainerImage:
+    async def image(self, source: str | Path | Build, timeout: float) -> ContainerImage:
         timeout *= self.options.timeout_factor
         return await self._build(self._images.get(source, timeout, self._spec.retries))
 
@@ -188,7 +201,7 @@ class Attempt(TrialContext):
         )
 
     async def _run_on(self, stored: Trial) -> AttemptResult:
-        """Grade a stored trial again. It keeps all that describes the agent's work."""
+        """Grade a stored trial again."""
         self._phase, self._has_started = "verify", True
         try:
             answer = await anyio.to_thread.run_sync(stored_answer, self.folder)
@@ -196,10 +209,10 @@ class Attempt(TrialContext):
             verdict = await self._grading_error(TrialError(f"It cannot be graded again. {error}"))
         else:
             self._solved = SolverResult(stored.ending or "finished", answer)
+            if stored.ending != "finished" and stored.status != "error":
+                self._solved = replace(self._solved, cause=stored.cause, reason=stored.headline)
             verdict = await self._verdict(self._spec.task.regrade(answer, self))
-        work = {name: value for name, value in stored if name in AGENTS_WORK}
-        usage = stored.grading_usage + self._grading_usage
-        return AttemptResult.of(self._spec, **work, **verdict, grading_usage=usage)
+        return AttemptResult.of(self._spec, **verdict, grading_usage=self._grading_usage)
 
     async def _build(self, building: Awaitable[T]) -> T:
         phase, self._phase = self._phase, "build"
@@ -224,15 +237,13 @@ class Attempt(TrialContext):
     def _graded(self, grade: Grade) -> Verdict:
         self._grading_usage += grade.usage
         reward, solved = self._reward_of(grade), self._solved or SolverResult("finished")
-        cause = grade.cause
-        if solved.ending != "finished":
-            cause = solved.cause or ("agent_error" if solved.ending == "error" else solved.ending)
+        cause = grade.cause if solved.ending == "finished" else solved.cause
         return {
             "status": status_of(reward),
             "reward": reward,
             "rewards": grade.rewards,
             "grading": grade.grading,
-            "cause": None if status_of(reward) == "passed" else cause,
+            "cause": cause,
             "reason": self._for_record("\n".join(filter(None, (solved.reason, grade.reason)))),
             "expected": self._for_record(grade.expected) if self.redactor.mode == "none" else None,
         }

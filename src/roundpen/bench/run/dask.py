@@ -7,6 +7,7 @@ was lost, that costs time but never stores a trial twice.
 
 import io
 import logging
+import os
 import pickle
 import secrets
 import tarfile
@@ -31,7 +32,7 @@ from roundpen.bench.run.attempt import Attempt, AttemptResult, ImageCache, Trial
 from roundpen.clients.endpoint import Endpoint
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenError, SetupError, describe, missing_extra
-from roundpen.core.text import format_size
+from roundpen.core.text import format_size, well_formed
 
 CONNECT_WAIT = 10.0
 CANCEL_POLL = 0.5
@@ -42,11 +43,15 @@ logger = logging.getLogger("roundpen")
 
 @dataclass(frozen=True)
 class TrialPayload:
-    """A pickled `TrialSpec`, and an archive of the files that it reads. `places` has their names in the archive."""
+    """A pickled `TrialSpec`, and an archive of the files that it reads. `places` has their names in the archive.
+
+    `bundle` is the archive of a stored trial that is to be graded again.
+    """
 
     spec: bytes
     archive: bytes
     places: dict[Path, str]
+    bundle: bytes
 
     def unpack(self, folder: Path) -> TrialSpec:
         with tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
@@ -66,14 +71,14 @@ class Cluster:
 
     async def execute(self, spec: TrialSpec, folder: Path) -> AttemptResult:
         try:
-            result, bundle = await self._submit(await pack_trial(spec))
+            result, bundle = await self._submit(await pack_trial(spec, folder))
             await run_sync(_unpack_bundle, bundle, folder)
         except Exception as error:
             if self.client.status != "running":
                 raise RoundpenError(
                     "The scheduler was lost. The same command again goes on from here."
                 ) from error
-            return AttemptResult.of(spec, **error_fields("worker", error))
+            return _failure(spec, error)
         return result
 
     async def _submit(self, payload: TrialPayload) -> tuple[AttemptResult, bytes]:
@@ -85,6 +90,17 @@ class Cluster:
             return cast(tuple[AttemptResult, bytes], await future)
         finally:
             future.release()
+
+
+def _failure(spec: TrialSpec, error: Exception) -> AttemptResult:
+    from distributed import KilledWorker
+
+    fields = error_fields("worker", error)
+    if stored := spec.stored:  # its answer still waits for a grade
+        fields |= {"phase": stored.phase, "cause": stored.cause, "counts_as": stored.counts_as}
+    elif isinstance(error, KilledWorker):  # Dask has tried it on several workers, and each of them died
+        fields |= {"cause": "killed_worker", "counts_as": 0.0, "final": True}
+    return AttemptResult.of(spec, **fields)
 
 
 @asynccontextmanager
@@ -115,7 +131,18 @@ def attempt_on_worker(payload: TrialPayload) -> tuple[AttemptResult, bytes]:
     with tempfile.TemporaryDirectory(prefix="roundpen-trial-") as scratch:
         spec, folder = payload.unpack(Path(scratch, "files")), Path(scratch, "trial")
         folder.mkdir()
-        return anyio.run(_run_until_cancelled, spec, folder), _pack_bundle(folder)
+        if spec.stored:  # the job has the bundle already, so it need not travel back
+            _unpack_bundle(payload.bundle, folder)
+            return anyio.run(_run_until_cancelled, spec, folder), b""
+        result = anyio.run(_run_until_cancelled, spec, folder)
+        bundle, left_behind = _pack_bundle(folder)
+    if left_behind:
+        warning = (
+            f"Some files were too large to leave the worker, or unreadable: {', '.join(left_behind[:5])}."
+        )
+        trial = result.trial.model_copy(update={"warnings": (*result.trial.warnings, well_formed(warning))})
+        result = replace(result, trial=trial)
+    return result, bundle
 
 
 async def _run_until_cancelled(spec: TrialSpec, folder: Path) -> AttemptResult:
@@ -131,12 +158,12 @@ async def _run_until_cancelled(spec: TrialSpec, folder: Path) -> AttemptResult:
     task = worker.state.tasks[worker.get_current_task()]
     async with in_background(watch):
         with scope:
-            async with spec.solver.ready():
+            async with spec.solver.ready(), spec.task.ready():
                 return await Attempt(spec, folder, ImageCache()).run()
     raise RoundpenError("The job was stopped.")
 
 
-async def pack_trial(spec: TrialSpec) -> TrialPayload:
+async def pack_trial(spec: TrialSpec, folder: Path | None = None) -> TrialPayload:
     sources = {source: each.exact_copy for each in (spec.solver, spec.task) for source in each.sources()}
     parents = list(dict.fromkeys(source.parent for source in sources))
     places = {source: f"{parents.index(source.parent)}/{source.name}" for source in sources}
@@ -145,7 +172,9 @@ async def pack_trial(spec: TrialSpec) -> TrialPayload:
         for source, exact in sources.items()
         for entry in await list_source(source, exact=exact)
     ]
-    _check_size("The task's files", sum(entry.size for _, entry in entries))
+    if (size := sum(entry.size for _, entry in entries)) > MAX_BYTES:
+        sizes = f"{format_size(size)}, and at most {format_size(MAX_BYTES)} travel"
+        raise TrialError(f"The task's files hold {sizes} with a trial.", final=True)
 
     def pack() -> TrialPayload:
         with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
@@ -153,21 +182,41 @@ async def pack_trial(spec: TrialSpec) -> TrialPayload:
                 archive.dereference = entry.kind != "link"
                 name = f"{places[source]}/{entry.path}".rstrip("/")
                 archive.add(source / entry.path, name, recursive=False)
-        return TrialPayload(pickle_without_keys(spec), file.getvalue(), places)
+        bundle = _pack_bundle(folder)[0] if spec.stored and folder else b""
+        return TrialPayload(pickle_without_keys(spec), file.getvalue(), places, bundle)
 
     return await run_sync(pack)
 
 
-def _pack_bundle(folder: Path) -> bytes:
-    _check_size("The trial's files", sum(path.lstat().st_size for path in folder.rglob("*")))
+def _pack_bundle(folder: Path) -> tuple[bytes, list[str]]:
+    """Pack as much of a trial's folder as can travel, and name the rest.
+
+    The agent decides what is in it, so no file may cost the trial its grade. The record goes first, and then the
+    agent's files from the smallest up.
+    """
+    sizes = {path: path.lstat().st_size for path in folder.rglob("*")}
+    room, left_behind = MAX_BYTES, []
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
-        archive.add(folder, ".")
-    return file.getvalue()
+        for path in sorted(sizes, key=lambda path: (path.parent != folder, sizes[path])):
+            name = str(path.relative_to(folder))
+            if sizes[path] <= room and (path.is_symlink() or os.access(path, os.R_OK)):
+                archive.add(path, name, recursive=False)
+                room -= sizes[path]
+            else:
+                left_behind.append(name)
+    return file.getvalue(), left_behind
 
 
 def _unpack_bundle(bundle: bytes, folder: Path) -> None:
-    with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
-        archive.extractall(folder, filter="data")
+    def safe(member: tarfile.TarInfo, path: str) -> tarfile.TarInfo | None:
+        try:
+            return tarfile.data_filter(member, path)
+        except tarfile.FilterError:  # such as a link that leads out of the folder
+            return None
+
+    if bundle:
+        with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
+            archive.extractall(folder, filter=safe)
 
 
 def pickle_without_keys(value: object) -> bytes:
@@ -196,9 +245,3 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 "config, write the value as ${VARIABLE}, and set that in the workers' environment."
             )
         return super().reducer_override(value)
-
-
-def _check_size(what: str, size: int) -> None:
-    if size > MAX_BYTES:
-        sizes = f"{format_size(size)}, and at most {format_size(MAX_BYTES)} travel"
-        raise TrialError(f"{what} hold {sizes} with a trial.", final=True)

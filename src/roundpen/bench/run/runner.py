@@ -1,12 +1,8 @@
-"""Runs the trials that a job's folder lacks, several at a time, and retries those that end in an error."""
+"""`run_job`: plans a job, opens its folder and the place where its trials run, and hands them to the scheduler."""
 
-import logging
 import os
-import shutil
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,26 +13,22 @@ from pydantic import Field
 from roundpen.backends.docker.engine import docker_problem
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import JobOptions, Solver, Task
-from roundpen.bench.digests import FileDigests
-from roundpen.bench.results.folder import JobPlan, JobWriter, read_trial
+from roundpen.bench.results.folder import JobWriter
 from roundpen.bench.results.job import Job
 from roundpen.bench.results.trial import Trial
 from roundpen.bench.results.views.tables import write_tables
-from roundpen.bench.run.attempt import Attempt, AttemptResult, ImageCache, TrialSpec
-from roundpen.bench.solvers.agent import describe_sandbox
+from roundpen.bench.run.attempt import Attempt, ImageCache, TrialSpec
+from roundpen.bench.run.limits import JobLimits
+from roundpen.bench.run.planning import check_tasks, plan_job
+from roundpen.bench.run.scheduler import Execute, Scheduler
+from roundpen.bench.run.selection import named_trials, sample_tasks
 from roundpen.bench.solvers.load import AgentSource, load_solvers
-from roundpen.bench.tasks.load import load_tasks
+from roundpen.bench.tasks.load import tasks_by_id
 from roundpen.core.errors import SetupError
-from roundpen.core.validation import Count, Positive, StrPath, check_arguments
+from roundpen.core.validation import Count, Number, Positive, StrPath, check_arguments
+from roundpen.sandbox.sandbox import as_texts
 
 DEFAULT_CONCURRENCY = 4
-LISTED = 10
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
-
-logger = logging.getLogger("roundpen")
-
-#: Makes one attempt, and leaves its bundle in the folder.
-Execute = Callable[[TrialSpec, Path], Awaitable[AttemptResult]]
 
 
 async def run_job(
@@ -45,25 +37,35 @@ async def run_job(
     job_dir: StrPath,
     *,
     epochs: Count = 1,
+    sample: Count | None = None,
+    seed: int = 0,
+    rerun: Iterable[str] = (),
     concurrency: Count | None = None,
     retries: Annotated[int, Field(ge=0), "a whole number, 0 or more"] = 2,
+    max_cost: Positive | None = None,
+    max_error_rate: Annotated[Number, Field(ge=0, le=1), "a share from 0 to 1"] | None = None,
     sandbox: CodeExecToolProvider | None = None,
     strict: bool = False,
     timeout: Positive | None = None,
+    timeout_factor: Positive = 1,
     allow_env: Iterable[str] = (),
+    allow_compose: Iterable[str] = (),
+    reward_key: str | None = None,
+    group_by: Iterable[str] = (),
     scheduler: str | None = None,
     on_trial: Callable[[Trial], object] | None = None,
 ) -> Job:
     """Run each agent on each task, grade the trials, and store them in a job's folder.
 
-    A trial is one agent's try at one task, in a fresh sandbox. An agent that runs out of time, turns, budget or
-    context, or leaves an output incomplete, is graded on what it left. A failure of the infrastructure, such as a
-    model that stays down, is retried from the start. If it keeps failing, the trial is an error and is left out of
-    the score.
+    A trial is one agent's try at one task, in a fresh sandbox. Whatever the agent or its model does is graded, and
+    earns no second attempt: running out of time, refusing, or wrecking its sandbox. Only a failure that it had no
+    part in, such as a model that stays down, is retried from the start, and left out of the score if it persists.
+    If a scorer fails, the answer is kept and only the scoring is tried again. When several trials of an agent in a
+    row meet the same error, such as a refused key, its other trials are not started.
 
-    To go on with a job, make the same call again. Only the trials that are missing, damaged or errors are run.
-    The call may add tasks, agents or epochs, and change `concurrency`, `retries` or `scheduler`. A task, model,
-    prompt, budget or sandbox that has changed or is left out is refused.
+    To go on with a job, make the same call again. It runs only what is missing, damaged or was left out. The call may
+    add tasks, agents or epochs, and change the limits and how results are shown. A task, model, prompt, budget,
+    timeout or sandbox that has changed or is left out is refused.
 
     Args:
         tasks: One or several tasks, or files and folders as `load_tasks` takes them.
@@ -72,21 +74,35 @@ async def run_job(
             and should score 1. "nop" does nothing and should score 0. An agent's budget holds for each attempt.
         job_dir: The job's folder: a new or empty one, or that of a job to go on with.
         epochs: How many trials each agent gets at each task.
+        sample: Run only this many of the tasks, drawn at random. A larger sample holds a smaller one.
+        seed: The seed of that draw.
+        rerun: Stored trials to run again, as patterns like those of `load_tasks`. The keys "agent", "epoch",
+            "status" and "cause" work too. The replaced attempts are kept, and the score before is shown as well.
         concurrency: How many trials run at once. The default is 4, or on a cluster the number of its threads.
         retries: How many more attempts a trial gets after a failure of the infrastructure.
+        max_cost: Start no attempt once the job has cost this many US dollars, with its retries, its judges and the
+            earlier calls. Attempts that are under way go on. A model whose cost is unknown stops the job too.
+        max_error_rate: Start no attempt once more than this share of all the job's trials have ended in an error.
         sandbox: The sandbox for all questions, in place of each agent's own. A Harbor task runs in Docker as its
             task.toml says, and takes no other sandbox.
         strict: Before a Harbor task's tests run, end the agent's processes and undo its changes to files such
             as conftest.py.
         timeout: The seconds that an agent gets for each attempt, in place of the time that the task gives it.
+        timeout_factor: Multiplies the agent's time, and a Harbor task's time for its build, checks and tests.
         allow_env: The names of the host variables that Harbor tasks may read as `${NAME}`.
+        allow_compose: What the Compose files of Harbor tasks may use: keys such as "privileged", and absolute paths
+            of host folders.
+        reward_key: Which of a task's named rewards is the score. The default is "reward", or else the only one.
+            Changing it runs no trial again.
+        group_by: The keys of the tasks' metadata by which the results show scores. The default is to choose keys
+            that have a few values.
         scheduler: The address of a Dask scheduler, to run the trials on its workers. Keys and allowed variables
             are read on the workers, and an agent that holds an `api_key` is refused.
         on_trial: A sync function that gets each `Trial`: first those kept from before, and then the others as
             they end. If it raises, the error is logged and the job goes on.
 
     Returns:
-        The job, with all its trials. Some may be errors, so check `job.summary().errors`.
+        The job. It may have stopped early or hold errors, so check `job.missing` and `job.summary().errors`.
 
     Raises:
         SetupError: An argument is wrong, a task cannot be run, or the folder is in use or holds a different job.
@@ -109,151 +125,58 @@ async def run_job(
     # `load_solvers` checks the agents, and Dask checks the scheduler.
     given = {name: value for name, value in locals().items() if name not in ("agents", "scheduler")}
     check_arguments(run_job, given)
-    allowed = (allow_env,) if isinstance(allow_env, str) else tuple(allow_env)
-    options = JobOptions(sandbox=sandbox, strict=strict, timeout=timeout, allow_env=allowed, retries=retries)
-    by_id = await run_sync(_checked_tasks, tasks, options)
-    solvers = {solver.name: solver for solver in await run_sync(load_solvers, agents)}
-    plan = await _plan(by_id.values(), solvers.values(), options, epochs)
+    options = JobOptions(
+        sandbox=sandbox,
+        strict=strict,
+        timeout=timeout,
+        timeout_factor=timeout_factor,
+        allow_env=as_texts(allow_env),
+        allow_compose=as_texts(allow_compose),
+        reward_key=reward_key,
+        retries=retries,
+    )
+    offered = list((await run_sync(tasks_by_id, tasks)).values())
+    chosen = await run_sync(sample_tasks, offered, sample, seed) if sample else offered
+    await run_sync(check_tasks, chosen, lambda task: task.check(options))
+    solvers = await run_sync(load_solvers, agents)
+    drawn = {"of": len(offered), "seed": seed} if len(chosen) < len(offered) else None
+    plan = await plan_job(chosen, solvers, options, epochs=epochs, group_by=as_texts(group_by), sample=drawn)
+
+    by_id, by_name = {task.id: task for task in chosen}, {solver.name: solver for solver in solvers}
+    specs = [TrialSpec(by_id[task], by_name[agent], epoch, options) for task, agent, epoch in plan.trials()]
+    limits = JobLimits(len(specs), max_cost, max_error_rate)
     path = Path(os.path.abspath(os.path.expanduser(job_dir)))  # noqa: ASYNC240
-    specs = (TrialSpec(by_id[task], solvers[agent], epoch, options) for task, agent, epoch in plan.trials())
-    async with _executor(scheduler, by_id.values(), solvers.values(), sandbox) as (execute, capacity):
+    async with _executor(scheduler, chosen, solvers, options) as (execute, capacity):
         with closing(await run_sync(JobWriter, path, plan)) as writer:
+            stored = await run_sync(lambda: {trial.key: trial for trial in Job(path, plan).trials})
+            again = named_trials(stored.values(), by_id, as_texts(rerun))
             try:
-                await _Runner(writer, execute, retries, on_trial).run(specs, concurrency or capacity)
+                trials = Scheduler(writer, execute, limits, stored, again, on_trial)
+                if reasons := await trials.run(specs, concurrency or capacity):
+                    await run_sync(writer.note_stop, reasons)
             finally:
                 with anyio.CancelScope(shield=True):
-                    await run_sync(write_tables, job := Job(path, plan))
+                    await run_sync(write_tables, job := Job(path, writer.plan))
     return job
-
-
-@dataclass(frozen=True)
-class _Runner:
-    writer: JobWriter
-    execute: Execute
-    retries: int
-    on_trial: Callable[[Trial], object] | None
-
-    async def run(self, specs: Iterable[TrialSpec], concurrency: int) -> None:
-        def earlier(spec: TrialSpec) -> Trial | None:
-            return read_trial(self.writer.path, spec.task.id, spec.solver.name, spec.epoch)
-
-        async def work() -> None:
-            for spec, trial in queue:
-                self._report(await self._run_trial(spec, trial))
-
-        wanted, found = [], await run_sync(lambda: [(each, earlier(each)) for each in specs])
-        for spec, trial in found:
-            if trial and trial.status != "error":
-                self._report(trial)
-            else:
-                wanted.append((spec, trial))
-        if kept := len(found) - len(wanted):
-            logger.info(
-                "Trials kept from before: %d of %d. A new folder would run them again.", kept, len(found)
-            )
-        queue = iter(wanted)
-        try:
-            async with anyio.create_task_group() as group:
-                for _ in range(min(concurrency, len(wanted))):
-                    group.start_soon(work)
-        except ExceptionGroup as errors:  # such as a full disk
-            raise errors.exceptions[0] from None
-
-    async def _run_trial(self, spec: TrialSpec, earlier: Trial | None) -> Trial:
-        while True:
-            folder = await run_sync(self.writer.new_folder)
-            result = await self.execute(spec, folder)
-            trial = _with_history(earlier, result.trial)
-            if result.final or spec.retries >= self.retries:
-                with anyio.CancelScope(shield=True):
-                    return await run_sync(self.writer.keep, trial, folder)
-            logger.info("Trying %s again with %s. %s", trial.task, trial.agent, _cause(trial))
-            await run_sync(shutil.rmtree, folder, True)
-            await anyio.sleep(min(FIRST_PAUSE * 2**spec.retries, LONGEST_PAUSE))
-            spec, earlier = replace(spec, retries=spec.retries + 1), trial
-
-    def _report(self, trial: Trial) -> None:
-        try:
-            if self.on_trial:
-                self.on_trial(trial)
-        except Exception:
-            logger.exception("on_trial failed. The job goes on.")
-
-
-def _with_history(earlier: Trial | None, trial: Trial) -> Trial:
-    """Add to a trial the errors and the usage of its earlier attempts."""
-    if earlier is None:
-        return trial
-    retried, usage = (*earlier.retried, _cause(earlier)), earlier.retried_usage + earlier.usage
-    return trial.model_copy(update={"retried": retried, "retried_usage": usage})
-
-
-def _cause(trial: Trial) -> str:
-    first_line = (trial.error or "").partition("\n")[0]
-    return f"{trial.phase}: {first_line[:300]}"
 
 
 @asynccontextmanager
 async def _executor(
-    scheduler: str | None,
-    tasks: Iterable[Task],
-    solvers: Iterable[Solver],
-    sandbox: CodeExecToolProvider | None,
+    scheduler: str | None, tasks: Sequence[Task], solvers: Sequence[Solver], options: JobOptions
 ) -> AsyncIterator[tuple[Execute, int]]:
     """Yield the function that makes an attempt, here or on a cluster, and the default concurrency for it."""
     async with AsyncExitStack() as stack:
         if scheduler:
             from roundpen.bench.run.dask import open_cluster
 
-            cluster = await stack.enter_async_context(open_cluster(scheduler, [*solvers, sandbox]))
+            cluster = await stack.enter_async_context(open_cluster(scheduler, [*solvers, *tasks, options]))
             yield cluster.execute, cluster.threads
             return
         in_docker = [task.id for task in tasks if task.needs_docker]
         if in_docker and (problem := await run_sync(docker_problem)):
             raise SetupError(f"The task {in_docker[0]} needs Docker. {problem}")
-        for solver in solvers:
-            await stack.enter_async_context(solver.ready())
+        await run_sync(check_tasks, tasks, lambda task: task.check_machine(options))
+        for each in (*solvers, *tasks):
+            await stack.enter_async_context(each.ready())
         images = ImageCache()
         yield (lambda spec, folder: Attempt(spec, folder, images).run()), DEFAULT_CONCURRENCY
-
-
-def _checked_tasks(given: StrPath | Task | Iterable[StrPath | Task], options: JobOptions) -> dict[str, Task]:
-    sources = [given] if isinstance(given, str | os.PathLike | Task) else given
-    tasks = [task for each in sources for task in ([each] if isinstance(each, Task) else load_tasks(each))]
-    if not tasks:
-        raise SetupError("A job needs a task.")
-    if twice := [name for name, count in Counter(task.id for task in tasks).items() if count > 1]:
-        raise SetupError(f"Two tasks have the id {twice[0]!r}. Rename one, or run them in separate jobs.")
-    refusals = []
-    for task in tasks:
-        try:
-            task.check(options)
-        except SetupError as error:
-            refusals.append(f"Cannot run {task.id}. {error}")
-    if len(refusals) > LISTED:
-        refusals[LISTED:] = [f"And {len(refusals) - LISTED} more."]
-    if refusals:
-        raise SetupError("\n".join(refusals))
-    return {task.id: task for task in tasks}
-
-
-async def _plan(
-    tasks: Collection[Task], solvers: Collection[Solver], options: JobOptions, epochs: int
-) -> JobPlan:
-    files, agents = FileDigests(), {}
-    for solver in solvers:
-        read = {path.name: await files.of(path) for path in solver.sources()}
-        agents[solver.name] = solver.describe() | ({"files": read} if read else {})
-    sandbox = describe_sandbox(options.sandbox)
-    plan = JobPlan(
-        agents=agents,
-        conditions={"sandbox": sandbox, "strict": options.strict, "timeout": options.timeout},
-        model_variables={text: value for each in solvers for text, value in each.model_variables().items()},
-        epochs=epochs,
-        warnings=await run_sync(lambda: tuple({each: None for task in tasks for each in task.warnings()})),
-        tasks={task.id: await task.digest(files) for task in tasks},
-    )
-    for warning in plan.warnings:
-        logger.warning("%s", warning)
-    # The plan is compared with a stored one, so it has to pass through JSON too, where tuples become lists.
-    return JobPlan.model_validate_json(plan.model_dump_json())

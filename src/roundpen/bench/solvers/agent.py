@@ -160,7 +160,7 @@ class ConfigSolver(AgentSolver):
 
     def describe(self) -> dict[str, Any]:
         def scored_settings(config: dict[str, Any]) -> dict[str, Any]:
-            model = _model_settings(config.get("model", {}))
+            model = model_settings(config.get("model", {}))
             children = [scored_settings(child) for child in config.get("sub_agents", ())]
             settings = config | {"model": model, "sub_agents": children, "source": None}
             return {key: value for key, value in settings.items() if value not in (None, [], {})}
@@ -173,7 +173,7 @@ class ConfigSolver(AgentSolver):
         return strictest_redaction(self.config) not in (None, "none")
 
     def model_variables(self) -> dict[str, str]:
-        return dict(_model_variables(self.config))
+        return dict(variables_in_models(self.config))
 
     def sources(self) -> Sequence[Path]:
         return list(dict.fromkeys(map(Path, _host_paths(self.config))))
@@ -257,9 +257,9 @@ def _redacted(settings: dict[str, Any], redaction: str | None) -> dict[str, Any]
     return settings if redaction in (None, "none") else dict(Redactor("strict").redact(settings))
 
 
-def _model_settings(model: dict[str, Any]) -> dict[str, Any]:
+def model_settings(model: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: [_model_settings(each) for each in value] if key == "fallbacks" else value
+        key: [model_settings(each) for each in value] if key == "fallbacks" else value
         for key, value in model.items()
         if key not in CONNECTION_SETTINGS
     }
@@ -319,14 +319,14 @@ def _describe_agent(agent: AgentSettings) -> dict[str, Any]:
     }
 
 
-def _model_variables(config: AgentConfig) -> Iterator[tuple[str, str]]:
+def variables_in_models(config: AgentConfig) -> Iterator[tuple[str, str]]:
     models = (config.model, *(config.model.fallbacks or ()))
     for text in (text for model in models for text in (model.provider, model.name) if text):
         with suppress(SetupError):  # it may be set on a cluster's workers alone
             if (value := expand(text)) != text:
                 yield text, value
     for child in config.sub_agents:
-        yield from _model_variables(child)
+        yield from variables_in_models(child)
 
 
 def _host_paths(config: AgentConfig) -> Iterator[str]:

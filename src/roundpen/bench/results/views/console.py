@@ -1,7 +1,7 @@
 """Shows a job in a terminal: a progress bar while it runs, and a summary at its end."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from statistics import fmean
 
@@ -12,14 +12,25 @@ from rich.table import Table
 from rich.text import Text
 
 from roundpen.bench.results.folder import JobResults
-from roundpen.bench.results.stats import Summary
 from roundpen.bench.results.trial import Trial
-from roundpen.bench.results.views.figures import figures_of, notes_on
+from roundpen.bench.results.views.figures import (
+    Breakdown,
+    alerts_on,
+    causes_of,
+    figures_of,
+    grouping_keys,
+    headings_of,
+    name_cause,
+    notes_on,
+    scores_by,
+)
 from roundpen.core.text import printable
 from roundpen.report.pages import counted
 
 STYLES = {"passed": "green", "failed": "red", "error": "yellow", "unscored": "yellow"}
 LISTED = 10
+#: How many keys of the metadata are shown unasked. The report has the others.
+MOST_KEYS = 3
 
 
 class JobProgress:
@@ -37,9 +48,9 @@ class JobProgress:
 
     def __call__(self, trial: Trial) -> None:
         self._statuses[trial.status] += 1
-        if trial.reward is not None:
+        if trial.score is not None:
             total, count = self._rewards.setdefault(trial.agent, {}).get(trial.task, (0, 0))
-            self._rewards[trial.agent][trial.task] = total + trial.reward, count + 1
+            self._rewards[trial.agent][trial.task] = total + trial.score, count + 1
         scores = [
             f"{agent} {fmean(total / count for total, count in tasks.values()):.3f}"
             for agent, tasks in self._rewards.items()
@@ -55,27 +66,32 @@ class JobProgress:
 
 
 def render_summary(job: JobResults) -> Iterator[RenderableType]:
-    """Yield the table of scores, followed by the notes, the errors and the warnings."""
-    yield _table({agent: job.summary(agent) for agent in job.agents})
+    """Yield the tables of scores and causes, followed by the notes, the errors and the warnings."""
+    figures = {agent: figures_of(job.summary(agent)) for agent in job.agents}
+    rows = {name: [each.get(name, "-") for each in figures.values()] for name in headings_of(figures)}
+    keys = job.plan.group_by or grouping_keys(job, LISTED)[:MOST_KEYS]
+    tables = [Breakdown("", rows), *(scores_by(job, key) for key in keys), causes_of(job)]
+    yield from (_table(table, job.agents) for table in tables if table.rows)
     for agent in job.agents:
         yield from (_line(f"{agent}: {note}") for note in notes_on(job, agent))
     errors = [trial for trial in job.trials if trial.status == "error"]
-    yield from (_line(text, "yellow") for text in _describe_errors(errors))
-    yield from (_line(warning, "yellow") for warning in job.warnings[:LISTED])
+    not_said = [trial for trial in errors if not any(trial.headline in reason for reason in job.stopped)]
+    for text in (*_describe_errors(not_said), *job.warnings[:LISTED], *alerts_on(job)):
+        yield _line(text, "yellow")
     if ungraded := job.missing + len(errors):
         yield _line(
             f"No grade for {counted(ungraded, 'trial')}. The same command again keeps all the others."
         )
 
 
-def _table(summaries: Mapping[str, Summary]) -> Table:
+def _table(breakdown: Breakdown, agents: Sequence[str]) -> Table:
     """Make a table with a column for each agent, so that no figure is cut short in a narrow terminal."""
-    figures = [figures_of(summary) for summary in summaries.values()]
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
-    for agent in summaries:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column(_line(breakdown.title), overflow="fold")
+    for agent in agents:
         table.add_column(_line(agent), justify="right", overflow="fold")
-    for name in max(figures, key=len):
-        table.add_row(name, *(each.get(name, "-") for each in figures), style="bold" * (name == "Score"))
+    for name, cells in breakdown.rows.items():
+        table.add_row(_line(name), *cells, style="bold" * (name == "Score"))
     return table
 
 
@@ -89,7 +105,9 @@ def _describe_errors(errors: Iterable[Trial]) -> Iterator[str]:
 
 
 def _describe(trial: Trial) -> str:
-    cause = f": in {trial.phase}, {trial.error.splitlines()[0]}" if trial.error else ""
+    cause = f": {name_cause(trial.cause)}" if trial.cause else ""
+    if trial.error:
+        cause = f": in {trial.phase}, {trial.headline}"
     return printable(f"{trial.task} ({trial.agent}, epoch {trial.epoch}){cause}")
 
 

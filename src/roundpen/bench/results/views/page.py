@@ -10,7 +10,16 @@ from urllib.parse import quote
 from roundpen.bench.results.folder import JobResults
 from roundpen.bench.results.stats import Summary
 from roundpen.bench.results.trial import Trial
-from roundpen.bench.results.views.figures import figures_of, notes_on
+from roundpen.bench.results.views.figures import (
+    alerts_on,
+    causes_of,
+    figures_of,
+    grouping_keys,
+    headings_of,
+    name_cause,
+    notes_on,
+    scores_by,
+)
 from roundpen.core.errors import SetupError
 from roundpen.report.html import render_report
 from roundpen.report.pages import format_cost, format_duration, render_page
@@ -52,30 +61,45 @@ def render_job(job: JobResults, *, job_folder: str = ".") -> str:
     for trial in job.trials:
         grid[trial.task][trial.agent].append(trial)
     figures = {agent: figures_of(summary) for agent, summary in summaries.items()}
-    with_page = [trial.path for trial in job.trials if _ensure_page(job.path, trial)]
+    links = {
+        path: quote(f"{job_folder}/{path}/{PAGE}")
+        for trial in job.trials
+        for path in (trial.path, *trial.attempts, *(f"{trial.path}/{step}" for step in trial.steps))
+        if _ensure_page(job.path, path)
+    }
+    failures: dict[str, list[Trial]] = {name_cause(cause): [] for cause in job.summary().causes}
+    for trial in job.trials:
+        if trial.status == "failed" and trial.cause:
+            failures[name_cause(trial.cause)].append(trial)
     return render_page(
         "job.html",
         job=job,
         total=job.summary(),
         figures=figures,
-        columns=max(figures.values(), key=len),
+        columns=headings_of(figures),
+        alerts=list(alerts_on(job)),
+        breakdowns=[*(scores_by(job, key) for key in grouping_keys(job)), causes_of(job)],
         notes={agent: list(notes_on(job, agent)) for agent in job.agents},
         chart=_chart({agent: summary for agent, summary in summaries.items() if summary.tasks}),
         grid=grid,
-        wrong=[trial for trial in job.trials if trial.status == "failed" and trial.expected],
-        links={path: quote(f"{job_folder}/{path}/{PAGE}") for path in with_page},
+        failures=failures,
+        links=links,
     )
 
 
-def _ensure_page(job: Path, trial: Trial) -> bool:
-    folder = job.resolve() / trial.path
-    if folder.resolve() != folder or not (folder / MANIFEST).exists():
+def _ensure_page(job: Path, path: str) -> bool:
+    folder = job.resolve() / path
+    if (
+        folder.resolve() != folder
+        or not folder.is_relative_to(job.resolve())
+        or not (folder / MANIFEST).exists()
+    ):
         return False
     try:
         if not (folder / PAGE).exists():
             save_page(render_report(RunBundle.open(folder)), folder, None)
     except (SetupError, OSError) as error:
-        logger.warning("%s has no report. %s", trial.path, error)
+        logger.warning("%s has no report. %s", path, error)
         return False
     return True
 

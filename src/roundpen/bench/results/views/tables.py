@@ -7,13 +7,16 @@ import re
 from typing import Any
 
 from roundpen.bench.results.folder import JobResults
+from roundpen.bench.results.labels import keys_in
 from roundpen.bench.results.trial import Trial
+from roundpen.bench.results.views.figures import grouping_keys
 from roundpen.core.text import printable
 from roundpen.runs.writer import replace_file
 
 COLUMNS = (
     *("task", "agent", "epoch", "status", "reward", "grading", "ending", "phase"),
-    *("input_tokens", "output_tokens", "cost", "seconds", "answer", "error", "path", "expected"),
+    *("input_tokens", "output_tokens", "cost", "seconds", "answer", "error", "path"),
+    *("cause", "reason", "score", "first_score", "judge_cost", "expected"),
 )
 # A spreadsheet may split cells at a semicolon, a tab or a line end, so a formula can start after those too.
 FORMULA_START = re.compile(r"(^|[;\t\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -23,21 +26,45 @@ PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 def write_tables(job: JobResults) -> None:
     lines = "".join(json.dumps(trial.model_dump(mode="json")) + "\n" for trial in job.trials)
     replace_file(job.path / "results.jsonl", lines.encode())
+    rewards = dict.fromkeys(f"rewards.{name}" for trial in job.trials for name in trial.rewards)
+    columns = [*COLUMNS, *rewards, *(f"metadata.{key}" for key in keys_in(job.plan.labels.values()))]
+    rows = ([facts.get(column) for column in columns] for facts in (_facts(job, each) for each in job.trials))
     writer = csv.writer(table := io.StringIO())
-    writer.writerows([COLUMNS, *map(_row, job.trials)])
+    for row in (columns, *rows):
+        writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
     replace_file(job.path / "results.csv", table.getvalue().encode("utf-8-sig"))
 
 
 def as_json(job: JobResults) -> dict[str, Any]:
     """Return the statistics of the whole job and of each agent, as `--json` prints them."""
-    agents = {agent: job.summary(agent).model_dump(mode="json") for agent in job.agents}
-    rest = {"missing": job.missing, "agents": agents, "warnings": job.warnings, "job_dir": str(job.path)}
-    return job.summary().model_dump(mode="json") | rest
+
+    def statistics(agent: str | None) -> dict[str, Any]:
+        groups = {
+            key: {value: each.model_dump(mode="json") for value, each in job.summary_by(key, agent).items()}
+            for key in grouping_keys(job)
+        }
+        return job.summary(agent).model_dump(mode="json") | {"by_metadata": groups}
+
+    return statistics(None) | {
+        "agents": {agent: statistics(agent) for agent in job.agents},
+        "partial": job.missing > 0,
+        "stopped": job.stopped,
+        "sample": job.plan.sample,
+        "warnings": job.warnings,
+        "job_dir": str(job.path),
+    }
 
 
-def _row(trial: Trial) -> list[object]:
-    facts = dict(trial.usage + trial.retried_usage) | dict(trial)
-    return [_as_text(value) if isinstance(value := facts[column], str) else value for column in COLUMNS]
+def _facts(job: JobResults, trial: Trial) -> dict[str, object]:
+    return {
+        **dict(trial.usage + trial.retried_usage),
+        **dict(trial),
+        "score": trial.score,
+        "first_score": trial.replaced[0].score if trial.replaced else trial.score,
+        "judge_cost": trial.grading_usage.cost,
+        **{f"rewards.{name}": reward for name, reward in trial.rewards.items()},
+        **{f"metadata.{key}": ", ".join(each) for key, each in job.plan.labels.get(trial.task, {}).items()},
+    }
 
 
 def _as_text(text: str) -> str:
