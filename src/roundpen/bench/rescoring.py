@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, closing
@@ -19,9 +18,9 @@ from roundpen.bench.base import JobOptions, Task
 from roundpen.bench.digests import FileDigests, list_source
 from roundpen.bench.results.folder import PLAN, TRIAL, JobPlan, JobWriter, read_trial, stored_answer
 from roundpen.bench.results.job import Job, load_job
-from roundpen.bench.results.trial import FORFEIT, Trial
+from roundpen.bench.results.trial import FORFEIT, NOT_RESCORED, Trial
 from roundpen.bench.results.views.tables import write_tables
-from roundpen.bench.run.attempt import AGENTS_WORK, Attempt, ImageCache, TrialSpec
+from roundpen.bench.run.attempt import GRADING_FIELDS, Attempt, ImageCache, TrialSpec
 from roundpen.bench.scoring.scorers import reads_outputs
 from roundpen.bench.solvers.script import Nop
 from roundpen.bench.tasks.load import tasks_by_id
@@ -34,11 +33,7 @@ from roundpen.core.validation import Count, StrPath, check_arguments
 from roundpen.report.saving import PAGE
 from roundpen.runs.bundle import MANIFEST, RunBundle, sha256_of
 
-#: The `cause` of a trial whose stored work cannot be graded by the new tasks.
-NOT_RESCORED = "not_rescored"
 RETRIES = 2
-#: The journal of a command can have its answer cut to 200,000 characters, with this mark in the middle.
-CUT_ANSWER = re.compile(r".{100000}\n\[\.{3} [\d,]+ characters left out \.{3}\]\n.{100000}", re.DOTALL)
 
 logger = logging.getLogger("roundpen")
 
@@ -136,7 +131,9 @@ async def _plan(old: Job, tasks: Mapping[str, Task]) -> JobPlan:
     warnings = await run_sync(
         lambda: tuple({each: None for task in tasks.values() for each in task.warnings()})
     )
-    return old.plan.model_copy(update={"tasks": old.plan.tasks | digests, "warnings": warnings})
+    return old.plan.model_copy(
+        update={"tasks": old.plan.tasks | digests, "warnings": warnings, "stopped": ()}
+    )
 
 
 @dataclass
@@ -192,8 +189,7 @@ class _Rescorer:
         try:
             question = await self._question_for(trial, folder)
         except SetupError as error:
-            kept = {"task", "agent", "epoch", "steps", "grading_usage", *AGENTS_WORK}
-            fields: dict[str, Any] = {name: value for name, value in trial if name in kept}
+            fields: dict[str, Any] = {name: value for name, value in trial if name not in GRADING_FIELDS}
             counts_as = min(0.0, trial.score or 0.0)
             return Trial(
                 **fields,
@@ -229,8 +225,7 @@ class _Rescorer:
         return task
 
     def _check_record(self, question: Question, inputs: Mapping[Path, Path], folder: Path) -> None:
-        if CUT_ANSWER.fullmatch(stored_answer(folder) or ""):
-            raise SetupError("Its answer was too long to be stored whole.")
+        stored_answer(folder)
         bundle = RunBundle.open(folder)
         starts = [each for each in bundle.events() if isinstance(each, AgentStarted | RunStarted)]
         prompt = next((each.task for each in starts if isinstance(each, RunStarted)), "")

@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from roundpen.cli import options
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.job_flags import DEFAULT_JOB, JobFlags, Names
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model
 from roundpen.cli.options import with_flag_groups
 from roundpen.cli.question_flags import NO_QUESTION_FLAGS, QuestionFlags
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from roundpen.backends.provider import CodeExecToolProvider
     from roundpen.bench.base import Solver, Task
     from roundpen.bench.results.job import Job
-
-Names = list[str] | None
 
 
 @with_flag_groups
@@ -68,37 +67,21 @@ def bench(
     image: options.ImageName = None,
     network: options.Network = None,
     allow_host: options.AllowHost = None,
-    epochs: Annotated[int, Option(min=1, metavar="N", help="Trials of each task for each agent.")] = 1,
-    concurrency: Annotated[
-        int | None,
-        Option(min=1, metavar="N", help="Trials at once. The default is 4, or a cluster's threads."),
-    ] = None,
-    retries: Annotated[
-        int, Option(min=0, metavar="N", help="Attempts more after a failure of infrastructure.")
-    ] = 2,
-    timeout: Annotated[
-        float | None, Option(metavar="S", help="The agent's time, in place of the task's.")
-    ] = None,
-    strict: Annotated[
-        bool, Option("--strict", help="End the agent's processes before the tests run.")
-    ] = False,
-    allow_env: Annotated[Names, Option(metavar="NAME", help="A host variable that tasks may read.")] = None,
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Run the trials on this Dask cluster.")
-    ] = None,
+    job_flags: JobFlags = DEFAULT_JOB,
     as_json: options.Json = False,
 ) -> None:
     """Run agents over tasks and score them. Options that name something can be repeated."""
     from roundpen.bench import load_job, load_tasks, run_job
     from roundpen.bench.results.folder import PLAN
     from roundpen.bench.results.views.console import JobProgress
+    from roundpen.bench.run.selection import sample_tasks
     from roundpen.cli.dry_run import print_dry_run
 
     reading = question_flags.given(model_flags.given())
     with nullcontext() if dry_run else live_view():
         tasks = load_tasks(*sources, only=only or (), skip=skip or (), limit=limit, **reading)
     if dry_run:
-        return print_dry_run(tasks, as_json=as_json)
+        return print_dry_run(sample_tasks(tasks, job_flags.sample, job_flags.seed), as_json=as_json)
     if job_dir is None:
         raise SetupError("Name the job's folder with --output-dir (-o).")
     budget = options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls)
@@ -110,30 +93,18 @@ def bench(
     provider = _sandbox(sandbox, options.sandbox_overrides(image, network, allow_host), tasks, solvers)
 
     async def work() -> None:
-        await run_job(
-            tasks,
-            solvers,
-            job_dir,
-            epochs=epochs,
-            concurrency=concurrency,
-            retries=retries,
-            sandbox=provider,
-            strict=strict,
-            timeout=timeout,
-            allow_env=allow_env or (),
-            scheduler=scheduler,
-            on_trial=progress,
-        )
+        await run_job(tasks, solvers, job_dir, sandbox=provider, on_trial=progress, **job_flags.given())
 
     console = Console(stderr=True, highlight=False)
     with live_view(ConsoleView(console)) as view:
-        progress = JobProgress(console, len(tasks) * len(solvers) * epochs)
+        progress = JobProgress(console, job_flags.count_trials(len(tasks), len(solvers)))
         with view.paused(), progress.bar:
             interrupted = anyio.run(until_interrupted, work, view)
     if interrupted and not (job_dir.expanduser() / PLAN).exists():
         raise typer.Exit(INTERRUPTED)
-    _print_results(job := load_job(job_dir), as_json=as_json)
-    raise typer.Exit(INTERRUPTED if interrupted else DID_NOT_FINISH if job.summary().errors else FINISHED)
+    print_results(job := load_job(job_dir), as_json=as_json)
+    is_complete = not (job.missing or job.summary().errors)
+    raise typer.Exit(INTERRUPTED if interrupted else FINISHED if is_complete else DID_NOT_FINISH)
 
 
 def _without_models(agents: Sequence[str], commands: Sequence[str], env: Sequence[str]) -> list["Solver"]:
@@ -190,7 +161,7 @@ def _sandbox(
     return load_sandbox(name or {}, **overrides)
 
 
-def _print_results(job: "Job", *, as_json: bool) -> None:
+def print_results(job: "Job", *, as_json: bool) -> None:
     from roundpen.bench.results.views import tables
     from roundpen.bench.results.views.console import render_summary
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from roundpen.cli import options
-from roundpen.cli.bench import _print_results
+from roundpen.cli.bench import print_results
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
 from roundpen.cli.options import with_flag_groups
 from roundpen.cli.question_flags import NO_QUESTION_FLAGS, QuestionFlags
@@ -55,5 +55,5 @@ def rescore(
         with view.paused(), progress.bar:
             if anyio.run(until_interrupted, work, view):
                 raise typer.Exit(INTERRUPTED)
-    _print_results(new := bench.load_job(job_dir), as_json=as_json)
+    print_results(new := bench.load_job(job_dir), as_json=as_json)
     raise typer.Exit(DID_NOT_FINISH if new.summary().errors else FINISHED)
