@@ -264,6 +264,11 @@ class Solver(Portable, ABC):
         return provider
 
     @property
+    def counts_its_cost(self) -> bool:
+        """Whether all that it spends on models is in its trials' usage."""
+        return True
+
+    @property
     def is_redacted(self) -> bool:
         """Whether the content of its tasks has to be kept out of the job's files."""
         return False

@@ -28,6 +28,7 @@ from roundpen.core.errors import SetupError
 from roundpen.core.events import RunFinished
 from roundpen.core.record import Record
 from roundpen.runs.bundle import MANIFEST, RunBundle
+from roundpen.runs.keys import mask_keys
 from roundpen.runs.writer import replace_file
 from roundpen.sandbox.files.ignore import IGNORE_FILE
 
@@ -164,12 +165,21 @@ def read_plan(folder: Path) -> JobPlan:
     try:
         fields = json.loads((folder / PLAN).read_bytes())
         if (version := fields["format_version"]) <= FORMAT_VERSION:
-            return JobPlan.model_validate(fields)
+            return _without_keys(JobPlan.model_validate(fields))
     except (FileNotFoundError, NotADirectoryError):
         raise SetupError(f"{folder} is not a job: it has no {PLAN}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise SetupError(f"{folder / PLAN} is damaged, so nothing says what its trials were.") from None
     raise SetupError(f"{folder} has format version {version}, which this Roundpen cannot read. Upgrade it.")
+
+
+def _without_keys(plan: JobPlan) -> JobPlan:
+    """Older releases stored a command as it was typed."""
+    agents = {
+        name: each | {"command": mask_keys(each["command"])} if "command" in each else each
+        for name, each in plan.agents.items()
+    }
+    return plan.model_copy(update={"agents": agents})
 
 
 def read_trial(job: Path, task: str, agent: str, epoch: int) -> Trial | None:

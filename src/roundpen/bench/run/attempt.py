@@ -41,6 +41,7 @@ from roundpen.bench.solvers.script import Nop
 from roundpen.core.errors import RoundpenError, SandboxError, SandboxStartError, SetupError, describe
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
+from roundpen.runs.keys import remove_keys
 from roundpen.runs.redaction import Redactor
 
 MAX_TEXT = 4000
@@ -187,6 +188,8 @@ class Attempt(TrialContext):
             return await self._run_on(stored)
         started = time.monotonic()
         verdict = await self._verdict(self._spec.task.run(self))
+        if self.redactor.keys:
+            await anyio.to_thread.run_sync(self._remove_keys)
         return AttemptResult.of(
             self._spec,
             **verdict,
@@ -213,6 +216,12 @@ class Attempt(TrialContext):
                 self._solved = replace(self._solved, cause=stored.cause, reason=stored.headline)
             verdict = await self._verdict(self._spec.task.regrade(answer, self))
         return AttemptResult.of(self._spec, **verdict, grading_usage=self._grading_usage)
+
+    def _remove_keys(self) -> None:
+        try:
+            self.warnings += remove_keys(self.folder, self.redactor)
+        except OSError as error:  # the agent's files may not cost it its grade
+            self.warnings.append(f"Its files may still hold a key: {error.strerror}.")
 
     async def _build(self, building: Awaitable[T]) -> T:
         phase, self._phase = self._phase, "build"

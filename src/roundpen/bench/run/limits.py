@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from roundpen.bench.base import Solver
 from roundpen.bench.results.trial import Trial
 from roundpen.core.usage import Usage
 from roundpen.report.pages import counted, format_cost
@@ -32,6 +33,12 @@ class JobLimits:
 
     def allow(self, agent: str) -> bool:
         return None not in self.stops and agent not in self.stops
+
+    def warn_of_uncounted(self, solvers: Iterable[Solver]) -> None:
+        if self.max_cost and (names := [solver.name for solver in solvers if not solver.counts_its_cost]):
+            logger.warning(
+                "The cost of %s is unknown, so the limit cannot count it. Use --gateway.", ", ".join(names)
+            )
 
     def carry(self, stored: Iterable[Trial]) -> None:
         """Count what earlier commands spent on the job."""

@@ -145,6 +145,7 @@ async def run_job(
     by_id, by_name = {task.id: task for task in chosen}, {solver.name: solver for solver in solvers}
     specs = [TrialSpec(by_id[task], by_name[agent], epoch, options) for task, agent, epoch in plan.trials()]
     limits = JobLimits(len(specs), max_cost, max_error_rate)
+    limits.warn_of_uncounted(solvers)
     path = Path(os.path.abspath(os.path.expanduser(job_dir)))  # noqa: ASYNC240
     async with _executor(scheduler, chosen, solvers, options) as (execute, capacity):
         with closing(await run_sync(JobWriter, path, plan)) as writer:
