@@ -14,6 +14,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from roundpen.cli import options
+from roundpen.cli.command_flags import NO_COMMAND_FLAGS, CommandFlags
 from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
 from roundpen.cli.job_flags import DEFAULT_JOB, JobFlags, Names
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model
@@ -46,10 +47,7 @@ def bench(
     skip: Annotated[Names, Option(metavar="[KEY=]PATTERN", help="No tasks with this id or metadata.")] = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N tasks.")] = None,
     agents: Annotated[Names, Option("--agent", metavar="oracle|nop", help="An agent with no model.")] = None,
-    commands: Annotated[
-        Names, Option("--command", metavar="SCRIPT", help="An agent that is a command in the sandbox.")
-    ] = None,
-    command_env: Annotated[Names, Option(metavar="NAME", help="A host variable for such a command.")] = None,
+    command_flags: CommandFlags = NO_COMMAND_FLAGS,
     configs: Annotated[
         list[Path] | None, Option("--config", metavar="FILE", help="An agent's config.")
     ] = None,
@@ -75,6 +73,7 @@ def bench(
     from roundpen.bench.results.folder import PLAN
     from roundpen.bench.results.views.console import JobProgress
     from roundpen.bench.run.selection import sample_tasks
+    from roundpen.bench.solvers.load import load_solvers
     from roundpen.cli.dry_run import print_dry_run
 
     reading = question_flags.given(model_flags.given())
@@ -85,11 +84,13 @@ def bench(
     if job_dir is None:
         raise SetupError("Name the job's folder with --output-dir (-o).")
     budget = options.budget_from(budget_tokens, budget_cost, budget_seconds, budget_tool_calls)
-    solvers = _without_models(agents or (), commands or (), command_env or ())
-    if configs or models or not solvers:
-        solvers += _with_models(
-            configs or (), models or (), model_flags.given(), budget=budget, max_turns=max_turns
-        )
+    model, limits = model_flags.given(), {"budget": budget, "max_turns": max_turns}
+    solvers = [
+        *(load_solvers(agents) if agents else ()),
+        *command_flags.agents(models or (), model, **limits),
+    ]
+    if configs or (models and not command_flags.gateway) or not solvers:
+        solvers += _with_models(configs or (), models or (), model, **limits)
     provider = _sandbox(sandbox, options.sandbox_overrides(image, network, allow_host), tasks, solvers)
 
     async def work() -> None:
@@ -105,18 +106,6 @@ def bench(
     print_results(job := load_job(job_dir), as_json=as_json)
     is_complete = not (job.missing or job.summary().errors)
     raise typer.Exit(INTERRUPTED if interrupted else FINISHED if is_complete else DID_NOT_FINISH)
-
-
-def _without_models(agents: Sequence[str], commands: Sequence[str], env: Sequence[str]) -> list["Solver"]:
-    from roundpen.bench.solvers.command import CommandAgent
-    from roundpen.bench.solvers.load import load_solvers
-
-    names = [f"command-{number}" if number > 1 else "command" for number in range(1, len(commands) + 1)]
-    given: list[str | Solver] = [
-        *agents,
-        *(CommandAgent(each, name=name, env=env) for each, name in zip(commands, names, strict=True)),
-    ]
-    return load_solvers(given) if given else []
 
 
 def _with_models(

@@ -110,6 +110,11 @@ class CommandAgent(ScriptSolver):
             **(self._metered.describe() if self._metered else {}),
         }
 
+    @property
+    def counts_its_cost(self) -> bool:
+        """Whether it has a `model`. Only calls through the gateway can be counted."""
+        return self._metered is not None
+
     def model_variables(self) -> dict[str, str]:
         return self._metered.variables() if self._metered else {}
 

@@ -11,7 +11,7 @@ import anyio
 from roundpen.agent.config import load_config
 from roundpen.agent.config.secrets import expand
 from roundpen.bench.base import SharedError, SolverResult, TrialContext
-from roundpen.bench.solvers.agent import _model_settings, _model_variables
+from roundpen.bench.solvers.agent import model_settings, variables_in_models
 from roundpen.clients.registry import EXAMPLE_MODEL
 from roundpen.core.budget import Budget
 from roundpen.core.concurrency import in_background
@@ -60,10 +60,10 @@ class MeteredModel:
     def describe(self) -> dict[str, Any]:
         limits = {"max_turns": self._max_turns, "budget": self._budget.limits}
         given = {name: limit for name, limit in limits.items() if limit}
-        return {"model": _model_settings(self._config.model.given()), **given}
+        return {"model": model_settings(self._config.model.given()), **given}
 
     def variables(self) -> dict[str, str]:
-        return dict(_model_variables(self._config))
+        return dict(variables_in_models(self._config))
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
