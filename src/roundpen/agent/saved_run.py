@@ -22,8 +22,8 @@ from roundpen.core.validation import StrPath
 from roundpen.recording.replay import Replay, replay, transcript_to_replay
 from roundpen.recording.rerun import Redone
 from roundpen.recording.undo import undo_last_task
-from roundpen.report.export import ExportFormat, export
-from roundpen.report.saving import save_page
+from roundpen.report.export import Export, ExportFormat, export
+from roundpen.report.saving import PAGE, save_page
 from roundpen.runs.bundle import JOURNAL, MANIFEST, RunBundle
 from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Transcript, read_transcript
@@ -91,36 +91,65 @@ class Run:
         """
         return self._bundle.events()
 
-    def write_report(self, output: StrPath | None = None) -> Path:
+    def write_report(self, output: StrPath | None = None, *, brief: bool = False) -> Path:
         """Write the run as one HTML page.
 
         Args:
-            output: The file, or a folder for it. The default is `report.html` in the run's folder.
+            output: The file, or a folder for it. The default is `report.html` in the run's folder, or `brief.html`.
+            brief: Write the page for the person who asked: the question, the answer, the outputs and the data that
+                they came from, with no code.
 
         Returns:
             The page's path.
 
         Raises:
-            SetupError: The record is damaged, or the page cannot be written there.
+            SetupError: The record is damaged, the page cannot be written there, or a brief's run was redacted.
         """
+        from roundpen.report.brief import BRIEF, render_brief
         from roundpen.report.html import render_report
 
-        return save_page(render_report(self._bundle), self.path, Path(output) if output else None)
+        render, name = (render_brief, BRIEF) if brief else (render_report, PAGE)
+        return save_page(render(self._bundle), self.path, Path(output) if output else None, name)
 
-    def export(self, format: ExportFormat = "notebook", output: StrPath | None = None) -> Path:
-        """Write the run in another program's format.
+    def export(
+        self,
+        format: ExportFormat = "notebook",
+        output: StrPath | None = None,
+        *,
+        input_files: StrPath | Iterable[StrPath] | None = None,
+        sandbox: CodeExecToolProvider | None = None,
+        trust: bool = False,
+    ) -> Path:
+        """Write the run in another program's format. It needs no `await`, and works in Jupyter.
+
+        A script is first run in a fresh sandbox. What you should know of it comes as a `RoundpenWarning`.
 
         Args:
-            format: "notebook" for Jupyter, or "atif" for a trajectory that Harbor reads.
+            format: "notebook" for Jupyter, "script" for plain Python with only the steps that the outputs need, or
+                "atif" for a trajectory that Harbor reads.
             output: The file, or a folder for it. The default is the run's name, in the current folder.
+            input_files: For a script: where the run's inputs are, if they have moved.
+            sandbox: For a script: the sandbox to run it in. The default is one with the recorded settings.
+            trust: For a script: as for `replay`.
 
         Returns:
             The file's path.
 
         Raises:
-            SetupError: The run was redacted or never started a task, or the file cannot be written there.
+            SetupError: The run was redacted or never started a task, or the file cannot be written there. For a
+                script, also as for `replay`.
+            RoundpenError: The script's outputs are not the recorded ones. It is written all the same.
         """
-        return export(self._bundle, format, Path(output) if output else None)
+
+        def render_script(bundle: RunBundle, root: Transcript, path: Path) -> Export:
+            from roundpen.recording.script.export import ScriptExport
+
+            script = ScriptExport(bundle, root, path.name)
+            provider = sandbox or self._recorded_sandboxes(root, trust or bundle.is_own)[root.path]
+            with anyio.from_thread.start_blocking_portal() as portal:
+                return portal.call(script.make, provider, input_files)
+
+        return export(self._bundle, format, Path(output) if output else None, render_script)
 
     async def replay(
         self,
