@@ -84,10 +84,10 @@ def roundpen(*arguments):
 class Page(HTMLParser):
     """The report on a bundle: its `text` with single spaces, and its `elements` as (tag, attributes)."""
 
-    def __init__(self, bundle, folder):
+    def __init__(self, bundle, folder, *flags):
         super().__init__()
         self.path, self.elements, self._pieces = folder / "page.html", [], []
-        roundpen("report", bundle, "-o", self.path)
+        roundpen("report", bundle, "-o", self.path, *flags)
         self.html = self.path.read_text()
         self.feed(self.html.partition("</head>")[2])
         self.text = " ".join("".join(self._pieces).split())
