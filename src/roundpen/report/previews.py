@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import unquote
 
-import charset_normalizer
 from markupsafe import Markup
 
+from roundpen.core.encodings import encoding_of
 from roundpen.report.markup import Pictures, highlight, markdown
 from roundpen.report.tables import Table, read_delimited, read_workbook
 from roundpen.runs.bundle import ARTIFACTS, RunBundle
@@ -112,10 +112,7 @@ class Previews:
     def _text(self, name: str, limit: int) -> tuple[str, bool]:
         data, is_cut = self._head(name, limit)
         whole_lines = (data.rpartition(b"\n")[0] or data) if is_cut else data
-        match = charset_normalizer.from_bytes(
-            whole_lines, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]
-        ).best()
-        return str(match or ""), is_cut
+        return whole_lines.decode(encoding_of(whole_lines).name, errors="replace"), is_cut
 
     def _head(self, name: str, limit: int) -> tuple[bytes, bool]:
         """The start of an output, and whether there is more."""
