@@ -31,6 +31,6 @@ def save(content: bytes, path: Path, *, is_chosen: bool) -> Path:
     return path
 
 
-def save_page(page: str, folder: Path, output: Path | None) -> Path:
+def save_page(page: str, folder: Path, output: Path | None, name: str = PAGE) -> Path:
     """Write a report to `output`, or else into the folder of its run or job."""
-    return save(page.encode(), destination(output, PAGE) if output else folder / PAGE, is_chosen=bool(output))
+    return save(page.encode(), destination(output, name) if output else folder / name, is_chosen=bool(output))
