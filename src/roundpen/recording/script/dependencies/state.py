@@ -1,0 +1,116 @@
+"""What a run's statements have made so far, and which of them changed each thing."""
+
+import ast
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from roundpen.recording.script.steps import Statement, Step
+
+FILE_NAME = re.compile(r"(?<![\w*.-])[\w.-]*\w\.[A-Za-z]\w{0,7}\b")
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+@dataclass(eq=False)
+class Value:
+    """Something that statements can change. An "object" came from a call that is not known to copy.
+
+    `name` is a library's dotted name, and `code` the definition of a function or class of the run's own.
+    """
+
+    kind: Literal["data", "object", "stream", "file", "figure", "library", "code"] = "data"
+    name: str = ""
+    code: Function | ast.ClassDef | None = None
+    parts: set["Value"] = field(default_factory=set)
+    changed_by: list[Statement] = field(default_factory=list)
+
+
+Values = frozenset[Value]
+NOTHING: Values = frozenset()
+
+
+@dataclass(frozen=True)
+class Variable:
+    values: Values = NOTHING
+    bound_by: frozenset[Statement] = frozenset()
+
+
+class State:
+    """What the statements so far have made, and the notes on what the current one reads and changes."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.variables: dict[str, Variable] = {}
+        self.files = {name: Value("file") for path in paths for name in path.split("/")}
+        #: A file whose name the code computes. Whatever changes it is kept.
+        self.any_file = Value("file")
+        self.settings, self.chance = Value(), Value()
+        self.figure = self.last_figure = Value("figure")
+        self.step = Step("setup", [])
+        self.statement = Statement("")
+        #: The data that each statement works on, and the data that this was made from.
+        self.sources: dict[Statement, set[Value]] = defaultdict(set)
+        #: The path whose whole contents each statement has replaced.
+        self._replaced: dict[Statement, str] = {}
+
+    def begin(self, statement: Statement) -> None:
+        self.statement = statement
+        self.read([self.settings])
+
+    def read(self, values: Iterable[Value]) -> None:
+        for value in reachable(values):
+            self.statement.needs.update(value.changed_by)
+
+    def change(self, values: Iterable[Value]) -> None:
+        """A statement that failed is no one's need. It is kept only if the outputs differ without it."""
+        for value in () if self.statement.has_failed else values:
+            changed_by = (self.settings if value.kind == "library" else value).changed_by
+            if changed_by[-1:] != [self.statement]:
+                changed_by.append(self.statement)
+
+    def file(self, path: str) -> Value:
+        """Files are told apart by their last name alone, since code puts paths together in many ways."""
+        return self.files.setdefault(posixpath.basename(path.rstrip("/")), Value("file"))
+
+    def files_in(self, text: str) -> Values:
+        whole = posixpath.basename(text.rstrip("/"))
+        names = [whole] if whole in self.files else FILE_NAME.findall(text)
+        return frozenset(map(self.file, names))
+
+    def replace_file(self, path: str) -> None:
+        """Earlier statements that wrote the whole of the same file are not needed for it any more."""
+        file, path = self.file(path), posixpath.normpath(path.removeprefix("/workspace/"))
+        if not self.statement.has_failed:
+            file.changed_by = [each for each in file.changed_by if self._replaced.get(each) != path]
+            self._replaced[self.statement] = path
+        self.change([file])
+
+    def change_folder(self) -> None:
+        """From here on, the same path may be another file."""
+        self._replaced.clear()
+
+
+def union(sets: Iterable[Values]) -> Values:
+    return NOTHING.union(*sets)
+
+
+def of_kind(values: Iterable[Value], *kinds: str) -> Values:
+    return frozenset(value for value in values if value.kind in kinds)
+
+
+def reachable(values: Iterable[Value]) -> Values:
+    found, pending = set(), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += value.parts
+    return frozenset(found)
+
+
+def items_of(values: Values) -> Values:
+    """What an item or an attribute of these values may be."""
+    found = reachable(values)
+    return found - of_kind(found, "stream")
