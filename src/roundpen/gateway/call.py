@@ -52,7 +52,6 @@ class ModelCall:
             raise RefusedError("A header of the request is not ASCII text.")
         try:
             dialect.policy.check(body)
-            dialect.with_settings(body, {"reasoning_effort": "low"})
             json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
             return cls(dialect, path, body, headers, [*dialect.read_messages(body)], [*read_tools(body)])
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):

@@ -26,6 +26,8 @@ VALUES: dict[str, tuple[Any, ...]] = {
 KEYS = {
     "reasoning": {"effort", "summary", "generate_summary", "context", "max_tokens", "enabled", "exclude"},
     "context_management": {"edits"},
+    "output_config": {"effort", "format", "task_budget"},
+    "stream_options": {"include_usage", "include_obfuscation"},
     "prompt_cache_options": {"mode", "ttl"},
 }
 #: The fields of a message or of a part that hold more parts.
@@ -63,7 +65,7 @@ class Policy:
             _require(value in VALUES[name], f"{name}={value!r:.50}")
             return
         _require(name in self.fields, f"the field {name!r:.50}")
-        for key in value if name in KEYS else ():
+        for key in value.keys() if name in KEYS else ():
             _require(key in KEYS[name], f"the field {name}.{key!s:.50}")
         if name == "context_management":  # its other edits call the model, outside the stated usage
             for edit in value.get("edits") or ():

@@ -36,7 +36,8 @@ can_run() {
     case ${found##*/}:$2 in
     sh:[!-]*.sh | bash:[!-]*.sh) [ -r "$2" ] || command -v "$2"; return ;;
     python*:[!-]*.py | node:[!-]*.js) [ -r "$2" ]; return ;;
-    python*:-m) "$found" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "${3%%.*}"; return ;;
+    python*:-m)
+        "$found" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "${3%%.*}"; return ;;
     esac
     [ "$(head -c 2 "$found")" = '#!' ] && IFS= read -r line <"$found" || return 0
     set -f -- ${line#??}
