@@ -11,7 +11,9 @@ from roundpen.runs.bundle import ARTIFACTS, MANIFEST, sha256_of
 from roundpen.runs.redaction import KEY_MARK, SHORTEST_KEY, Redactor
 from roundpen.runs.writer import replace_file
 
-_SECRET_NAME = r"(?:api[_-]?key|[_-]key|token|secret|password|passwd|credentials?|authorization)"
+# Any other "key" that is set to one plain word, as in `--sort-key timestamp`, is no secret.
+_OTHER_KEY = r"[_?&-]key(?!\W+(?-i:[a-z_]{1,15})(?![\w.-]))"
+_SECRET_NAME = rf"(?:api[_-]?key|{_OTHER_KEY}|token|secret|password|passwd|credentials?|authorization)"
 _VALUE = r"""([^\s"'`;&|<>(),{}\\]+)"""
 #: The places where a command holds a key: after a name that says so, in a URL, or with a provider's prefix.
 _PLACES = [

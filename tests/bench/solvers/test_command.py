@@ -14,7 +14,8 @@ KEY = "sk-proj-0123456789abcdef"
 FILES = r"""
 printf '#!/bin/sh\necho yes\n' >plain.sh; mkdir bin
 for name in bin/agent good.sh; do cp plain.sh $name; chmod +x $name; done
-printf '#!/bin/sh\r\necho yes\r\n' >windows.sh; printf '#!/usr/bin/env no-such\n' >other.sh; chmod +x windows.sh other.sh
+printf '#!/bin/sh\r\necho yes\r\n' >windows.sh; printf '#!/usr/bin/env no-such\n' >other.sh
+chmod +x windows.sh other.sh
 """
 
 
@@ -107,6 +108,7 @@ async def test_a_command_that_never_ran_is_an_error_and_one_that_exits_with_127_
 async def test_whether_a_command_can_start_is_known_before_it_runs():
     cannot = [
         'no-such -t "$ROUNDPEN_TASK; and more" 2>&1 | tee log',
+        "no-such || true; echo done;",
         "./plain.sh",
         "./windows.sh",
         "./other.sh",

@@ -104,19 +104,14 @@ async def test_a_server_that_fails_is_an_error_and_the_calls_before_are_on_recor
 
 
 async def test_what_the_gateway_cannot_keep_to_is_refused(tmp_path):
+    with_key = {"name": "m", "base_url": "http://127.0.0.1:1", "api_key_env": "UPSTREAM_KEY"}
     for options, message in [
         ({"max_turns": 3}, "need a model"),
         ({"model": "m", "budget": Budget(tool_calls=3)}, "own tools"),
         ({"model": {"name": "m", "fallbacks": ["n"]}}, "fallbacks"),
         ({"model": {"name": "m", "api_key": KEY}}, "api_key_env"),
         ({"model": "litellm/groq/llama"}, "translates nothing"),
-        (
-            {
-                "model": {"name": "m", "base_url": "http://127.0.0.1:1", "api_key_env": "UPSTREAM_KEY"},
-                "env": "UPSTREAM_KEY",
-            },
-            "enter the sandbox",
-        ),
+        ({"model": with_key, "env": "UPSTREAM_KEY"}, "enter the sandbox"),
     ]:
         with pytest.raises(SetupError, match=message):
             await run_job(QUESTION, CommandAgent("ls", **options), tmp_path)

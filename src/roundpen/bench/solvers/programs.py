@@ -24,8 +24,8 @@ _START = re.compile(
     rf"(?P<variables>(?:\w+=(?:{_WORD})?{_GAP})*+){_WRAPPERS}"
     rf"(?![-#]|\w+=|\d+[<>])(?P<words>{_WORD}(?:{_GAP}{_WORD}){{0,2}})(?=[\s;&|<>]|$)"
 )
-# After these, more can run although the first program did not.
-_ANOTHER_COMMAND = re.compile(r"\|\||;|(?<![&>])&(?![&>])|(?<!\\)\n")
+# A command that runs even if the first program did not, and that can do more than hide its failure.
+_ANOTHER_COMMAND = re.compile(r"(?:\|\||;|(?<![&>])&(?![&>])|(?<!\\)\n)\s*+(?!$|(?:true|exit|echo)\b)")
 # Its arguments are a command's first words. It fails if the program, its interpreter or its script is missing.
 _CAN_RUN = """
 can_run() {
@@ -52,8 +52,13 @@ async def cannot_start(sandbox: Sandbox, command: str, env: Mapping[str, str]) -
     This is False wherever that is not certain, as for `optional-step; agent`.
     """
     start = _START.match(command)
-    if not start or _ANOTHER_COMMAND.search(re.sub(_WORD, "", command[start.end() :]).rstrip("; \n")):
+    if not start or _ANOTHER_COMMAND.search(re.sub(_WORD, _plain_word, command[start.end() :])):
         return False
     check = f"{start['steps']} set +eu && {start['variables']} can_run {start['words']} || echo {MISSING}"
     result = await sandbox.run_command(f"{_CAN_RUN}\n(\n{check}\n)", env=env, timeout=CHECK_TIMEOUT)
     return MISSING in result.stdout
+
+
+def _plain_word(word: re.Match[str]) -> str:
+    """Hide what a word quotes, which may look like an operator."""
+    return word[0] if word[0].isalpha() else "word"
