@@ -1,13 +1,15 @@
 """A run as one page for the person who asked: the question, the answer, the outputs, and the data behind them."""
 
 import posixpath
+from collections import defaultdict
 from dataclasses import dataclass
 
 from roundpen.report.markup import Pictures
 from roundpen.report.pages import render_page
 from roundpen.report.previews import TEXTS, Previews
 from roundpen.runs.bundle import RunBundle
-from roundpen.runs.manifest import InputFile
+from roundpen.runs.input_names import given_names
+from roundpen.runs.manifest import InputFile, Manifest
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.tools.code import CODE_TOOLS
 
@@ -38,23 +40,25 @@ def render_brief(bundle: RunBundle) -> str:
         outputs=outputs,
         previews=Previews.of_bundle(bundle, pictures).of(shown),
         pictures_after=lambda task: Previews.of_bundle(bundle, pictures, task).picture,
-        sources=_sources(manifest.inputs),
+        sources=_sources(manifest),
         variables=_variables(root) if root else [],
         other_sources=_other_sources(root) if root else [],
         files_listed=FILES_LISTED,
     )
 
 
-def _sources(inputs: tuple[InputFile, ...]) -> list[Source]:
-    by_top: dict[str, list[InputFile]] = {}
-    for file in inputs:
-        by_top.setdefault(file.path.partition("/")[0], []).append(file)
-    sources = []
-    for top, files in by_top.items():
-        below = files[0].path.removeprefix(top)
-        name = posixpath.basename((files[0].source or "").removesuffix(below)) or top
-        sources.append(Source(name + "/" * bool(below), files, top if name != top else None))
-    return sources
+def _sources(manifest: Manifest) -> list[Source]:
+    files = defaultdict(list)
+    for file in manifest.inputs:
+        files[file.path.partition("/")[0]].append(file)
+    return [
+        Source(
+            name + "/" * all(file.path != top for file in files[top]),
+            files[top],
+            top if name != top else None,
+        )
+        for top, name in given_names(manifest).items()
+    ]
 
 
 def _other_sources(root: Transcript) -> list[str]:

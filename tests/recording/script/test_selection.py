@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from roundpen.recording.script.selection import select
+from roundpen.recording.script.selection import for_outputs
 from roundpen.recording.script.steps import Statement, Step
 
 LOAD = "import pandas as pd\ndf = pd.read_csv('in.csv')\n"
@@ -19,7 +19,7 @@ def cell(code):
 
 
 def check(steps):
-    kept = select(steps, ["out.csv", "out.png"], ["in.csv"], "", is_for_answer=False).statements
+    kept = for_outputs(steps, ["out.csv", "out.png"], ["in.csv"]).statements
     statements = [each for step in steps for each in step.statements]
     assert [each.source for each in statements if each in kept] == [
         each.source for each in statements if not each.source.endswith("# out")

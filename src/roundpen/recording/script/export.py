@@ -9,14 +9,14 @@ from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import SetupError
 from roundpen.core.text import clip
 from roundpen.core.validation import StrPath
-from roundpen.recording.comparison import typed_outputs
 from roundpen.recording.script.inputs import ScriptInputs
-from roundpen.recording.script.selection import Selection, select
+from roundpen.recording.script.selection import Selection, for_answer, for_outputs, with_results_printed
 from roundpen.recording.script.source import header, program
 from roundpen.recording.script.steps import Step, Steps
 from roundpen.recording.script.trial import Trial, Trials
 from roundpen.report.export import Export
 from roundpen.runs.bundle import RunBundle
+from roundpen.runs.numbers import literals_in
 from roundpen.runs.transcript import Transcript
 
 logger = logging.getLogger("roundpen")
@@ -52,17 +52,25 @@ class ScriptExport:
         self._steps = Steps(bundle, root, self._inputs)
         self._stored = {each: f"{name.removesuffix('.py')}-data/{each}" for each in self._inputs.stored}
         self._outputs = list(dict.fromkeys(file.path for file in bundle.manifest.outputs))
-        kept = {name: str(path) for name, path in bundle.artifacts.items()}
-        self._typed = typed_outputs(bundle, root, kept, dict.fromkeys(kept, "identical"))
-        answers = "\n\n".join(run.end.answer or "" for run in root.runs if run.end)
-        is_for_answer = {*self._outputs} <= {*self._typed}
-        self._needed = select(
-            self._steps.all, self._outputs, self._inputs.names, answers, is_for_answer=is_for_answer
-        )
-        if not self._outputs and not (answers.strip() and self._needed.printed):
+        self._needed = self._select()
+
+    def _select(self) -> Selection:
+        steps, outputs = self._steps.all, self._outputs
+        answer = "\n\n".join(run.end.answer for run in self._root.runs if run.end and run.end.answer)
+        needed = for_outputs(steps, outputs, list(self._inputs.names))
+        written = {step.text for step in steps if step.kind == "write" and needed.of(step)}
+        if {*outputs} - {*written, *self._typed(needed)}:
+            return with_results_printed(needed, steps, answer)
+        needed = for_answer(needed, steps, answer, has_outputs=bool(outputs))
+        if not (outputs or (answer and needed.printed)):
             raise SetupError(
                 "This run has no output, and no answer that its code printed, so a script would have nothing to do."
             )
+        return needed
+
+    def _typed(self, selection: Selection) -> list[str]:
+        kept = (step.old.typed for step in self._steps.all if selection.of(step))
+        return list(dict.fromkeys(path.removeprefix("/workspace/") for typed in kept for path in typed))
 
     async def make(
         self, provider: CodeExecToolProvider, input_files: StrPath | Iterable[StrPath] | None
@@ -140,7 +148,7 @@ class ScriptExport:
         return f"With only the steps that seemed needed, {first.describe()}. So {', and '.join(what)}."
 
     def _about(self) -> Iterator[str]:
-        manifest, names = self._bundle.manifest, self._inputs.names
+        manifest, names = self._bundle.manifest, list(self._inputs.names.values())
         yield from (
             run.start.task[:MAX_TASK] + " ..." * (len(run.start.task) > MAX_TASK) for run in self._root.runs
         )
@@ -169,8 +177,13 @@ class ScriptExport:
         """What a reader has to know before they trust the script on other data."""
         if (status := self._bundle.manifest.status) != "finished":
             yield f"The run did not finish (its status is {status}), so the script does only what it had done."
-        if self._typed:
-            yield f"The model typed the text of {_some(self._typed)}, which will not follow new data."
+        if typed := self._typed(selection):
+            yield f"The model typed the text of {_some(typed)}, which will not follow new data."
+        for step in self._steps.all:
+            code = "\n".join(each.source for each in selection.of(step))
+            kept = {each.text for each in literals_in(code)}
+            if not step.old.typed and (copied := [each for each in step.old.figures if each in kept]):
+                yield f"{step.title} has {_some(copied)} copied from an earlier result, which will not follow new data."
         yield from self._steps.notes
 
 

@@ -11,20 +11,21 @@ from roundpen.core.events import UserAction
 from roundpen.guest import values
 from roundpen.recording.inputs import top_of
 from roundpen.runs.bundle import VARIABLES, RunBundle, sha256_of
+from roundpen.runs.input_names import given_names
 
 #: A value with a longer repr than this goes in a file.
 MAX_LITERAL = 2000
 
 
 class ScriptInputs:
-    """`names` are the input files and folders. `stored` are files for variables, which go beside the script."""
+    """`names` has the user's name for each input, by the code's. `stored` are files of variables, to go beside it."""
 
     def __init__(self, bundle: RunBundle) -> None:
         self._bundle, manifest = bundle, bundle.manifest
         self._turns: dict[str, int] = {}
         for file in (*manifest.inputs, *manifest.empty_input_folders):
             self._turns.setdefault(top_of(file.path), file.after_turns)
-        self.names = list(self._turns)
+        self.names = given_names(manifest)
         self.stored: dict[str, bytes] = {}
 
     def added_after(self, turns: int) -> list[str]:

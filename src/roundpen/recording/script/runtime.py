@@ -30,14 +30,17 @@ from roundpen.guest.libraries import _widen_pandas
 
 
 class Workspace:
-    """A temporary folder for the steps to work in. It has a copy of each input, under the name that they use."""
+    """A temporary folder for the steps to work in, with a copy of each input under the name that they use.
 
-    def __init__(self, inputs: list[str], stored: dict[str, str] | None = None) -> None:
+    `inputs` has the default path for each such name. `stored` has more, whose paths start at this script's folder.
+    """
+
+    def __init__(self, inputs: dict[str, str], stored: dict[str, str] | None = None) -> None:
         script, self.start = pathlib.Path(__file__).resolve(), os.getcwd()
-        self.sources = {name: pathlib.Path(name) for name in inputs}
+        self.sources = {name: pathlib.Path(path) for name, path in inputs.items()}
         self.sources.update({name: script.parent / path for name, path in (stored or {}).items()})
         self.output_dir = self.read_arguments(len(inputs))
-        self.protected = [script, *self.sources.values(), *(pathlib.Path(name).resolve() for name in inputs)]
+        self.protected = {script, *self.sources.values(), *(pathlib.Path(name).resolve() for name in inputs)}
 
         self.scratch = pathlib.Path(tempfile.mkdtemp()).resolve()
         atexit.register(shutil.rmtree, self.scratch, ignore_errors=True)
@@ -54,13 +57,14 @@ class Workspace:
         parser.add_argument("inputs", nargs="*", type=pathlib.Path, metavar="INPUT")
         parser.add_argument("-o", "--output-dir", type=pathlib.Path, default=".", metavar="DIR")
         arguments = parser.parse_intermixed_args()
-        given, names = arguments.inputs, [*self.sources]
+        given, names = arguments.inputs, [path.name for path in self.sources.values()]
         if len(given) not in (0, required, len(names)):
             parser.error(f"give one path for each input, or none. The inputs are {names}")
         # A path with the name of an input stands for that input, and the others are taken in order.
         named = {path.name: path for path in given if path.name in names[: len(given)]}
         others = [path for path in given if named.get(path.name) is not path]
-        self.sources.update({name: named.get(name) or others.pop(0) for name in names[: len(given)]})
+        for name, default in [*self.sources.items()][: len(given)]:
+            self.sources[name] = named.pop(default.name, None) or others.pop(0)
         for name, path in self.sources.items():
             if not path.exists():
                 parser.error(f"there is no {path}. The inputs are {names}")

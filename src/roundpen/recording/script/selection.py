@@ -50,34 +50,28 @@ class Selection:
         return missing + sorted({*self.words} - _words_in(output))
 
 
-def select(
-    steps: Sequence[Step], outputs: Sequence[str], inputs: Sequence[str], answer: str, *, is_for_answer: bool
-) -> Selection:
-    """`is_for_answer` says that no code made any output, so that what the steps print is all there is to redo."""
-    needed = _with_needs(find_needs(steps, outputs, inputs))
+def for_outputs(steps: Sequence[Step], outputs: Sequence[str], inputs: Sequence[str]) -> Selection:
+    return Selection(_with_needs(find_needs(steps, outputs, inputs)))
+
+
+def for_answer(needed: Selection, steps: Sequence[Step], answer: str, *, has_outputs: bool) -> Selection:
+    """Add the steps that print the answer's figures, for a run in which code made no output."""
     printing = [step for step in steps if _printing(step) and step.output not in SILENT]
-    if (
-        not is_for_answer
-    ):  # no step is kept for the answer's sake, but one that is kept still prints its part of it
-        printing = [
-            step
-            for step in printing
-            if any(each in needed and not each.is_import for each in step.statements)
-        ]
-    sources = dict(_sources(figures_in(answer), printing))
-    words: set[str] = set()
-    if (
-        not (outputs or sources) and printing
-    ):  # an answer such as "North" comes from the last thing that was printed
+    sources, words = dict(_sources(figures_in(answer), printing)), set[str]()
+    if printing and not (has_outputs or sources):
+        # An answer such as "North" comes from the last thing that was printed.
         last = max(reversed(printing), key=_shows_a_result)
         sources, words = {last: []}, _words_in(last.output) & _words_in(answer)
+    printed = frozenset(each for step in sources for each in _results(step) or _printing(step))
+    figures = [figure for found in sources.values() for figure in found]
+    return Selection(needed.statements | _with_needs(printed), printed, figures, sorted(words))
 
-    printed: list[Statement] = []
-    for step in sources:
-        results = [each for each in _printing(step) if not _inspects(each)]
-        printed += _printing(step) if not results and is_for_answer else results
-    figures = [figure for found in sources.values() for figure in found] if is_for_answer else []
-    return Selection(needed | _with_needs(printed), frozenset(printed), figures, sorted(words))
+
+def with_results_printed(needed: Selection, steps: Sequence[Step], answer: str) -> Selection:
+    """Add no step, but have each one that is kept print its part of the answer."""
+    kept = [step for step in steps if not all(each.is_import for each in needed.of(step))]
+    printed = frozenset(each for step, _ in _sources(figures_in(answer), kept) for each in _results(step))
+    return Selection(needed.statements | _with_needs(printed), printed)
 
 
 def _sources(figures: Sequence[Figure], steps: Sequence[Step]) -> Iterator[tuple[Step, list[Figure]]]:
@@ -103,7 +97,7 @@ def _shown_by(step: Step, figures: Sequence[Figure]) -> set[Figure]:
 
 
 def _shows_a_result(step: Step) -> bool:
-    return not step.has_failed and not all(map(_inspects, _printing(step)))
+    return not step.has_failed and bool(_results(step))
 
 
 def _words_in(text: str) -> set[str]:
@@ -112,6 +106,10 @@ def _words_in(text: str) -> set[str]:
 
 def _printing(step: Step) -> list[Statement]:
     return [each for each in step.statements if each.prints and not each.has_failed]
+
+
+def _results(step: Step) -> list[Statement]:
+    return [each for each in _printing(step) if not _inspects(each)]
 
 
 def _inspects(statement: Statement) -> bool:

@@ -15,6 +15,8 @@ from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
 from roundpen.guest import magics
 from roundpen.recording.script.inputs import ScriptInputs
+from roundpen.recording.stale.effects import text_of
+from roundpen.recording.stale.tracker import PROGRAMS, OldContent, OldResults
 from roundpen.report.notebook import KERNEL_DIED, OUT_OF_MEMORY, TIMED_OUT
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import Call, Transcript, Turn
@@ -30,8 +32,6 @@ SAVED_FIGURES = re.compile(r"^\[Figures? saved: .*", re.MULTILINE)
 INSTALL = re.compile(r"(?<![^\s;&(])(?:python[\d.]* -m |uv )?pip3? install\b(?:>&|\\\n|[^;&|)\n])*")
 #: Code after which a relative path may not start at the workspace.
 CHANGES_FOLDER = re.compile(r"""chdir\((?!["']/workspace/?["']\))|%cd|cwd=""")
-#: Files that are run, so that the paths in them have to work.
-PROGRAMS = (".py", ".sh", ".sql", ".r", ".js", ".toml", ".yaml", ".yml", ".json", ".cfg", ".ini")
 
 #: A line and a column in a cell.
 Place = tuple[float, float]
@@ -78,6 +78,8 @@ class Step:
     written: tuple[str, ...] = ()
     figures: tuple[str, ...] = ()
     save_figures: Statement | None = None
+    #: What the call holds of the recorded data, and so cannot work out again for other data.
+    old: OldContent = field(default_factory=lambda: OldContent([], {}))
 
     @property
     def output(self) -> str:
@@ -109,6 +111,7 @@ class Steps:
         self.installs: list[str] = []
         self.notes: list[str] = []
         self._resolved: set[str] = set()
+        self._seen = OldResults(bundle, root)
         self.all = list(self._of_root())
 
     def _of_root(self) -> Iterator[Step]:
@@ -163,6 +166,7 @@ class Steps:
         for call in turn.calls_that_ran:
             if call.child:
                 yield from self._of_sub_agent(call, call.child)
+                self._seen.figures.add(call.output, text_of(call.request))
             elif call.request.name not in agent.finish_tools and (step := self._of_call(call)):
                 step.title, step.remark = title, turn.reply.message.content
                 step.written = self._written[agent.path, turn.number, call.request.id]
@@ -203,7 +207,8 @@ class Steps:
         else:
             self._note(f"The script does not call {name} again. What the model took from it stays as it was.")
         if step:
-            step.call = call
+            step.call, step.old = call, self._seen.held_by(call.request)
+        self._seen.figures.add(call.output, text_of(call.request))
         return step
 
     def _of_cell(self, call: Call) -> Step:

@@ -61,7 +61,7 @@ class Trials:
     bundle: RunBundle
     provider: CodeExecToolProvider
     input_files: StrPath | Iterable[StrPath] | None
-    inputs: Sequence[str]
+    inputs: Mapping[str, str]
     stored: Mapping[str, bytes]
     installs: Sequence[str]
     timeout: float
@@ -77,8 +77,9 @@ class Trials:
 
     async def _run_in(self, sandbox: Sandbox, script: str, outputs: str) -> Trial:
         folder = f"{sandbox.workspace}/{FOLDER}"
-        python = await self._prepare(sandbox, script, folder)
-        arguments = shlex.join(f"in/{name}" for name in self.inputs)
+        paths = {name: f"in/{number}/{given}" for number, (name, given) in enumerate(self.inputs.items())}
+        python = await self._prepare(sandbox, script, paths)
+        arguments = shlex.join(paths.values())
         watched = 'PYTHONPATH="$PWD/site${PYTHONPATH:+:$PYTHONPATH}"'
         ran = await sandbox.run_command(
             f"{watched} {python} script.py {arguments} -o out", cwd=folder, timeout=self.timeout
@@ -98,8 +99,8 @@ class Trials:
         verdicts = await anyio.to_thread.run_sync(compare_outputs, self.bundle, made)
         return Trial(error, ran.stdout, verdicts, requirements)
 
-    async def _prepare(self, sandbox: Sandbox, script: str, folder: str) -> str:
-        """Lay the files out, and return the command for the kernel's Python."""
+    async def _prepare(self, sandbox: Sandbox, script: str, inputs: Mapping[str, str]) -> str:
+        """Lay the files out, move the inputs to these paths, and return the command for the kernel's Python."""
         for command in self.installs:
             await sandbox.run_command(command, timeout=self.timeout)
         contents = {
@@ -110,11 +111,12 @@ class Trials:
             **self.stored,
         }
         for name, content in contents.items():
-            await sandbox.write_file_bytes(f"{folder}/{name}", content)
+            await sandbox.write_file_bytes(f"{FOLDER}/{name}", content)
         # Code that still looks for an input in the sandbox's workspace must fail here, as it would anywhere else.
+        moves = {name: f"{FOLDER}/{path}" for name, path in inputs.items()}
         cell = await sandbox.run_python(
-            f"import os, sys\nos.mkdir({FOLDER + '/in'!r})\nos.mkdir({FOLDER + '/out'!r})\n"
-            f"for name in {list(self.inputs)!r}:\n    os.rename(name, {FOLDER + '/in/'!r} + name)\n"
+            f"import os, sys\nos.mkdir('{FOLDER}/out')\n"
+            f"for move in {moves!r}.items():\n    os.renames(*move)\n"
             "print(sys.executable)"
         )
         if cell.error:
