@@ -1,6 +1,8 @@
 """One analysis from the command line: run on May's file, branched, and repaired on June's with a renamed column."""
 
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -110,3 +112,13 @@ def test_a_run_that_a_program_started_is_repaired_with_its_recorded_instructions
     assert (done.returncode, done.stdout) == (0, "Done again.\n"), done.stderr
     assert "identical  out" in done.stderr
     assert "Be brief." in str(server.requests[-1])
+
+
+def test_the_script_of_the_repair_gives_the_same_outputs_without_roundpen(story, tmp_path):
+    done = roundpen("export", story.repair.run_dir, "--format", "script", "-o", "typical.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "typical.py\n"), done.stderr
+    assert "follow new data" not in done.stderr
+    assert "row['amount']" not in (tmp_path / "typical.py").read_text()
+    command = [sys.executable, "-S", tmp_path / "typical.py", "-o", tmp_path / "again"]
+    subprocess.run(command, cwd=story.folder, check=True)  # May's file is there too
+    assert tree_of(tmp_path / "again") == tree_of(story.folder / "june")
