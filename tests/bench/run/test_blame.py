@@ -194,8 +194,16 @@ async def test_a_providers_answer_decides_whose_failure_it_is(tmp_path):
 
 
 @pytest.mark.docker
-@pytest.mark.parametrize("kind", ["command", "model"])
-async def test_an_agent_that_wrecks_a_container_fails(tmp_path, harbor_task, kind):
+@pytest.mark.parametrize(
+    ("kind", "ways"),
+    [
+        ("command", ["logs", "hang", "no-reward"]),
+        # A container that runs out of memory may take a minute to die.
+        pytest.param("command", ["memory"], marks=pytest.mark.interop),
+        pytest.param("model", ["memory", "logs"], marks=pytest.mark.interop),
+    ],
+)
+async def test_an_agent_that_wrecks_a_container_fails(tmp_path, harbor_task, kind, ways):
     scripts = {
         "solved": "touch done",
         "logs": "rm -rf /logs; touch /logs",
@@ -210,10 +218,9 @@ async def test_an_agent_that_wrecks_a_container_fails(tmp_path, harbor_task, kin
             toml=f"[verifier]\ntimeout_sec = {3 if name == 'hang' else 60}",
             environment="memory_mb = 64",
             test=test,
-            files={"instruction.md": script},
+            files={"instruction.md": scripts[name]},
         )
-        for name, script in scripts.items()
-        if kind == "command" or name in ("solved", "memory")
+        for name in ("solved", *ways)
     ]
     model = talker(lambda request: call("shell", command=request.messages[1].content), "Done.", tools=None)
     job = await run_job(tasks, CommandAgent("sh") if kind == "command" else model, tmp_path / "job")
