@@ -14,6 +14,7 @@ import pytest
 from roundpen import Agent, ChatCompletionsClient, SetupError
 from roundpen.bench import CommandAgent, Question, load_tasks, run_job
 from roundpen.bench.base import JobOptions
+from roundpen.bench.run import dask
 from roundpen.bench.run.attempt import TrialSpec
 from roundpen.bench.run.dask import pack_trial, pickle_without_keys
 from roundpen.bench.solvers.load import load_solvers
@@ -126,3 +127,30 @@ def test_a_key_in_an_agent_is_not_sent():
         pickle_without_keys(
             Agent(ChatCompletionsClient("m", base_url="http://127.0.0.1/v1", api_key=KEY), "a")
         )
+
+
+async def test_a_stored_answer_is_graded_again_on_a_worker(cluster, tmp_path):
+    mended = tmp_path / "mended"
+
+    def scorer(answer, expected, outputs):
+        return mended.read_text() == answer == (outputs / "out").read_text()
+
+    job = Question("q", "?", scorer=scorer), CommandAgent("printf yes | tee out"), tmp_path / "job"
+    [first] = (await run_job(*job, scheduler=cluster.address)).trials
+    mended.write_text("yes")
+    [second] = (await run_job(*job, scheduler=cluster.address)).trials
+    assert (first.cause, first.score, second.status) == ("grading_error", 0, "passed")
+    assert (second.seconds, second.attempts) == (first.seconds, ())
+
+
+def test_outputs_that_cannot_travel_stay_behind_and_the_record_comes_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(dask, "MAX_BYTES", 20_000)
+    (outputs := tmp_path / "worker/artifacts").mkdir(parents=True)
+    (outputs.parent / "events.jsonl").write_bytes(bytes(9000))
+    (outputs / "small").write_bytes(bytes(10))
+    (outputs / "large").write_bytes(bytes(15_000))
+    (outputs / "link").symlink_to("/nowhere")
+    bundle, left_behind = dask._pack_bundle(outputs.parent)
+    dask._unpack_bundle(bundle, tmp_path / "job")
+    assert left_behind == ["artifacts/large"]
+    assert {path.name for path in (tmp_path / "job").rglob("*")} == {"events.jsonl", "artifacts", "small"}

@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +24,7 @@ from pydantic import Field, PositiveInt
 from roundpen.bench.digests import digest_of
 from roundpen.bench.results.labels import Labels, find_key, group_tasks
 from roundpen.bench.results.stats import Summary, summarise
-from roundpen.bench.results.trial import Trial, TrialKey, scored
+from roundpen.bench.results.trial import FORFEIT, Trial, TrialKey, scored
 from roundpen.core.errors import SetupError
 from roundpen.core.events import RunFinished
 from roundpen.core.record import Record
@@ -145,10 +146,12 @@ class JobResults:
         Raises:
             SetupError: The job has no such key or no such agent.
         """
-        trials = self._trials_of(agent)
+        by_task = defaultdict(list)
+        for trial in self._trials_of(agent):
+            by_task[trial.task].append(trial)
         groups = group_tasks(self.plan.labels, find_key(key, self.plan.labels.values()))
         return {
-            value: self._summarise([trial for trial in trials if trial.task in tasks], len(tasks), agent)
+            value: self._summarise([trial for task in tasks for trial in by_task[task]], len(tasks), agent)
             for value, tasks in groups.items()
         }
 
@@ -187,7 +190,7 @@ def read_trial(job: Path, task: str, agent: str, epoch: int) -> Trial | None:
     path = _trial_path(task, agent, epoch)
     try:
         trial = Trial.model_validate_json((job / path / TRIAL).read_bytes())
-        if trial.status != "error":
+        if trial.status != "error" and trial.grading != FORFEIT:  # a wrecked sandbox may leave no record
             for bundle in trial.steps or ["."]:
                 json.loads((job / path / bundle / MANIFEST).read_bytes())
     except (OSError, ValueError):

@@ -39,12 +39,12 @@ def find_key(name: str, labels: Iterable[Labels]) -> str:
     raise SetupError(f"No task has the metadata {name!r} to group by. {known}.")
 
 
-def group_tasks(labels: Mapping[str, Labels], key: str) -> dict[str, set[str]]:
+def group_tasks(labels: Mapping[str, Labels], key: str) -> dict[str, list[str]]:
     """Return the tasks that have each value of a key, with the values in order: 2 comes before 10."""
-    groups: dict[str, set[str]] = {}
+    groups: dict[str, list[str]] = {}
     for task, each in labels.items():
         for value in each.get(key, [UNLABELLED]):
-            groups.setdefault(value, set()).add(task)
+            groups.setdefault(value, []).append(task)
 
     def place(value: str) -> tuple[bool, str]:
         return value == UNLABELLED, re.sub(r"\d+", lambda number: number[0].zfill(20), value.casefold())

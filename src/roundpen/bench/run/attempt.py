@@ -41,6 +41,7 @@ from roundpen.bench.solvers.script import Nop
 from roundpen.core.errors import RoundpenError, SandboxError, SandboxStartError, SetupError, describe
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
+from roundpen.runs.bundle import MANIFEST
 from roundpen.runs.keys import remove_keys
 from roundpen.runs.redaction import Redactor
 
@@ -200,7 +201,7 @@ class Attempt(TrialContext):
             warnings=self.warnings,
             seconds=round(time.monotonic() - started, 3),
             agent_seconds=round(self._agent_seconds, 3),
-            steps=self._steps,
+            steps=[step for step in self._steps if (self.folder / step / MANIFEST).exists()],
         )
 
     async def _run_on(self, stored: Trial) -> AttemptResult:

@@ -38,6 +38,7 @@ class JobProgress:
 
     def __init__(self, console: Console, total: int) -> None:
         self._console, self._total = console, total
+        self._errors_shown: set[str] = set()
         self._statuses: Counter[str] = Counter()
         #: For each agent, the sum and the count of each task's rewards.
         self._rewards: dict[str, dict[str, tuple[float, int]]] = {}
@@ -61,7 +62,10 @@ class JobProgress:
         self.bar.update(self._row, advance=1, description=score)
         if not self._console.is_terminal or trial.status == "error":
             place = f"{self._statuses.total()}/{self._total} "
-            line = Text.assemble(place, (f"{trial.status:6}", STYLES[trial.status]), " ", _describe(trial))
+            text = _describe(trial, in_full=trial.headline not in self._errors_shown)
+            if trial.error:
+                self._errors_shown.add(trial.headline)
+            line = Text.assemble(place, (f"{trial.status:6}", STYLES[trial.status]), " ", text)
             self._console.print(line, Text(f"[{score}]", "dim"), soft_wrap=True)
 
 
@@ -104,9 +108,9 @@ def _describe_errors(errors: Iterable[Trial]) -> Iterator[str]:
         yield _describe(first) + (f" The same in {len(others)} more." if others else "")
 
 
-def _describe(trial: Trial) -> str:
+def _describe(trial: Trial, *, in_full: bool = True) -> str:
     cause = f": {name_cause(trial.cause)}" if trial.cause else ""
-    if trial.error:
+    if trial.error and in_full:
         cause = f": in {trial.phase}, {trial.headline}"
     return printable(f"{trial.task} ({trial.agent}, epoch {trial.epoch}){cause}")
 

@@ -131,7 +131,7 @@ def notes_on(job: JobResults, agent: str) -> Iterator[str]:
             f"With each as 0 it is {_format_score(summary.mean_with_errors)}."
         )
     if ungraded := sum(trial.status == "error" and trial.score is not None for trial in trials):
-        yield f"{ungraded} could not be graded, and stay in the score so that an error cannot raise it."
+        yield f"{ungraded} could not be graded. Leaving that out could raise the score, so it still counts."
     if summary.rerun:
         yield f"{summary.rerun} got another try by a rerun. The score has the latest result of each."
     if near := sum(_holds_expected(trial) for trial in trials):
