@@ -150,6 +150,15 @@ async def test_usage_that_the_server_does_not_state_is_estimated_and_counts(serv
     assert "estimate" in run.gateway.warnings[0]
 
 
+async def test_the_agent_is_not_blamed_for_the_field_that_the_gateway_adds(serving):
+    def answer(body):
+        return Fail(422, "Unknown field stream_options.") if "stream_options" in body else "Yes."
+
+    async with serving(ModelServer(default=answer)) as run:
+        assert (await ask(run, stream=True)).status_code == 200
+    assert run.gateway.usage.calls == 1
+
+
 async def test_a_call_that_outlasts_the_agent_is_estimated(serving, monkeypatch):
     monkeypatch.setattr(gateway_module, "LAST_CALLS_WAIT", 0)
     async with serving(ModelServer([Say("Late.", delay=600)])) as run, anyio.create_task_group() as group:

@@ -71,3 +71,11 @@ def test_a_history_that_is_edited_early_on_is_not_stored_again():
         talk.turn(f"step {number}", f"call_{number}")
         talk.tell(f"output {number}", f"call_{number}")
     assert (len(told(journal)), len(results(journal))) == (20, 19)
+
+
+def test_a_history_in_one_growing_message_is_not_stored_again():
+    journal, history = Journal("agent", "m"), "The task. " * 1000
+    for number in range(20):
+        Talk(journal, history := f"{history}Step {number}. ").turn("Next.")
+    assert told(journal)[-1].endswith("and then:]\nStep 19. ")
+    assert len("".join(told(journal))) < 1.2 * len(history)

@@ -42,7 +42,7 @@ class CommandFlags:
         """Make the commands' agents. The models, their flags and the limits count only with the gateway."""
         from roundpen.bench.solvers.command import CommandAgent
 
-        settings = {"env": self.command_env or (), "packages": self.command_with or ()}
+        settings: dict[str, Any] = {"env": self.command_env or (), "packages": self.command_with or ()}
         commands = self._named_commands()
         if not self.gateway:
             return [CommandAgent(each, name=name, setup=setup, **settings) for each, name, setup in commands]

@@ -24,6 +24,7 @@ class ModelCall:
     Attributes:
         path: Its route, below the base URL.
         body: The request as the agent sent it.
+        omits_stream_options: Whether the server has refused that field, which the gateway adds for metering.
         usage: What all attempts at it have used.
         is_estimated: Whether a part of `usage` is an estimate, because the server stated none.
         failure: Why there is no reply, in words that hold no key.
@@ -37,6 +38,7 @@ class ModelCall:
     messages: list[Message] = field(default_factory=list)
     tools: list[ToolSpec] = field(default_factory=list)
     started: float = field(default_factory=time.time)
+    omits_stream_options: bool = False
     reply: Reply | None = None
     usage: Usage = field(default_factory=Usage)
     is_estimated: bool = False

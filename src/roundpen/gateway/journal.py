@@ -6,9 +6,11 @@ later request, and is put with its call.
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from roundpen.core import events
 from roundpen.core.client import Reply, ToolSpec
@@ -16,8 +18,12 @@ from roundpen.core.messages import AssistantMessage, Message, SystemMessage, Too
 from roundpen.core.text import clip
 from roundpen.gateway.call import ModelCall
 
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
 MAX_TEXT = 200_000
 MAX_NOTICES = 100
+#: A message that starts with this many characters of the one before it is stored without them.
+LONG_START = 4000
 #: Bytes of an agent's own messages that one record holds. The model's replies are always kept.
 MAX_KEPT = 256 * 1024**2
 
@@ -42,6 +48,7 @@ class Journal:
         self._asides: list[events.Event] = []
         self._waiting: dict[str, tuple[_Turn, ToolCall]] = {}
         self._seen: set[bytes] = set()
+        self._last_texts: dict[str, str] = {}
         self._notices = self._kept = 0
 
     def add_notice(self, text: str) -> None:
@@ -91,7 +98,9 @@ class Journal:
             )
         elif is_turn and (is_new or (is_latest and not isinstance(message, SystemMessage | ToolMessage))):
             if self._kept <= MAX_KEPT and (message.content or getattr(message, "tool_calls", None)):
-                added = events.MessageAdded(agent=self.agent, time=sent, message=self._fitted(message))
+                added = events.MessageAdded(
+                    agent=self.agent, time=sent, message=self._fitted(self._rest_of(message))
+                )
                 self._asides.append(added)
         else:
             return
@@ -102,7 +111,7 @@ class Journal:
         message = reply.message.model_copy(update={"provider_data": {}})
         facts = {"usage": call.usage, "latency": time.time() - call.started, "model": self.model}
         reply = reply.model_copy(update={"message": message, **facts})
-        replied = events.ModelReplied(agent=self.agent, purpose="turn", reply=reply, altered_calls=None)
+        replied = events.ModelReplied(agent=self.agent, purpose="turn", reply=reply)
         self._turns.append(turn := _Turn(self._asides, call.started, replied))
         self._asides = []
         self._seen.add(_fingerprint(AssistantMessage(content=message.content)))
@@ -110,7 +119,15 @@ class Journal:
             self._seen.add(_fingerprint(AssistantMessage(tool_calls=(each,))))
             self._waiting[each.id] = turn, each
 
-    def _fitted(self, message: Message, **fields: object) -> Message:
+    def _rest_of(self, message: Message) -> Message:
+        """Some agents put the whole history into one message, which grows with each call."""
+        last, self._last_texts[message.role] = self._last_texts.get(message.role, ""), message.content
+        if (known := len(os.path.commonprefix([last, message.content]))) < LONG_START:
+            return message
+        note = f"[The first {known:,} characters of the last {message.role} message, and then:]\n"
+        return message.model_copy(update={"content": note + message.content[known:]})
+
+    def _fitted(self, message: AnyMessage, **fields: object) -> AnyMessage:
         """A message, cut to the size that the record has room for."""
         if self._kept > MAX_KEPT:
             return message.model_copy(update={"content": "[left out]", "images": (), **fields})

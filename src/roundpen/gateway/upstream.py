@@ -78,7 +78,12 @@ class Upstream(ChatCompletionsClient):
         retries, has_probed = 0, False
         while failed := await self._attempt(call, exchange):
             call.failure = failed.failure.explanation(self._hidden())
-            if failed.is_partial or not call.generates or self._is_plainly_the_requests(failed.failure):
+            if failed.is_partial or not call.generates:
+                break
+            if "stream_options" in failed.failure.details and not call.omits_stream_options:
+                call.omits_stream_options = True
+                continue
+            if self._is_plainly_the_requests(failed.failure):
                 break
             if (delay := failed.failure.delay(self._retry_delays, retries)) is not None:
                 await anyio.sleep(delay)
@@ -151,6 +156,8 @@ class Upstream(ChatCompletionsClient):
             body = call.dialect.with_settings(body, settings) | self._extra_body
         options = {"headers": self._headers(call)}
         body = body | {"model": self.model_slug}
+        if call.omits_stream_options:
+            body.pop("stream_options", None)
         response = await sdk.post(call.path, body=body, options=options, cast_to=httpx2.Response, stream=True)
         try:
             yield response

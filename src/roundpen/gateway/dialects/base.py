@@ -112,12 +112,12 @@ def text_of(content: Any) -> str:
                 return f"[{kind}]"
         return json.dumps(part)
 
-    return "\n".join(map(read, _as_list(content)))
+    return "\n".join(map(read, as_list(content)))
 
 
 def _images_in(content: Any) -> tuple[Image, ...]:
     images = []
-    for part in _as_list(content):
+    for part in as_list(content):
         match part:
             case {"image_url": {"url": str(text)} | str(text)} | {"source": {"data": str(text)}}:
                 with suppress(ValueError):
@@ -126,5 +126,5 @@ def _images_in(content: Any) -> tuple[Image, ...]:
     return tuple(images)
 
 
-def _as_list(content: Any) -> list[Any]:
+def as_list(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [content] if content else []

@@ -13,6 +13,7 @@ from roundpen.gateway.dialects.base import (
     GREETING,
     Dialect,
     Stream,
+    as_list,
     message_of,
     result_of,
     text_of,
@@ -51,8 +52,7 @@ class Messages(Dialect):
         return body
 
     def read_messages(self, body: Json) -> Iterator[Message]:
-        if body.get("system"):
-            yield message_of("system", body["system"])
+        yield from (message_of("system", block) for block in as_list(body.get("system")))
         for message in body["messages"]:
             content = message["content"]
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -100,9 +100,9 @@ class StreamedMessage:
             case {"type": "content_block_delta", "index": index, "delta": delta}:
                 for name in delta.keys() & DELTAS.keys():
                     self._pieces[index, DELTAS[name]].append(delta[name])
-            case {"type": "message_delta", "delta": delta}:
+            case {"type": "message_delta", "delta": delta, **rest}:
                 self._stop_reason = delta.get("stop_reason") or ""
-                self._usage |= {name: count for name, count in (event.get("usage") or {}).items() if count}
+                self._usage |= {name: count for name, count in (rest.get("usage") or {}).items() if count}
             case {"error": error}:
                 raise ServerError(error, read_usage(self._usage))
 
