@@ -18,6 +18,7 @@ from roundpen.bench.base import JobOptions, Task
 from roundpen.bench.digests import FileDigests, list_source
 from roundpen.bench.results.folder import PLAN, TRIAL, JobPlan, JobWriter, read_trial, stored_answer
 from roundpen.bench.results.job import Job, load_job
+from roundpen.bench.results.labels import labels_of
 from roundpen.bench.results.trial import FORFEIT, NOT_RESCORED, Trial
 from roundpen.bench.results.views.tables import write_tables
 from roundpen.bench.run.attempt import GRADING_FIELDS, Attempt, ImageCache, TrialSpec
@@ -91,7 +92,8 @@ async def rescore(
     path = Path(os.path.abspath(os.path.expanduser(job_dir)))  # noqa: ASYNC240
     await run_sync(_check_destination, old, path)
     plan = await _plan(old, by_id)
-    options = JobOptions(sandbox=sandbox, retries=RETRIES)
+    factor = old.plan.conditions.get("timeout_factor", 1)
+    options = JobOptions(sandbox=sandbox, retries=RETRIES, timeout_factor=factor)
     async with AsyncExitStack() as stack:
         for task in (each for each in by_id.values() if isinstance(each, Question)):
             task.check(options)
@@ -115,9 +117,7 @@ def _check_destination(old: Job, path: Path) -> None:
     originals = {trial.path: trial for trial in old.trials}
     for trial in load_job(path).trials if (path / PLAN).exists() else ():
         original = originals.get(trial.path)
-        if trial.status != "error" and not (
-            original and _manifest(old.path, original) == _manifest(path, trial)
-        ):
+        if not original or _manifest(old.path, original) != _manifest(path, trial):
             raise SetupError(f"{path} holds trials that are not from {old.path}. Choose a new folder.")
 
 
@@ -131,9 +131,14 @@ async def _plan(old: Job, tasks: Mapping[str, Task]) -> JobPlan:
     warnings = await run_sync(
         lambda: tuple({each: None for task in tasks.values() for each in task.warnings()})
     )
-    return old.plan.model_copy(
-        update={"tasks": old.plan.tasks | digests, "warnings": warnings, "stopped": ()}
-    )
+    # Labels may have been corrected. None is added, since the job of a redacted agent keeps only some.
+    now = {name: labels_of(task.metadata) for name, task in tasks.items()}
+    labels = {
+        name: {key: now.get(name, {}).get(key, value) for key, value in then.items()}
+        for name, then in old.plan.labels.items()
+    }
+    changes = {"tasks": old.plan.tasks | digests, "labels": labels, "warnings": warnings, "stopped": ()}
+    return old.plan.model_copy(update=changes)
 
 
 @dataclass
@@ -173,9 +178,8 @@ class _Rescorer:
         trial = trial.model_copy(update={"grading_usage": done.grading_usage if done else Usage()})
         if trial.ending and trial.grading != FORFEIT:
             trial = await self._grade(trial, folder)
-        with anyio.CancelScope(shield=True):
-            trial = await run_sync(self.writer.keep, trial, folder)
-        return trial
+        trial = trial.model_copy(update={"attempts": ()})  # their bundles stay in the old job
+        return await run_sync(self.writer.keep, trial, folder)
 
     def _copy(self, trial: Trial) -> Path:
         source, folder = self.old / trial.path, self.writer.new_folder()
@@ -203,9 +207,8 @@ class _Rescorer:
         solver.name = trial.agent
         spec = TrialSpec(question, solver, trial.epoch, self.options, stored=trial)
         graded = (await Attempt(spec, folder, ImageCache()).run()).trial
-        if (
-            graded.status == "error" and graded.counts_as is None
-        ):  # a judge's outage must not raise the score either
+        if graded.status == "error" and graded.counts_as is None:
+            # Even after a judge's outage, leaving the trial out could raise the score.
             graded = graded.model_copy(update={"counts_as": 0.0})
         return graded
 
