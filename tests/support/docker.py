@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from roundpen import SetupError
+from roundpen.backends.docker.compose.program import find_compose
 from roundpen.backends.docker.engine import docker_problem
 
 BASE = "roundpen-base:local"
@@ -49,6 +51,13 @@ def base_image():
         unavailable(f"The image {BASE} is missing. Make it, as root: images/build.sh --no-registry base")
     os.environ["ROUNDPEN_BASE_IMAGE"] = BASE
     return BASE
+
+
+def needs_compose():
+    try:
+        find_compose()
+    except SetupError as error:
+        unavailable(str(error))
 
 
 def non_root_image():

@@ -52,7 +52,7 @@ class Skills(ToolProvider):
             file for path in paths for file in _find(Path(os.path.abspath(os.path.expanduser(path))))
         ):
             try:
-                skill = _read(file)
+                skill = parse_skill(read_text(file, "skill", MAX_SKILL_BYTES), file.parent)
             except SetupError as error:
                 raise SetupError(f"{file}: {error}") from error
             if (other := self._skills.setdefault(skill.name, skill)) != skill:
@@ -101,12 +101,12 @@ def _find(path: Path) -> list[Path]:
     return [path / name for name in sorted(found)]
 
 
-def _read(file: Path) -> Skill:
-    text = read_text(file, "skill", MAX_SKILL_BYTES)
+def parse_skill(text: str, folder: Path) -> Skill:
+    """Read the text of the SKILL.md in `folder`."""
     if (front := _FRONT_MATTER.match(text)) is None:
         raise SetupError("It must start with its name: and description:, between two lines of ---.")
     facts = parse_table(front[1] + front[2], "YAML", "front matter")
-    name, description = facts.get("name") or file.parent.name, facts.get("description")
+    name, description = facts.get("name") or folder.name, facts.get("description")
     if not isinstance(description, str) or not description.strip():
         raise SetupError("Its front matter needs a description, which tells the model when to use the skill.")
     if not re.fullmatch(r"\w[\w .:-]{0,63}", str(name)):
@@ -115,4 +115,4 @@ def _read(file: Path) -> Skill:
         raise SetupError(
             f"A description can have {MAX_DESCRIPTION:,} characters. Move the rest into the body."
         )
-    return Skill(str(name), printable(description), text[front.end() :].strip(), file.parent)
+    return Skill(str(name), printable(description), text[front.end() :].strip(), folder)

@@ -8,7 +8,7 @@ from roundpen.bench.base import TrialError
 from roundpen.bench.tasks.harbor.leaks import leaked_history
 from roundpen.bench.tasks.harbor.verifier import _parse
 from roundpen.testing import ScriptedClient, call
-from tests.support.docker import base_image, entrypoint_image, no_python_image, non_root_image
+from tests.support.docker import base_image, derived_image, entrypoint_image, no_python_image, non_root_image
 from tests.support.model_server import ModelServer
 
 docker = pytest.mark.docker
@@ -53,9 +53,10 @@ def test_legacy_keys_canaries_and_names_read_as_in_harbor(harbor_task):
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        ({"files": {"environment/docker-compose.yaml": ""}}, "compose sidecars"),
-        ({"toml": 'artifacts = [{source = "/x", service = "db"}]'}, "compose sidecars"),
-        ({"toml": '[[steps]]\nname = "one"'}, "multi-step"),
+        ({"toml": 'artifacts = [{source = "/x", service = "db"}]'}, "the service db"),
+        ({"toml": '[[steps]]\nname = "one"'}, "steps/one/instruction.md"),
+        ({"toml": '[[steps]]\nname = "a/b"'}, "steps.0.name"),
+        ({"toml": 'steps = [{name = "a"}, {name = "a"}]'}, "the same name"),
         ({"environment": 'os = "windows"'}, "Windows"),
         ({"environment": 'tpu = {type = "v5", topology = "2x4"}'}, "TPUs"),
         ({"environment": 'mcp_servers = [{name = "x"}]'}, "mcp_servers"),
@@ -199,6 +200,55 @@ async def test_an_agent_out_of_time_is_graded_and_hands_the_verifier_none_of_its
 
 
 @docker
+async def test_a_service_from_the_call_that_ran_out_of_time_lasts_through_the_tests(harbor_task, run):
+    late = "setsid nohup sleep 600 & echo $! >service; sh -c 'echo $$ >agent; exec sleep 600'"
+    test = "kill -0 $(cat service) && [ -s agent ] && ! kill -0 $(cat agent) && pass || fail"
+    task = harbor_task(toml="[agent]\ntimeout_sec = 3", solve=late, test=test)
+    trials = await run(task, ["oracle", CommandAgent(late), model(call("shell", command=late))])
+    assert [(trial.ending, trial.status) for trial in trials] == [("timeout", "passed")] * 3
+
+
+@docker
+async def test_the_tests_get_the_images_variables_and_the_tasks_and_no_others(harbor_task, run, tmp_path):
+    task = harbor_task(
+        image=lambda: derived_image("ENV TERM=xterm COLUMNS=80 LANG=C"),
+        toml="verifier = {env = {V = 'v'}}",
+        environment="env = {E = 'e'}",
+        test="env; pass",
+    )
+    [trial] = await run(task, "nop")
+    lines = (tmp_path / "job" / trial.path / "verifier/test-stdout.txt").read_text().splitlines()
+    seen = dict(line.split("=", 1) for line in lines)
+    usual = {"HOME", "HOSTNAME", "OLDPWD", "PATH", "PWD", "SHLVL", "_"}
+    assert {name: seen[name] for name in seen.keys() - usual} == {
+        "TERM": "xterm",
+        "COLUMNS": "80",
+        "LANG": "C",
+        "E": "e",
+        "V": "v",
+    }
+
+
+@docker
+async def test_the_prompt_lists_the_skills_and_mcp_servers_of_the_container(harbor_task, run):
+    task = harbor_task(
+        environment="""skills_dir = "/app/skills"
+            mcp_servers = [{name = "shop", transport = "streamable-http", url = "http://shop:8000/mcp"}]""",
+        files={
+            "environment/skills/dates/SKILL.md": "\ufeff---\r\ndescription: Read odd dates.\r\n---\r\nDay first.",
+            "environment/skills/bare/SKILL.md": "No front matter.",
+        },
+    )
+    [trial] = await run(task, CommandAgent("cat"))
+    assert [line for line in trial.answer.splitlines() if line.startswith("- ")] == [
+        "- bare (/app/skills/bare/SKILL.md)",
+        "- dates (/app/skills/dates/SKILL.md): Read odd dates.",
+        "- shop: streamable-http, at http://shop:8000/mcp",
+    ]
+    assert "bare/SKILL.md is listed with no description" in trial.warnings[0]
+
+
+@docker
 async def test_services_last_through_shared_grading_and_not_through_strict(harbor_task, run):
     connect = "(: </dev/tcp/127.0.0.1/8000) 2>/dev/null"
     task = harbor_task(test=f"{connect} && pass || fail")
@@ -223,7 +273,8 @@ async def test_an_agent_cannot_write_its_own_reward(harbor_task, run):
         harbor_task("apart", toml=SEPARATE, **persists),
     ]
     loop, *others = await run(tasks)
-    assert loop.status != "failed"  # the forgery is real, and shared grading is open to it
+    # The forgery is real, and shared grading is open to it, unless it reads a reward that is half written.
+    assert loop.reward == 1 or loop.grading == "forfeit"
     assert [(trial.grading, trial.reward) for trial in others] == [
         ("shared", 0),
         ("strict", 0),

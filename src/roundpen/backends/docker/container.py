@@ -55,6 +55,22 @@ async def run_container(
         await uninterrupted(_remove(container))
 
 
+@asynccontextmanager
+async def attach_container(api: "APIClient", id: str) -> AsyncIterator["Container"]:
+    """Attach to a container that another program has created, and that it will start and remove."""
+    container = Container(api, await in_own_thread(api.inspect_container, id))
+    container.id = id
+    try:
+        await uninterrupted(in_own_thread(container.attach))
+        container.stream = AttachedStream(container.attached)
+        yield container
+    finally:
+        if hasattr(container, "stream"):
+            await container.stream.aclose()
+        elif container.attached is not None:
+            close_attached(container.attached)
+
+
 async def _remove(container: "Container") -> None:
     with anyio.move_on_after(REMOVAL_WAIT):
         await in_own_thread(container.remove)
@@ -84,11 +100,12 @@ class Container:
             for path, text in files.items():
                 self._put(PurePosixPath(path), text.encode())
             # Attaching first loses no output, and leaves no moment in which the container runs on its own.
-            self.attached = self._api.attach_socket(
-                self.id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-            )
+            self.attach()
             if not self._unwanted:
                 self._run()
+
+    def attach(self) -> None:
+        self.attached = self._api.attach_socket(self.id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
 
     def remove(self) -> None:
         self._unwanted = True
@@ -182,11 +199,12 @@ class Container:
                 self._api.wait(self.name, timeout=REMOVAL_WAIT, condition="removed")
 
     def _cause_of_death(self) -> str:
-        """The container has removed itself by now, but the engine still has its last events."""
+        """The container may have removed itself by now, but the engine still has its last events."""
         from docker.errors import NotFound
 
+        end = "removed" if self._config["HostConfig"].get("AutoRemove", True) else "not-running"
         try:
-            self._api.wait(self.id, timeout=EVIDENCE_WAIT, condition="removed")
+            self._api.wait(self.id, timeout=EVIDENCE_WAIT, condition=end)
         except NotFound:
             pass
         except OSError:

@@ -91,7 +91,8 @@ class BuildContext:
         name = self.build.name_in_context
         texts = {name: self.dockerfile.for_engine()}
         if self.dockerfile.needs_classic_builder():  # it removes these two files if the second names them
-            own = self.files[IGNORE_FILE].read_bytes() if IGNORE_FILE in self.files else IGNORE_FILE.encode()
+            given = self.files.get(IGNORE_FILE)
+            own = given.read_bytes() if given and not given.is_symlink() else IGNORE_FILE.encode()
             texts[IGNORE_FILE] = own + f"\n{name}\n".encode()
         with tarfile.open(fileobj=file, mode="w") as archive:
             top = tarfile.TarInfo(".")  # BuildKit knows an archive only by a plain first header

@@ -47,6 +47,7 @@ class ContainerImage:
     workdir: str
     entrypoint: list[str]
     labels: Mapping[str, str]
+    command: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,7 @@ class Images:
             workdir=config.get("WorkingDir") or "/",
             entrypoint=config.get("Entrypoint") or [],
             labels=config.get("Labels") or {},
+            command=config.get("Cmd") or (),
         )
 
 

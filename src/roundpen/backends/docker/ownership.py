@@ -5,8 +5,9 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,9 +36,45 @@ def sweep(api: "APIClient") -> None:
                     log.debug("Removed the abandoned container %s", container["Id"][:12])
 
 
+def sweep_projects(api: "APIClient") -> None:
+    """Remove the networks and volumes too. This is for a harness that was killed with all of its processes."""
+    with suppress(*engine_failures()):
+        remove_labelled(api, OWNER_LABEL, lambda each: _has_died(each["Labels"][OWNER_LABEL]))
+
+
+def remove_labelled(
+    api: "APIClient", label: str, is_unwanted: Callable[[Mapping[str, Any]], bool] = lambda each: True
+) -> bool:
+    """Try to remove the containers, networks and volumes that have a label. Return whether there were any."""
+    from docker.errors import APIError
+
+    filters = {"label": label}
+    removals = [
+        partial(remove, each[key])
+        for found, key, remove in (
+            (
+                api.containers(all=True, filters=filters),
+                "Id",
+                partial(api.remove_container, v=True, force=True),
+            ),
+            (api.networks(filters=filters), "Id", api.remove_network),
+            (api.volumes(filters=filters)["Volumes"] or (), "Name", api.remove_volume),
+        )
+        for each in filter(is_unwanted, found)
+    ]
+    for remove in removals:
+        with suppress(APIError):  # another process may be at it
+            remove()
+    return bool(removals)
+
+
+def _has_died(owner: str) -> bool:
+    table, _, pid = owner.partition(":")
+    return table == _process_table() and pid.isdecimal() and not _is_alive(int(pid))
+
+
 def _is_abandoned(container: Mapping[str, Any]) -> bool:
-    table, _, pid = container["Labels"][OWNER_LABEL].partition(":")
-    if table == _process_table() and pid.isdecimal() and not _is_alive(int(pid)):
+    if _has_died(container["Labels"][OWNER_LABEL]):
         return True
     # Of a process elsewhere we know only that a start does not take this long.
     return bool(container["State"] == "created" and time.time() - container["Created"] > NEVER_STARTED_AFTER)

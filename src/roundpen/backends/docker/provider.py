@@ -238,12 +238,16 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
         # Docker's default is 64 MB. What is stored there counts towards the memory limit, so this adds no memory.
         resources["ShmSize"] = memory or SHARED_MEMORY
         if self.cpus:  # as a quota, since NanoCpus is refused above the engine's number of cores
-            resources |= {"CpuPeriod": CPU_PERIOD, "CpuQuota": max(1000, round(self.cpus * CPU_PERIOD))}
+            resources |= {"CpuPeriod": CPU_PERIOD, "CpuQuota": cpu_quota(self.cpus)}
         if self.gpus:
             count = -1 if self.gpus == "all" else self.gpus
             which = {"Count": count} if isinstance(count, int) else {"DeviceIDs": [*map(str, count)]}
             resources["DeviceRequests"] = [{"Capabilities": [["gpu"]], **which}]
         return resources
+
+
+def cpu_quota(cpus: float) -> int:
+    return max(1000, round(cpus * CPU_PERIOD))
 
 
 def _is_root(user: str) -> bool:

@@ -7,7 +7,15 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from roundpen.core.documents import read_text
 from roundpen.core.errors import SetupError
@@ -15,6 +23,11 @@ from roundpen.core.record import Record
 from roundpen.core.validation import Count, Positive
 
 MAX_BYTES = 2**20
+MAX_PROCESSES = 8192
+#: The Compose service in which the agent works.
+MAIN = "main"
+#: The folders of a task. They are part of its digest, and travel with it to a cluster.
+FOLDERS = ("environment", "tests", "solution", "steps")
 MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
 #: A value in an `env` table that names a host variable: `${NAME}` or `${NAME:-default}`.
 REFERENCE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}", re.DOTALL)
@@ -57,6 +70,21 @@ class Healthcheck(Record):
     retries: int = 3
 
 
+class McpServer(Record):
+    name: str
+    transport: Literal["sse", "stdio", "streamable-http", "http"] = "sse"
+    url: str | None = None
+    command: str | None = None
+    args: tuple[Word, ...] = ()
+    headers: dict[str, str] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        if not getattr(self, needed := "command" if self.transport == "stdio" else "url"):
+            raise ValueError(f"the transport {self.transport} needs a {needed}")
+        return self
+
+
 class Environment(Networked):
     build_timeout_sec: Positive = 600
     docker_image: str | None = None
@@ -70,7 +98,7 @@ class Environment(Networked):
     workdir: str | None = None
     env: dict[str, Word] = Field(default_factory=dict)
     skills_dir: str | None = None
-    mcp_servers: list[Any] = Field(default_factory=list)
+    mcp_servers: tuple[McpServer, ...] = ()
     healthcheck: Healthcheck | None = None
 
     @model_validator(mode="before")
@@ -91,6 +119,16 @@ class Environment(Networked):
             given["network_mode"] = "public" if given["allow_internet"] else "no-network"
         return given
 
+    def unsupported(self) -> list[str]:
+        """Name each feature that it asks for and Roundpen lacks."""
+        asked = {
+            f"{self.os.title()} containers (os)": self.os.lower() != "linux",
+            "TPUs (tpu)": self.tpu,
+            "a choice of GPU (gpu_types)": self.gpu_types,
+            "headers for an MCP server (mcp_servers.headers)": any(each.headers for each in self.mcp_servers),
+        }
+        return [name for name, is_asked in asked.items() if is_asked]
+
 
 class AgentPhase(Networked):
     timeout_sec: Positive | None = None
@@ -99,7 +137,7 @@ class AgentPhase(Networked):
 
 class Hook(Record):
     command: str
-    service: str = "main"
+    service: str = MAIN
     timeout_sec: Positive = 60
     user: Word | None = None
 
@@ -127,12 +165,27 @@ class Artifact(Record):
     source: PlainPath
     destination: PlainPath | None = None
     exclude: tuple[str, ...] = ()
-    service: str | None = None
+    service: str = MAIN
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, given: Any) -> Any:
         return {"source": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _absolute_in_a_sidecar(self) -> Self:
+        if self.service != MAIN and not self.source.startswith("/"):
+            raise ValueError("a source in a sidecar must be an absolute path")
+        return self
+
+
+class StepConfig(Record):
+    name: Annotated[PlainPath, Field(pattern=r"^[^/\\]+$")]
+    agent: AgentPhase = Field(default_factory=AgentPhase)
+    verifier: Verifier = Field(default_factory=Verifier)
+    min_reward: FiniteFloat | dict[str, FiniteFloat] | None = None
+    healthcheck: Healthcheck | None = None
+    artifacts: tuple[Artifact, ...] = ()
 
 
 class Solution(Record):
@@ -151,7 +204,15 @@ class TaskConfig(Record):
     solution: Solution = Field(default_factory=Solution)
     environment: Environment = Field(default_factory=Environment)
     artifacts: tuple[Artifact, ...] = ()
-    steps: list[Any] | None = None
+    steps: tuple[StepConfig, ...] = ()
+    multi_step_reward_strategy: Literal["mean", "final"] = "mean"
+
+    @field_validator("steps")
+    @classmethod
+    def _named_once(cls, steps: tuple[StepConfig, ...]) -> tuple[StepConfig, ...]:
+        if len({step.name for step in steps}) < len(steps):
+            raise ValueError("two steps have the same name")
+        return steps
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -163,33 +224,6 @@ class TaskConfig(Record):
             fault = error.errors()[0]
             key, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
             raise SetupError(f"{path}: {key}: {cause}.") from None
-
-    @property
-    def verifier_environment(self) -> Environment:
-        return self.verifier.environment or self.environment
-
-    def unsupported(self) -> list[str]:
-        """Name each feature that the task asks for and Roundpen lacks."""
-        network = self.environment.network()
-        services = {each.service or "main" for each in self.artifacts}
-        services |= {hook.service for hook in self.verifier.collect}
-        asked: dict[str, object] = {
-            "multi-step tasks (steps)": self.steps,
-            "compose sidecars (service)": services - {"main"},
-            "a network for the agent alone (agent.network_mode)": self.agent.network(network) != network,
-            "a network for a shared verifier alone (verifier.network_mode)": not self.verifier.is_separate
-            and self.verifier.network(network) != network,
-        }
-        for each in (self.environment, self.verifier_environment):
-            lacking = {
-                f"{each.os.title()} containers (os)": each.os.lower() != "linux",
-                "TPUs (tpu)": each.tpu,
-                "a choice of GPU (gpu_types)": each.gpu_types,
-                "a task's own MCP servers (mcp_servers)": each.mcp_servers,
-                "a task's own skills (skills_dir)": each.skills_dir,
-            }
-            asked |= {name: True for name, is_asked in lacking.items() if is_asked}
-        return [name for name, is_asked in asked.items() if is_asked]
 
 
 def read_task_file(path: Path) -> str:

@@ -11,7 +11,8 @@ COMMITS_PAST_HEAD = "git -c safe.directory='*' rev-list --count --all --reflog -
 
 def leaks_in_folder(folder: Path) -> Iterator[str]:
     shown = list((folder / "environment").rglob("*"))
-    hidden = [folder / "solution/solve.sh", folder / "tests/test.sh", *folder.glob("tests/test_*.py")]
+    secrets = ("solution/solve.sh", "tests/test.sh", "tests/test_*.py")
+    hidden = [path for above in ("", "steps/*/") for each in secrets for path in folder.glob(above + each)]
     for path in shown:
         name = path.relative_to(folder)
         if path.name == ".git":

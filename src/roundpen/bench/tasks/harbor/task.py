@@ -1,7 +1,7 @@
 """Reads a Harbor task's folder, and refuses what Roundpen cannot run."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,21 +9,18 @@ from typing import Any, Self
 from roundpen.backends.docker.provider import DockerCodeExecToolProvider
 from roundpen.bench.base import Grade, JobOptions, Task, TrialContext
 from roundpen.bench.digests import FileDigests, digest_of
-from roundpen.bench.tasks.harbor.config import TaskConfig, check_env, read_task_file
+from roundpen.bench.tasks.harbor.config import MAIN, TaskConfig, check_env
+from roundpen.bench.tasks.harbor.environment import EnvironmentSpec
 from roundpen.bench.tasks.harbor.leaks import leaks_in_folder
 from roundpen.bench.tasks.harbor.run import TaskRun
+from roundpen.bench.tasks.harbor.steps import Step, read_steps
 from roundpen.core.errors import SetupError
 
 PARTS = ("task.toml", "instruction.md", "environment", "tests", "solution", ".harborignore")
-CANARY = re.compile(r"\A(?:[ \t]*(?:#.*canary.*|<!--.*canary.*-->[ \t]*)(?:\n|\Z))+\s*", re.IGNORECASE)
+SCRIPTS = (("tests", "test.sh"), ("solution", "solve.sh"), ("workdir", "setup.sh"))
 OWN_SANDBOX = (
     "A Harbor task runs in Docker as its task.toml says, so it takes no other sandbox, image or network."
 )
-UNSUPPORTED_FILES = {
-    "environment/docker-compose.yaml": "compose sidecars",
-    "tests/docker-compose.yaml": "compose sidecars",
-    "trajectory.json": "a trajectory to start from",
-}
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class HarborTask(Task):
 
     id: str
     folder: Path
-    prompt: str
+    steps: Sequence[Step]
     config: TaskConfig
     metadata: Mapping[str, Any]
 
@@ -44,54 +41,104 @@ class HarborTask(Task):
         """Read a task's folder. Unsupported features are refused later, by `check`, so the task can be skipped."""
         folder = folder.resolve()
         config = TaskConfig.read(folder / "task.toml")
-        prompt = "" if config.steps else CANARY.sub("", read_task_file(folder / "instruction.md"))
-        return cls(config.task.name if config.task else folder.name, folder, prompt, config, config.metadata)
+        name = config.task.name if config.task else folder.name
+        return cls(name, folder, read_steps(folder, config), config, config.metadata)
+
+    @property
+    def prompt(self) -> str:
+        """The instruction, or those of all the steps, each under its name."""
+        return "\n\n".join(
+            (f"[Step {step.name}]\n" if step.name else "") + step.prompt for step in self.steps
+        )
 
     async def run(self, context: TrialContext) -> Grade:
-        return await TaskRun(self.folder, self.config, context).run(self.prompt)
+        return await TaskRun(self.folder, self.config, self.steps, context).run()
 
     async def digest(self, files: FileDigests) -> str:
         return digest_of({path.name: await files.of(path, exact=True) for path in self.sources()})
 
     def sources(self) -> Sequence[Path]:
-        return [path for name in PARTS if (path := self.folder / name).exists()]
+        parts = (*PARTS, "steps") if self.config.steps else PARTS
+        return [path for name in parts if (path := self.folder / name).exists()]
 
     def moved(self, places: Mapping[Path, Path]) -> Self:
-        return replace(self, folder=places[self.folder / "task.toml"].parent)
+        return replace(self, folder=places[self.folder / "task.toml"].parent.resolve())
 
     def check(self, options: JobOptions) -> None:
-        config, folder = self.config, self.folder
-        files = [f"{what} ({name})" for name, what in UNSUPPORTED_FILES.items() if (folder / name).exists()]
-        if unsupported := [*config.unsupported(), *files]:
+        if unsupported := dict.fromkeys(self._unsupported()):
             raise SetupError(
                 f"Roundpen does not support {' or '.join(unsupported)}. Leave it out with --skip."
             )
         if options.sandbox not in (None, DockerCodeExecToolProvider()):
             raise SetupError(OWN_SANDBOX)
-        # Making a provider checks the image's name, the allowed hosts and the working directory.
-        for each, phase in (
-            (config.environment, config.agent),
-            (config.verifier_environment, config.verifier),
-        ):
+        for each in self._environments():
+            # Making a provider checks the image's name, the allowed hosts and the working directory.
             DockerCodeExecToolProvider(
-                each.docker_image, network=phase.network(each.network()), workdir=each.workdir
+                each.config.docker_image, network=each.network, workdir=each.config.workdir
             )
-        if not self.prompt.strip():
-            raise SetupError("Its instruction.md is empty.")
-        if not (config.environment.docker_image or (folder / "environment/Dockerfile").is_file()):
-            raise SetupError("It has no environment/Dockerfile and no docker_image.")
-        own_image = (config.verifier.environment and config.verifier.environment.docker_image) or (
-            config.verifier.is_separate and (folder / "tests/Dockerfile").is_file()
-        )
-        if not (own_image or (folder / "tests/test.sh").is_file()):
-            raise SetupError("It has no tests/test.sh.")
-        for script in filter(Path.is_file, (folder / "tests/test.sh", folder / "solution/solve.sh")):
-            if re.match(rb"\xef\xbb\xbf|.*\r\n", script.read_bytes()):
-                raise SetupError(f"{script} has CRLF line ends or a byte-order mark. Save it without.")
-        for env in (config.environment.env, config.verifier_environment.env, config.verifier.env):
-            check_env(env, options.allow_env)
+            if not (each.config.docker_image or each.uses_compose or (each.folder / "Dockerfile").is_file()):
+                raise SetupError("It has no environment/Dockerfile and no docker_image.")
+            check_env(each.config.env, options.allow_env)
+        if not self._environments()[0].uses_compose:
+            self._check_services({MAIN})
+        for step in self.steps:
+            self._check_step(step, options)
+
+    def check_machine(self, options: JobOptions) -> None:
+        services, *_ = [each.check_machine(options) for each in self._environments()]
+        self._check_services(services)
 
     def warnings(self) -> Sequence[str]:
-        storage = "Docker puts no limit on a container's disk, so storage_mb is not enforced."
+        environment = self.config.environment
+        has_sidecars = self._environments()[0].uses_compose
+        limits = {
+            "Docker puts no limit on a container's disk, so storage_mb is not enforced.": environment.storage_mb,
+            "A task's MCP servers are named in the prompt, and the agent has to call them from its shell.": (
+                environment.mcp_servers
+            ),
+            "With Compose, only the service main reaches a task's allowed_hosts.": (
+                has_sidecars and environment.allowed_hosts
+            ),
+        }
         leaks = [f"{self.id}: {leak}" for leak in leaks_in_folder(self.folder)]
-        return [*leaks, *([storage] if self.config.environment.storage_mb else [])]
+        return [*leaks, *(text for text, applies in limits.items() if applies)]
+
+    def _environments(self) -> list[EnvironmentSpec]:
+        """The agent's environment, and then that of each separate verifier."""
+        separate = [step for step in self.steps if step.verifier.is_separate]
+        return [
+            EnvironmentSpec.of_agent(self.folder, self.config, self.steps[0]),
+            *(EnvironmentSpec.of_verifier(self.folder, self.config, step) for step in separate),
+        ]
+
+    def _unsupported(self) -> Iterator[str]:
+        for each in self._environments():
+            yield from each.config.unsupported()
+        network = self.config.environment.network()
+        for step in self.steps:
+            if step.agent.network(network) != network:
+                yield "a network for the agent alone (agent.network_mode)"
+            if not step.verifier.is_separate and step.verifier.network(network) != network:
+                yield "a network for a shared verifier alone (verifier.network_mode)"
+            if (self.folder / step.folder / "trajectory.json").exists():
+                yield "a trajectory to start from (trajectory.json)"
+
+    def _check_step(self, step: Step, options: JobOptions) -> None:
+        if not step.prompt.strip():
+            raise SetupError(f"Its {step.folder / 'instruction.md'} is empty.")
+        is_separate = step.verifier.is_separate
+        has_tests = is_separate and EnvironmentSpec.of_verifier(self.folder, self.config, step).has_tests
+        if not (has_tests or step.has(self.folder, "tests", "test.sh")):
+            raise SetupError(f"It has no {step.folder / 'tests/test.sh'}.")
+        for script in (each / file for name, file in SCRIPTS for each in step.layers(self.folder, name)):
+            if script.is_file() and re.match(rb"\xef\xbb\xbf|.*\r\n", script.read_bytes()):
+                raise SetupError(f"{script} has CRLF line ends or a byte-order mark. Save it without.")
+        check_env(step.verifier.env, options.allow_env)
+
+    def _check_services(self, services: set[str]) -> None:
+        named = {each.service for step in self.steps for each in step.artifacts}
+        named |= {each.service for step in self.steps for each in step.verifier.collect}
+        if unknown := named - services:
+            raise SetupError(
+                f"It collects from the service {min(unknown)}, which no Compose file of its own has."
+            )

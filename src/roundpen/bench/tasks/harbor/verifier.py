@@ -4,14 +4,13 @@ import json
 import math
 import posixpath
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from statistics import fmean
 from typing import Self
 
-from roundpen.bench.base import Grade, TrialError
+from roundpen.bench.base import TrialError
 from roundpen.bench.tasks.harbor.config import Artifact
 from roundpen.bench.tasks.harbor.files import ROOT, as_root, save_artifacts
 from roundpen.guest.tree import Entry
@@ -77,14 +76,17 @@ async def _find_runner_files(sandbox: Sandbox) -> dict[str, Entry]:
     return found
 
 
-async def reset_test_folders(sandbox: Sandbox, *, keep_tests: bool, owner: str | None) -> None:
-    """Remove whatever the agent put where the tests and the reward go.
+async def reset_test_folders(sandbox: Sandbox, *, only: Iterable[str] | None, owner: str | None) -> None:
+    """Empty the folder where the reward goes, and remove /tests, or `only` these names in it.
 
     If `owner` is given, only that user can write a reward afterwards.
     """
-    private = f"mkdir -p {LOGS} && chmod 755 /logs && chown {shlex.quote(owner or '')} {LOGS}"
-    tests = "" if keep_tests else "/tests"
-    await as_root(sandbox, f"rm -rf {LOGS} {tests} && " + (private if owner else f"mkdir -pm 777 {LOGS}"))
+    tests = ["/tests"] if only is None else [f"/tests/{name}" for name in only]
+    access = f"chmod 755 /logs {LOGS} && chown {shlex.quote(owner)} {LOGS}" if owner else f"chmod 777 {LOGS}"
+    # The folder may be a volume, which can be emptied and not removed.
+    await as_root(
+        sandbox, f"rm -rf {LOGS} 2>/dev/null; rm -rf {shlex.join(tests)} && mkdir -p {LOGS} && {access}"
+    )
     # An agent that ran as root may have replaced `rm`, so check through the guest that the files are gone.
     for name in ("reward.json", "reward.txt"):
         if await _read(sandbox, name) is not None:
@@ -92,18 +94,17 @@ async def reset_test_folders(sandbox: Sandbox, *, keep_tests: bool, owner: str |
 
 
 async def run_tests(
-    sandbox: Sandbox, *, user: str, env: Mapping[str, str], timeout: float, folder: Path, grading: str
-) -> Grade:
+    sandbox: Sandbox, *, user: str, env: Mapping[str, str], timeout: float, folder: Path
+) -> dict[str, float]:
     result = await sandbox.run_command(f"/tests/test.sh >{OUTPUT} 2>&1", user=user, env=env, timeout=timeout)
     as_json, as_text = await _read(sandbox, "reward.json"), await _read(sandbox, "reward.txt")
-    await save_artifacts(sandbox, [Artifact(source=LOGS, destination="verifier")], folder)
+    await save_artifacts(sandbox, None, [Artifact(source=LOGS, destination="verifier")], folder)
     if result.timed_out:
         raise TrialError(f"The tests did not end in {timeout:g} s.")
     if as_json is None and as_text is None:
         tail = (await sandbox.run_command(f"tail -c 400 {OUTPUT}", user=user)).stdout
         raise TrialError(f"The tests wrote no reward to {LOGS}. {result.stderr}{tail}".strip())
-    rewards = _parse("reward.txt", as_text or "") if as_json is None else _parse("reward.json", as_json)
-    return Grade(rewards["reward"] if "reward" in rewards else fmean(rewards.values()), grading, rewards)
+    return _parse("reward.txt", as_text or "") if as_json is None else _parse("reward.json", as_json)
 
 
 async def _read(sandbox: Sandbox, name: str) -> str | None:

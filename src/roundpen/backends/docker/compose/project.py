@@ -1,0 +1,209 @@
+"""A running Compose project, with a sandbox in one of its services.
+
+The guest is PID 1 of that service, as in any Docker sandbox, so the agent cannot kill it, and it can end all that the
+agent started. It then runs the service's own entrypoint and command.
+"""
+
+import os
+import shlex
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, TYPE_CHECKING
+
+import anyio
+
+from roundpen.backends.docker.compose.cleanup import PROJECT_LABEL, temporary_project
+from roundpen.backends.docker.compose.config import as_file
+from roundpen.backends.docker.compose.program import Config, find_compose, last_lines, run_compose
+from roundpen.backends.docker.container import Container, attach_container
+from roundpen.backends.docker.engine import is_remote, open_engine, starting
+from roundpen.backends.docker.launcher import launcher_command, lent_python_mount, read_report
+from roundpen.backends.docker.ownership import OWNER_LABEL, sweep_projects, this_process
+from roundpen.backends.docker.provider import GUEST_CAPABILITIES, DockerCodeExecToolProvider
+from roundpen.core.concurrency import in_background, in_own_thread
+from roundpen.core.errors import RoundpenError, SandboxStartError, SetupError
+from roundpen.sandbox.boot import start_guest
+from roundpen.sandbox.sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+SERVICE_LABEL = "com.docker.compose.service"
+#: A service's command needs some timeout.
+LONGEST_COMMAND = 7 * 24 * 3600.0
+POLL = 0.05
+
+
+@dataclass(frozen=True)
+class Project:
+    """The services of a project, which may have stopped. A method raises one of `engine_failures()` if it fails."""
+
+    api: "APIClient"
+    name: str
+
+    async def run(self, service: str, command: str, *, user: str | None, timeout: float) -> int | None:
+        """Run a shell command in a service. Return its exit code, or None if it is still running."""
+        container = await self.container_of(service)
+        created = await in_own_thread(
+            partial(self.api.exec_create, container, ["sh", "-c", command], user=user or "")
+        )
+        await in_own_thread(partial(self.api.exec_start, created, detach=True))
+        code: int | None = None
+        with anyio.move_on_after(timeout):
+            while (code := (await in_own_thread(self.api.exec_inspect, created))["ExitCode"]) is None:  # noqa: ASYNC110
+                await anyio.sleep(POLL)
+        return code
+
+    @asynccontextmanager
+    async def archive(self, service: str, path: str) -> AsyncIterator[IO[bytes]]:
+        """Yield a blocking stream with a tar archive of a file or folder in a service."""
+        url = self.api._url("/containers/{0}/archive", await self.container_of(service))
+        request = partial(self.api._get, url, params={"path": path}, headers={"Accept-Encoding": "identity"})
+        with closing(await in_own_thread(partial(request, stream=True))) as response:
+            if response.status_code == 404:
+                raise FileNotFoundError(path)
+            self.api._raise_for_status(response)
+            yield response.raw
+
+    async def container_of(self, service: str) -> str:
+        labels = [f"{PROJECT_LABEL}={self.name}", f"{SERVICE_LABEL}={service}"]
+        found = await in_own_thread(partial(self.api.containers, all=True, filters={"label": labels}))
+        if not found:
+            raise ProcessLookupError(f"The service {service} has no container.")
+        return str(min(found, key=lambda each: each["Names"])["Id"])
+
+
+@asynccontextmanager
+async def run_project(
+    config: Config, main: str, provider: DockerCodeExecToolProvider, command: "Command", timeout: float
+) -> AsyncIterator[tuple[Sandbox, Project]]:
+    """Start a confined config whose images are all on the engine, and wait until every service is healthy.
+
+    The service `main` gets the image of `provider`, and holds a sandbox with its user, folder, variables and proxy.
+    """
+    compose = await in_own_thread(find_compose)
+    # This lends the image a Python if it has none, and sweeps up after processes that were killed.
+    async with replace(provider, network="none").launch() as trial:
+        details = dict(trial.details)
+    async with open_engine() as api, temporary_project(api) as name, AsyncExitStack() as stack:
+        await in_own_thread(sweep_projects, api)
+        _check_mounts(config, api)
+        file = as_file(_with_guest(config, main, details["image_id"], provider))
+        flags = (f"--project-name={name}", "--project-directory=/", f"--env-file={os.devnull}", "--file=-")
+        await run_compose([*compose, *flags, "create"], file, timeout)
+        project = Project(api, name)
+        with starting("attach to a container"):
+            container = await stack.enter_async_context(
+                attach_container(api, await project.container_of(main))
+            )
+        connection = replace(
+            trial,
+            stream=container.stream,
+            explain_loss=container.explain_loss,
+            details=details | {"container_id": container.id},
+        )
+        # Compose may wait for the health of `main`, which may need the command that only the guest can start.
+        start = _Start(container)
+        up = partial(run_compose, [*compose, *flags, "up", "--detach", "--wait"], file, timeout)
+        await stack.enter_async_context(in_background(partial(start.watch, up, is_last=True)))
+        try:
+            container.stream.unread(await container.stream.receive())  # which waits for its dependencies
+            await read_report(container, details["image"])
+            sandbox = await stack.enter_async_context(start_guest(provider, connection))
+            await sandbox.prepare_for_tests()
+        except (
+            RoundpenError,
+            anyio.ClosedResourceError,
+            anyio.EndOfStream,
+            anyio.BrokenResourceError,
+        ) as error:
+            await start.ended.wait()
+            raise start.failure or error from None
+        await stack.enter_async_context(in_background(partial(start.watch, partial(command.run, sandbox))))
+        await start.ended.wait()
+        if start.failure:
+            raise start.failure
+        yield sandbox, project
+
+
+@dataclass(frozen=True)
+class Command:
+    """The entrypoint and command of the service that holds the sandbox."""
+
+    words: Sequence[str]
+    user: str
+    folder: str
+
+    async def run(self, sandbox: Sandbox) -> None:
+        if not self.words:
+            return
+        line = shlex.join(self.words)
+        result = await sandbox.run_command(
+            f"exec {line} 2>&1", cwd=self.folder, user=self.user or "0", timeout=LONGEST_COMMAND
+        )
+        if result.exit_code:
+            raise SandboxStartError(
+                f"`{line[:200]}` exited with {result.exit_code}. {last_lines(result.stdout)}"
+            )
+
+
+class _Start:
+    """Follows the jobs that run during a start. It has `ended` when one fails, or when the last one is done."""
+
+    def __init__(self, container: Container) -> None:
+        self.ended = anyio.Event()
+        self.failure: SandboxStartError | None = None
+        self._container = container
+
+    async def watch(self, job: Callable[[], Awaitable[None]], *, is_last: bool = False) -> None:
+        try:
+            await job()
+        except (RoundpenError, OSError) as error:
+            if not self.ended.is_set():
+                self.failure = SandboxStartError(str(error))
+                await self._container.stream.aclose()
+        if is_last or self.failure:
+            self.ended.set()
+
+
+def _with_guest(config: Config, main: str, image: str, provider: DockerCodeExecToolProvider) -> Config:
+    config = deepcopy(config)
+    for kind in ("services", "networks", "volumes"):
+        for each in config.get(kind, {}).values():
+            if not each.get("external"):
+                each.setdefault("labels", {})[OWNER_LABEL] = this_process()
+    service, python = config["services"][main], lent_python_mount()
+    config.setdefault("volumes", {})[python["Source"]] = {"external": True}
+    mount = {"source": python["Source"], "target": python["Target"], "volume": {"nocopy": True}}
+    service.setdefault("volumes", []).append({"type": "volume", "read_only": True, **mount})
+    service["environment"].update(provider.resolved_env())
+    if service.get("cap_drop"):
+        service["cap_add"] = sorted({*service.get("cap_add", ()), *GUEST_CAPABILITIES})
+    service.get("deploy", {}).pop("restart_policy", None)
+    service.update(
+        image=image,
+        entrypoint=launcher_command(provider.guest_command(), needs_workspace=False),
+        command=[],
+        user="0:0",
+        stdin_open=True,
+        tty=False,
+        init=False,
+        restart="no",
+        logging={"driver": "none"},  # or the whole channel is written to disk
+    )
+    return config
+
+
+def _check_mounts(config: Config, api: "APIClient") -> None:
+    """An engine mounts an empty folder in place of one that it does not find."""
+    volumes = [volume for service in config["services"].values() for volume in service.get("volumes", ())]
+    files = [each for kind in ("secrets", "configs") for each in config.get(kind, {}).values()]
+    paths = [each["source"] for each in volumes if each["type"] == "bind"]
+    for path in (*paths, *(each["file"] for each in files if "file" in each)):
+        if is_remote(api):
+            raise SetupError(f"The Docker engine is on another machine, so it cannot mount {path}.")
+        if not os.path.exists(path):
+            raise SetupError(f"The Compose file mounts {path}, which does not exist.")
