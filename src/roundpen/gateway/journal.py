@@ -122,7 +122,8 @@ class Journal:
     def _rest_of(self, message: Message) -> Message:
         """Some agents put the whole history into one message, which grows with each call."""
         last, self._last_texts[message.role] = self._last_texts.get(message.role, ""), message.content
-        if (known := len(os.path.commonprefix([last, message.content]))) < LONG_START:
+        known = len(os.path.commonprefix([last, message.content]))  # noqa: RUF071 (these are no paths)
+        if known < LONG_START:
             return message
         note = f"[The first {known:,} characters of the last {message.role} message, and then:]\n"
         return message.model_copy(update={"content": note + message.content[known:]})
