@@ -72,6 +72,7 @@ nav:
   - Measure and extend:
       - guides/benchmarks.md
       - guides/questions.md
+      - guides/other-agents.md
       - guides/inspect.md
       - guides/testing.md
       - guides/clients.md

@@ -19,6 +19,7 @@ from roundpen.bench.run.attempt import TrialSpec
 from roundpen.bench.run.dask import pack_trial, pickle_without_keys
 from roundpen.bench.solvers.load import load_solvers
 from roundpen.runs.bundle import RunBundle
+from tests.bench.solvers.test_command_gateway import COMMAND as ASKING
 from tests.support.model_server import ModelServer, call
 from tests.support.waiting import until
 
@@ -70,6 +71,14 @@ async def test_a_stopped_job_stops_its_trials_on_the_workers(cluster, tmp_path):
         await until(running, 60)
         group.cancel_scope.cancel()
     await until(lambda: not running())
+
+
+async def test_a_commands_gateway_reads_its_key_on_the_worker(cluster, tmp_path):
+    with ModelServer(["42"]) as server:
+        agent = CommandAgent(ASKING, model={"name": "m", "base_url": server.url, "api_key_env": "WORKER_KEY"})
+        job = await run_job(Question("q", "?", "42"), agent, tmp_path, scheduler=cluster.address)
+    assert [(trial.status, trial.usage.total_tokens) for trial in job.trials] == [("passed", 100)]
+    assert server.headers[0]["authorization"] == f"Bearer {KEY}"
 
 
 async def test_a_killed_worker_costs_a_retry_and_every_trial_is_there_once(cluster, questions, tmp_path):
