@@ -56,4 +56,4 @@ def rescore(
             if anyio.run(until_interrupted, work, view):
                 raise typer.Exit(INTERRUPTED)
     print_results(new := bench.load_job(job_dir), as_json=as_json)
-    raise typer.Exit(DID_NOT_FINISH if new.summary().errors else FINISHED)
+    raise typer.Exit(DID_NOT_FINISH if new.summary().errors or new.missing else FINISHED)
