@@ -24,6 +24,7 @@ from roundpen.core.errors import (
     ModelStuckError,
     RoundpenError,
     SandboxStartError,
+    SetupError,
     describe,
 )
 from roundpen.core.usage import Usage
@@ -60,6 +61,11 @@ class SharedError(InfrastructureError):
 
 #: The failures that are no solver's doing. A sandbox that does not start is a new one, which no solver has touched.
 Blameless = InfrastructureError | SandboxStartError
+
+
+def is_wrong_setting(error: BaseException) -> bool:
+    """Whether a retry would meet the error again. A sandbox that did not start may do so the next time."""
+    return isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
 
 
 @dataclass(frozen=True, kw_only=True)

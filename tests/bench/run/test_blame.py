@@ -15,6 +15,7 @@ from roundpen import ModelError, ModelStuckError, SandboxLostError, SandboxStart
 from roundpen.bench import CommandAgent, Question, run_job
 from roundpen.bench.base import Grade, InfrastructureError, SolverResult, Task, TaskEnvironment, TrialError
 from roundpen.bench.run import scheduler
+from roundpen.bench.solvers.script import Nop
 from roundpen.testing import call
 from tests.bench.talkers import talker
 from tests.support import model_server
@@ -147,6 +148,28 @@ async def test_a_sandbox_lost_with_its_machine_is_not_held_against_the_agent(tmp
 
     [trial] = (await run_job(EngineDies("a", "yes"), misbehaving(Counter()), tmp_path, retries=0)).trials
     assert (trial.status, trial.score, trial.cause) == ("error", None, "infrastructure")
+
+
+async def test_a_sandbox_wrecked_in_one_step_is_no_failure_to_start_the_next(tmp_path):
+    class TwoSteps(Trap):
+        async def run(self, context):
+            for step in ("one", "two"):
+                await context.solve(TaskEnvironment(step, None, self.solution, step=step))
+            return Grade(0, "host")
+
+    class Wrecker(Nop):
+        async def solve(self, environment, context, timeout):
+            if context.has_solved:
+                raise SandboxStartError("The workspace cannot be listed.")
+            return await super().solve(environment, context, timeout)
+
+    [trial] = (await run_job(TwoSteps("a", "yes"), Wrecker(), tmp_path)).trials
+    assert (trial.status, trial.cause, trial.retried, trial.steps) == (
+        "failed",
+        "broke_sandbox",
+        (),
+        ("steps/one",),
+    )
 
 
 async def test_only_the_scoring_is_tried_again_now_and_by_the_same_call(tmp_path):

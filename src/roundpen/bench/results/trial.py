@@ -129,6 +129,7 @@ def scored(trial: Trial, reward_key: str | None) -> Trial:
     This is done on reading, so that another `reward_key` needs no new run. It also corrects the trials of older
     releases, which averaged their rewards, named no cause, and left every error out of the score.
     """
+    cause: str | None
     replaced = tuple(scored(each, reward_key) for each in trial.replaced)
     if trial.status == "error":
         cause = trial.cause or ("grading_error" if trial.phase == "verify" else "infrastructure")

@@ -34,11 +34,19 @@ from roundpen.bench.base import (
     TaskEnvironment,
     TrialContext,
     TrialError,
+    is_wrong_setting,
 )
 from roundpen.bench.results.folder import folder_name, stored_answer
 from roundpen.bench.results.trial import FORFEIT, STEPS, Phase, Trial, TrialKey, choose_reward, status_of
 from roundpen.bench.solvers.script import Nop
-from roundpen.core.errors import RoundpenError, SandboxError, SandboxStartError, SetupError, describe
+from roundpen.core.errors import (
+    RoundpenError,
+    SandboxError,
+    SandboxLostError,
+    SandboxStartError,
+    SetupError,
+    describe,
+)
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
 from roundpen.runs.bundle import MANIFEST
@@ -177,6 +185,10 @@ class Attempt(TrialContext):
             self._solved = await self._spec.solver.solve(
                 environment, self, timeout and timeout * self.options.timeout_factor
             )
+        except (
+            SandboxStartError
+        ) as error:  # the task's sandbox did start, and an earlier step may have wrecked it
+            raise SandboxLostError(str(error)) from error
         finally:
             self.folder = trial_folder
             self._agent_usage += self.usage
@@ -195,7 +207,7 @@ class Attempt(TrialContext):
             self._spec,
             **verdict,
             ending=self._solved.ending if self._solved else "error" if verdict.get("grading") else None,
-            answer=self._for_record(self._solved and self._solved.answer),
+            answer=self._for_record(self._solved.answer) if self._solved else None,
             usage=self._agent_usage,
             grading_usage=self._grading_usage,
             warnings=self.warnings,
@@ -269,15 +281,16 @@ class Attempt(TrialContext):
             try:
                 grade = await self._spec.task.run(control)
             except Exception as also:
-                if isinstance(_first(also), Blameless) or not control._has_started:
+                if isinstance(_first(also), Blameless) or not control.has_solved:
                     return self._error(error)
                 return self._error(error, cause="grading_error", counts_as=0.0, final=True)
+        cause = "agent_error" if self._phase == "agent" else "broke_grading"
         return {
             "status": "failed",
             "reward": min(0.0, self._reward_of(grade) or 0.0),
             "rewards": {name: min(0.0, reward) for name, reward in grade.rewards.items()},
             "grading": FORFEIT,
-            "cause": "broke_sandbox" if isinstance(error, SandboxError) else "broke_grading",
+            "cause": "broke_sandbox" if isinstance(error, SandboxError) else cause,
             "reason": self._error(error)["error"],
         }
 
@@ -319,16 +332,12 @@ class _Idle(Nop):
 def error_fields(phase: Phase, error: BaseException) -> Verdict:
     """Describe an error that is left out of the score, for `AttemptResult.of`."""
     text = clip(str(error) if isinstance(error, RoundpenError) else describe(error), MAX_TEXT)
-    cause = "setup" if isinstance(error, SharedError) or _is_wrong_setting(error) else "infrastructure"
+    cause = "setup" if isinstance(error, SharedError) or is_wrong_setting(error) else "infrastructure"
     return {"status": "error", "phase": phase, "error": text, "cause": cause, "final": _is_final(error)}
 
 
 def _is_final(error: BaseException) -> bool:
-    return error.final if isinstance(error, TrialError) else _is_wrong_setting(error)
-
-
-def _is_wrong_setting(error: BaseException) -> bool:
-    return isinstance(error, SetupError) and not isinstance(error, SandboxStartError)
+    return error.final if isinstance(error, TrialError) else is_wrong_setting(error)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -177,7 +177,7 @@ async def _executor(
         if in_docker and (problem := await run_sync(docker_problem)):
             raise SetupError(f"The task {in_docker[0]} needs Docker. {problem}")
         await run_sync(check_tasks, tasks, lambda task: task.check_machine(options))
-        for each in (*solvers, *tasks):
-            await stack.enter_async_context(each.ready())
+        for each in (*(solver.ready() for solver in solvers), *(task.ready() for task in tasks)):
+            await stack.enter_async_context(each)
         images = ImageCache()
         yield (lambda spec, folder: Attempt(spec, folder, images).run()), DEFAULT_CONCURRENCY

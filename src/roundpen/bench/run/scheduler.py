@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -92,8 +93,7 @@ class Scheduler:
         await run_sync(lambda: shutil.copytree(bundle, folder, symlinks=True, dirs_exist_ok=True))
         result = await self.execute(spec, folder)
         self.limits.count_attempt(stored.agent, result.usage)
-        with anyio.CancelScope(shield=True):
-            return await run_sync(self.writer.keep, result.trial, folder)
+        return await self._store(partial(self.writer.keep, result.trial, folder))
 
     async def _run_attempts(self, spec: TrialSpec) -> Trial:
         """Each attempt is stored as it ends, so that a job that is killed between two loses neither it nor its cost."""
@@ -102,8 +102,7 @@ class Scheduler:
             folder = await run_sync(self.writer.new_folder)
             result = await self.execute(spec, folder)
             self.limits.count_attempt(spec.solver.name, result.usage)
-            with anyio.CancelScope(shield=True):
-                trial = await run_sync(self.writer.add_attempt, result.trial, folder, earlier)
+            trial = await self._store(partial(self.writer.add_attempt, result.trial, folder, earlier))
             if result.final or spec.retries >= spec.options.retries or not self.limits.allow(trial.agent):
                 return trial
             logger.info(
@@ -111,6 +110,12 @@ class Scheduler:
             )
             await anyio.sleep(min(FIRST_PAUSE * 2**spec.retries, LONGEST_PAUSE))
             spec, earlier = replace(spec, retries=spec.retries + 1), trial
+
+    async def _store(self, write: Callable[[], Trial]) -> Trial:
+        """Store a result that is paid for, even if the job is being stopped."""
+        with anyio.CancelScope(shield=True):
+            return await run_sync(write)
+        raise AssertionError("Nothing cancels the scope.")
 
     def _report(self, trial: Trial) -> None:
         try:

@@ -22,20 +22,20 @@ from roundpen.agent.sessions import build_session
 from roundpen.backends.description import backend_of, settings_of
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
 from roundpen.bench.base import (
-    Blameless,
     InfrastructureError,
     SharedError,
     Solver,
     SolverResult,
     TaskEnvironment,
     TrialContext,
+    is_wrong_setting,
 )
 from roundpen.bench.digests import digest_of
 from roundpen.clients.fallback import FallbackClient
 from roundpen.core.budget import Budget
 from roundpen.core.client import ClientAdapter, LLMClient
 from roundpen.core.errors import ModelError, SetupError, describe
-from roundpen.core.events import AgentStarted, ModelReplied, ModelStarted
+from roundpen.core.events import AgentStarted, ModelReplied, ModelStarted, Notice, RunFinished
 from roundpen.core.messages import ToolCall
 from roundpen.recording.base import redaction_of
 from roundpen.recording.recorder import BundleRecorder
@@ -86,9 +86,9 @@ class AgentSolver(Solver):
         try:
             return await self._solve(environment, context, timeout)
         except Exception as error:
-            if isinstance(error, Blameless) or _has_acted(context):
+            if isinstance(error, InfrastructureError) or _has_acted(context):
                 raise
-            kind = SharedError if isinstance(error, SetupError) else InfrastructureError
+            kind = SharedError if is_wrong_setting(error) else InfrastructureError
             raise kind(describe(error)) from error
 
     async def _solve(
@@ -114,10 +114,9 @@ class AgentSolver(Solver):
             context.warnings += await anyio.to_thread.run_sync(_fallback_warnings, context.folder)
         if isinstance(error := result.exception, ModelError):
             return SolverResult.from_model_error(error, has_replied=_has_acted(context))
-        if error and await anyio.to_thread.run_sync(_ended_in_a_model_call, context.folder):
-            raise InfrastructureError(describe(error))  # a client of the user's own may raise anything
         if error:
-            raise error
+            is_outage = await anyio.to_thread.run_sync(_is_from_client, result, context.folder)
+            raise InfrastructureError(describe(error)) if is_outage else error
         await _check_host_disk(result, environment)
         is_late = result.status == "budget_exceeded" and timeout and time.monotonic() - started >= timeout
         return SolverResult("timeout" if is_late else result.status, result.answer, reason=result.error)
@@ -230,14 +229,15 @@ def _has_acted(context: TrialContext) -> bool:
     return context.has_solved or context.usage.calls > 0
 
 
-def _ended_in_a_model_call(folder: Path) -> bool:
-    events = list(RunBundle.open(folder).events())
-    calls = [
-        each
-        for each in events
-        if isinstance(each, ModelStarted | ModelReplied) and each.agent == events[0].agent
-    ]
-    return bool(calls) and isinstance(calls[-1], ModelStarted)
+def _is_from_client(result: RunResult, folder: Path) -> bool:
+    """Whether a run's exception came out of a model call, and not from a tool or from saving the outputs.
+
+    A client of the user's own may raise anything for an outage.
+    """
+    if result.exception is None or result.error != describe(result.exception):
+        return False
+    steps = [each for each in RunBundle.open(folder).events() if not isinstance(each, Notice | RunFinished)]
+    return isinstance(steps[-1], ModelStarted) and steps[-1].agent == steps[0].agent
 
 
 async def _check_host_disk(result: RunResult, environment: TaskEnvironment) -> None:

@@ -28,10 +28,11 @@ def write_tables(job: JobResults) -> None:
     replace_file(job.path / "results.jsonl", lines.encode())
     rewards = dict.fromkeys(f"rewards.{name}" for trial in job.trials for name in trial.rewards)
     columns = [*COLUMNS, *rewards, *(f"metadata.{key}" for key in keys_in(job.plan.labels.values()))]
-    rows = ([facts.get(column) for column in columns] for facts in (_facts(job, each) for each in job.trials))
     writer = csv.writer(table := io.StringIO())
-    for row in (columns, *rows):
-        writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
+    writer.writerow(map(_as_text, columns))
+    for trial in job.trials:
+        cells = map(_facts(job, trial).get, columns)
+        writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
     replace_file(job.path / "results.csv", table.getvalue().encode("utf-8-sig"))
 
 
