@@ -6,13 +6,11 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import anyio
 import pytest
-
-from tests.support.waiting import until
 
 PASSWORD = "s3cr@t/p%ss:word"
 #: PostgreSQL refuses to run as root.
@@ -39,7 +37,8 @@ def _server(command, folder, connect, stop_signal):
         subprocess.Popen(command, user=USER, cwd=folder, stdout=log, stderr=log) as process,
     ):
         try:
-            anyio.run(until, is_up, 120)
+            while not is_up():
+                time.sleep(0.02)
             yield
         finally:
             process.send_signal(stop_signal)
