@@ -71,6 +71,7 @@ nav:
       - guides/redaction.md
   - Measure and extend:
       - guides/benchmarks.md
+      - guides/harbor.md
       - guides/questions.md
       - guides/other-agents.md
       - guides/inspect.md
