@@ -1,6 +1,7 @@
 """Whether files are the outputs that a run recorded."""
 
 import hashlib
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,13 @@ Verdict = Literal["identical", "different", "missing", "new", "stale", "typed"]
 DATED = (".xlsx", ".xlsm", ".docx", ".pptx", ".zip")
 PROPERTIES = "docProps/core.xml"
 MAX_UNPACKED = 1024**3
+#: Charts and documents that hold the time of their saving, and the ids that their libraries draw at random.
+STAMPED = (".svg", ".pdf")
+STAMPS = re.compile(
+    rb"<dc:date>[^<]{1,40}|(?:id=\"|#)(?:[pmh]|image|C\w{1,4}_\w{1,8}_)[0-9a-f]{10}\b"
+    rb"|/(?:Creation|Mod)Date \([^)]{1,40}\)|/ID\s{0,4}\[[<>0-9a-fA-F\s]{1,200}\]"
+)
+MAX_STAMPED = 256 * 1024**2
 
 
 class _Stale(str):
@@ -42,7 +50,7 @@ def compare_outputs(bundle: RunBundle, files: Mapping[str, str]) -> dict[str, Ve
             return "new" if name in files else "missing"
         if sha256_of(files[name]) == recorded[name]:
             return "identical"
-        kept = copies.get(name) if name.lower().endswith(DATED) else None
+        kept = copies.get(name) if name.lower().endswith(DATED + STAMPED) else None
         is_same = kept and sha256_of(kept) == recorded[name] and _hold_the_same(kept, Path(files[name]))
         return "identical" if is_same else "different"
 
@@ -50,6 +58,9 @@ def compare_outputs(bundle: RunBundle, files: Mapping[str, str]) -> dict[str, Ve
 
 
 def _hold_the_same(first: Path, second: Path) -> bool:
+    if first.suffix.lower() in STAMPED:
+        are_small = all(path.stat().st_size <= MAX_STAMPED for path in (first, second))
+        return are_small and STAMPS.sub(b"", first.read_bytes()) == STAMPS.sub(b"", second.read_bytes())
     try:
         return _digests(first) == _digests(second)
     except Exception:  # zipfile has no one error for a damaged file
