@@ -68,6 +68,7 @@ nav:
       - guides/resume.md
       - guides/replay.md
       - guides/reports.md
+      - guides/scripts.md
       - guides/redaction.md
   - Measure and extend:
       - guides/benchmarks.md
