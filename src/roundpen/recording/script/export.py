@@ -184,6 +184,8 @@ class ScriptExport:
             kept = {each.text for each in literals_in(code)}
             if not step.old.typed and (copied := [each for each in step.old.figures if each in kept]):
                 yield f"{step.title} has {_some(copied)} copied from an earlier result, which will not follow new data."
+        if self._root.start.settings.keys() & {"mounts", "env"}:
+            yield "The run's sandbox had mounted folders or environment variables, which the script does not set up."
         yield from self._steps.notes
 
 

@@ -17,7 +17,7 @@ from roundpen.guest import magics
 from roundpen.recording.script.inputs import ScriptInputs
 from roundpen.recording.stale.effects import text_of
 from roundpen.recording.stale.tracker import PROGRAMS, OldContent, OldResults
-from roundpen.report.notebook import KERNEL_DIED, OUT_OF_MEMORY, TIMED_OUT
+from roundpen.report.notebook import KERNEL_DIED, OUT_OF_MEMORY, TIMED_OUT, literal
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import Call, Transcript, Turn
 from roundpen.session.subagents.tool import Assignment
@@ -225,7 +225,7 @@ class Steps:
             return None
         command = self._without_installs(call.text("command") or "")
         options = ["may_fail=True"] if call.outcome == "error" else []
-        return self._helper("shell", "shell", literal(command), *options, text=command)
+        return self._helper("shell", "shell", _literal(command), *options, text=command)
 
     def _of_file_tool(self, call: Call) -> Step:
         path = call.text("path") or ""
@@ -236,9 +236,9 @@ class Steps:
         for text in (edit.old, edit.new) if edit else (call.text("content") or "",):
             if name.lower().endswith(PROGRAMS) and WORKSPACE.search(text):
                 self._resolved.add(name)
-                arguments.append(f"{self.name}.resolve({literal(text)})")
+                arguments.append(f"{self.name}.resolve({_literal(text)})")
             else:
-                arguments.append(literal(text))
+                arguments.append(_literal(text))
         return self._helper(kind, call.request.name, repr(name), *arguments, text=name)
 
     def _helper(
@@ -257,7 +257,7 @@ class Steps:
                 compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         except (SyntaxError, ValueError, IndexError, RecursionError, MemoryError):
             if failure is None:  # the sandbox had a newer Python than this one
-                yield Statement(f"exec({literal(code)})", ast.parse("exec(code)").body[0])
+                yield Statement(f"exec({_literal(code)})", ast.parse("exec(code)").body[0])
             return
         ran = [node for node in tree.body if _start_of(node) <= (failure or UNKNOWN)]
         for index, node in enumerate(ran):
@@ -265,6 +265,12 @@ class Steps:
             below = tree.body[index + 1].lineno if index + 1 < len(tree.body) else len(lines) + 1
             has_own_lines = above < node.lineno and (node.end_lineno or 0) < below
             source = "".join(lines[above : node.end_lineno]).rstrip() if has_own_lines else ast.unparse(node)
+            if isinstance(node, ast.Import) and node.names[1:] and not (failure and node is ran[-1]):
+                imports = (
+                    ast.Import([alias]) for alias in node.names
+                )  # each may be needed without the others
+                yield from (Statement(ast.unparse(each), each) for each in imports)
+                continue
             yield Statement(
                 self._as_plain_python(node, source),
                 node,
@@ -283,7 +289,11 @@ class Steps:
             source = relative
         if not _is_plain(source):  # in a docstring, which is written out as it is
             source = f"exec({source!r})"
-        return f"{self.name}.run_async({literal(source.strip())})" if _awaits(node) else source
+        return (
+            f"{self.name}.run_async({_literal(source.strip())})"
+            if re.search("await|async", source) and _awaits(node)
+            else source
+        )
 
     def _replace_magics(self, node: ast.stmt) -> bool:
         """Have them call the script's own copy of the kernel's functions."""
@@ -327,10 +337,8 @@ class _ResolvePaths(ast.NodeTransformer):
     visit_JoinedStr = visit_Constant
 
 
-def literal(text: str) -> str:
-    """A Python string, over several lines where the text allows."""
-    can_be_raw = _is_plain(text) and not re.search(r"'''|['\\]\Z", text)
-    return f"r'''{text}'''" if "\n" in text and can_be_raw else repr(text)
+def _literal(text: str) -> str:
+    return literal(text) if _is_plain(text) else repr(text)
 
 
 def _is_plain(source: str) -> bool:
