@@ -51,6 +51,11 @@ def check(steps):
         "if df.empty:\n    raise ValueError('no rows')",
         "bad = df[df.amount < 0]\nassert bad.empty",
         "if df.amount.isna().any():\n    df[df.amount.isna()].to_csv('bad.csv')",
+        "def check(table):\n    if table.empty:\n        raise ValueError\ncheck(df)",
+        "tables = [df]\ntables[-1].dropna(inplace=True)",
+        "first = [df]\nfor each in first + []:\n    each.dropna(inplace=True)",
+        "df = same = df.copy()\nsame.dropna(inplace=True)",
+        "from threading import Thread\nt = Thread(target=lambda: df.dropna(inplace=True))\nt.start()\nt.join()",
         "limit = 5\ndf = df.query('amount > @limit')",
         "pd.set_option('mode.copy_on_write', True)",
         "exec('df = df.dropna()')",
@@ -136,6 +141,9 @@ def test_files_figures_and_connections_are_followed(cells):
         "ls -la; head -3 in.csv | cut -d, -f1 2>/dev/null  # out",
         "awk -F, '$2 > 5' in.csv | wc -l  # out",
         "python -c \"import pandas as pd; print(pd.read_csv('in.csv').shape)\"  # out",
+        "cd /workspace && python --version; pip list | grep pandas  # out",
+        "sqlite3 data.db 'select count(*) from t;'  # out",
+        "sqlite3 data.db 'select 1; delete from t where x is null'",
         "sed -i '/^$/d' in.csv",
         "rm -f old.csv",
         "cd data && export A=1",
@@ -145,3 +153,11 @@ def test_files_figures_and_connections_are_followed(cells):
 )
 def test_a_command_is_kept_unless_it_only_prints(command):
     check([Step("shell", [Statement(command)], text=command.removesuffix("  # out")), cell(LOAD + SAVE)])
+
+
+def test_of_a_program_that_was_rewritten_and_run_again_only_the_last_version_is_kept():
+    steps = []
+    for mark in ("  # out", ""):
+        steps.append(Step("write", [Statement(f"write{mark}")], text="a.py"))
+        steps.append(Step("shell", [Statement(f"run{mark}")], text="python a.py", written=("out.csv",)))
+    check(steps)

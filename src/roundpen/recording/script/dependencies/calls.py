@@ -123,7 +123,7 @@ class LibraryCall:
                 known.REPLACES.fullmatch(self.name) and not self.owners & targets
             ):
                 if is_certain and self._mode()[:1] in ("", "w"):
-                    state.replace_file(path)
+                    state.replace([state.file(path)], path)
                 targets = NOTHING
                 files = frozenset([state.file(path)])
         if not is_certain and files.isdisjoint(map(state.file, state.step.written)):
@@ -138,7 +138,7 @@ class LibraryCall:
         may_read_any = known.LISTS_FILES.fullmatch(self.name) or (
             known.READS.fullmatch(self.name) and not files
         )
-        state.read(state.files.values() if changes_files or may_read_any else files)
+        state.read(state.all_files if changes_files or may_read_any else files)
         if changes_files or (self.name in ("rename", "replace") and of_kind(self.owners, "file")):
             state.change([state.any_file])
             state.change_folder()
@@ -152,7 +152,7 @@ class LibraryCall:
             is_reading = name.startswith("read") or known.READING_QUERY.match(" ".join(self.texts))
             changes = not (is_reading and self.is_used)
         elif known.PURE.fullmatch(name) or known.VIEWS.fullmatch(name):
-            changes = not self.is_used and name == "set"
+            changes = not self.is_used and name in ("set", "join", "map")  # of settings, threads and pools
         else:
             changes = not self.is_used or bool(known.MUTATORS.fullmatch(name))
         if not changes and not self.path.startswith("<own>"):

@@ -34,15 +34,23 @@ class Interpreter:
         self._scopes: list[dict[str, Values]] = [{}]
         self._declared_global: set[str] = set()
         self._is_certain = True
+        self._can_stop = False
         self._results: dict[tuple[Function, Values], set[Value]] = {}
         self._returned: set[Value] = set()
 
-    def execute(self, node: ast.AST) -> None:
+    def interpret(self, node: ast.stmt) -> None:
+        self._execute(node)
+        if (
+            self._can_stop
+        ):  # a check that passed today may fail on other data, so whatever uses that data needs it
+            self._state.change(self._state.sources[self._statement])
+
+    def _execute(self, node: ast.AST) -> None:
         match node:
             case ast.Expr(value):
                 self._expression_statement(node, value)
             case ast.Assign(targets, value):
-                values = self._evaluate(value)
+                values = self._evaluate(value) or frozenset([Value()])
                 for target in targets:
                     self._assign(target, values)
             case ast.AnnAssign(target, annotation, value):
@@ -81,14 +89,12 @@ class Interpreter:
                 for _, content in ast.iter_fields(node):
                     with self._branch():
                         self._execute_all(content if isinstance(content, list) else [content])
-        if node is self._statement.node and _is_a_check(node):
-            # A check that passed today may fail on other data, so whatever uses that data later needs it.
-            self._state.change(self._state.sources[self._statement])
+        self._can_stop |= isinstance(node, ast.Assert | ast.Raise)
 
     def _execute_all(self, nodes: Iterable[object]) -> None:
         for node in nodes:
             if isinstance(node, ast.AST):
-                self.execute(node)
+                self._execute(node)
 
     def _expression_statement(self, node: ast.AST, value: ast.expr) -> None:
         statement, step = self._statement, self._state.step
@@ -163,7 +169,7 @@ class Interpreter:
             if any(
                 f"{part}.py" in state.files for part in path.split(".")
             ):  # the run's own, which may do anything
-                state.read(state.files.values())
+                state.read(state.all_files)
                 path = f"<own>.{path}"
             if name == "*" or path.startswith(("<own>", "__future__")):
                 state.change([state.settings])
@@ -206,8 +212,7 @@ class Interpreter:
             case ast.Subscript(owner, index):
                 values = items_of(self._evaluate(owner))
                 self._evaluate(index)
-                is_selection = isinstance(index, ast.Compare | ast.List | ast.UnaryOp)
-                return NOTHING if is_selection else values
+                return NOTHING if _is_a_selection(index) else values
             case ast.Lambda():
                 return self._define(node)
             case ast.NamedExpr(target, value):
@@ -225,6 +230,8 @@ class Interpreter:
         match node:
             case ast.List() | ast.Tuple() | ast.Set() | ast.Dict():
                 return frozenset([Value(parts=set(values))])
+            case ast.BinOp(op=ast.Add()) if parts := {part for value in values for part in value.parts}:
+                return frozenset([Value(parts=parts)])
             case ast.JoinedStr() | ast.BinOp() | ast.Compare() | ast.UnaryOp():
                 self._state.read(values)
                 return NOTHING
@@ -296,14 +303,12 @@ class Interpreter:
             for word in re.findall(r"\w+", " ".join(call.texts)):
                 self._load(word)
         if known.SEES_ALL_VARIABLES.fullmatch(call.name) and isinstance(call.node.func, ast.Name):
-            state.read(union(map(self._load, list(state.variables))) | {*state.files.values()})
+            state.read(union(map(self._load, list(state.variables))) | {*state.all_files})
             state.change([state.settings] if call.name != "vars" else [])
 
 
-def _is_a_check(node: ast.AST) -> bool:
-    if not isinstance(node, ast.Assert | ast.If | ast.For):
-        return False
-    return any(
-        isinstance(each, ast.Assert | ast.Raise) or getattr(each, "attr", getattr(each, "id", "")) == "exit"
-        for each in ast.walk(node)
+def _is_a_selection(index: ast.expr) -> bool:
+    """Whether a subscript picks rows or columns of a table, which gives a copy."""
+    return isinstance(index, ast.Compare | ast.List) or isinstance(
+        getattr(index, "op", None), ast.Invert | ast.BitAnd
     )

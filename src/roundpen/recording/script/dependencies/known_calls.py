@@ -21,7 +21,7 @@ PURE = any_of(r"""
     assign replace query where clip select(_dtypes)? with_columns between q?cut shift rank explode get_dummies
     glimpse most_common summary predict(_proba)? \w*score format [lr]?strip split(lines)? lower upper title
     contains (starts|ends)with str[fp]time str repr int float bool len range type dir help exists listdir getcwd
-    getsize stat sleep time perf_counter fetch\w+ keys
+    getsize stat time perf_counter fetch\w+ keys
 """)
 #: Calls that change nothing, and return a part of their object or of an argument.
 VIEWS = any_of("get items values list tuple dict set sorted reversed getattr iterrows itertuples")

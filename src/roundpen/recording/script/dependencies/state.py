@@ -53,7 +53,7 @@ class State:
         self.statement = Statement("")
         #: The data that each statement works on, and the data that this was made from.
         self.sources: dict[Statement, set[Value]] = defaultdict(set)
-        #: The path whose whole contents each statement has replaced.
+        #: The path or the command by which each statement has written a whole file.
         self._replaced: dict[Statement, str] = {}
 
     def begin(self, statement: Statement) -> None:
@@ -80,13 +80,18 @@ class State:
         names = [whole] if whole in self.files else FILE_NAME.findall(text)
         return frozenset(map(self.file, names))
 
-    def replace_file(self, path: str) -> None:
-        """Earlier statements that wrote the whole of the same file are not needed for it any more."""
-        file, path = self.file(path), posixpath.normpath(path.removeprefix("/workspace/"))
+    @property
+    def all_files(self) -> list[Value]:
+        """What code may read if it does not name its files. That is hardly ever a figure which the kernel saved."""
+        return [file for name, file in self.files.items() if not re.match(r"figure-\d+\.", name)]
+
+    def replace(self, files: Iterable[Value], how: str) -> None:
+        """Write these files anew. Statements that wrote them by the same path or command are no longer needed."""
         if not self.statement.has_failed:
-            file.changed_by = [each for each in file.changed_by if self._replaced.get(each) != path]
-            self._replaced[self.statement] = path
-        self.change([file])
+            how = posixpath.normpath(how.removeprefix("/workspace/"))
+            for file in files:
+                file.changed_by = [each for each in file.changed_by if self._replaced.get(each) != how]
+            self._replaced[self.statement] = how
 
     def change_folder(self) -> None:
         """From here on, the same path may be another file."""

@@ -38,20 +38,21 @@ class _Tracer(State):
         match step.kind:
             case "python" if statement.node:
                 try:
-                    Interpreter(self).execute(statement.node)
+                    Interpreter(self).interpret(statement.node)
                 except RecursionError:
-                    self.read(self.files.values())
+                    self.read(self.all_files)
                     statement.needs.update(*(each.bound_by for each in self.variables.values()))
                     self.change([self.any_file])
             case "shell":
                 run_command(self, step.text)
             case "write":
-                self.replace_file(step.text)
+                self.replace([self.file(step.text)], step.text)
+                self.change([self.file(step.text)])
             case "edit":
                 self.read([self.file(step.text)])
                 self.change([self.file(step.text)])
             case "start":
-                self.read(self.files.values() if step.paths else ())
+                self.read(self.all_files if step.paths else ())
                 self._parents.append((statement, self.variables))
                 self.variables = dict(self.variables) if step.text == "fork" else {}
                 self.change_folder()
@@ -72,6 +73,8 @@ class _Tracer(State):
             self.change(map(self.file, step.figures))
         if self.figure.changed_by:
             self.last_figure, self.figure = self.figure, Value("figure")
+        if step.has_failed:
+            return
         # The record knows of files that were written in ways that the code does not show.
         ours = {*step.statements, step.save_figures}
         unexplained = [
