@@ -166,9 +166,8 @@ class Interpreter:
             path = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
             is_partial = isinstance(node, ast.Import) and not alias.asname and "." in path
             name = path.partition(".")[0] if is_partial else alias.asname or alias.name
-            if any(
-                f"{part}.py" in state.files for part in path.split(".")
-            ):  # the run's own, which may do anything
+            # A module that the run wrote or was given may do anything.
+            if any(f"{part}.py" in state.files for part in path.split(".")):
                 state.read(state.all_files)
                 path = f"<own>.{path}"
             if name == "*" or path.startswith(("<own>", "__future__")):
@@ -293,7 +292,8 @@ class Interpreter:
             made = frozenset([Value("object", parts={*classes, *arguments})] if classes and callee else [])
             return made | self._run_all([*methods, *callee], owners | arguments | made)
         call = LibraryCall(node, path.rpartition(".")[2] or name, path, owners, arguments, is_used)
-        self._run_all(arguments, items_of(owners | arguments - of_kind(arguments, "code")))
+        callbacks = arguments if is_used else arguments | owners  # a thread has its function from before
+        self._run_all(callbacks, items_of(owners | arguments - of_kind(arguments, "code")))
         self._read_names_in_strings(call)
         return call.apply(self._state, self._is_certain)
 
