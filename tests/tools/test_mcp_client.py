@@ -7,7 +7,7 @@ import anyio
 import psutil
 import pytest
 
-from roundpen import Agent, MCPToolProvider, RoundpenWarning, SetupError
+from roundpen import Agent, LocalCodeExecToolProvider, MCPToolProvider, RoundpenWarning, SetupError
 from roundpen.testing import ScriptedClient, call
 from roundpen.tools.mcp_client import safe_name
 from tests.support.tools import results_of
@@ -51,6 +51,15 @@ async def test_every_kind_of_result_reaches_the_model(transport):
     assert picture.content == "[Left out, as it cannot be shown: audio/wav, 3 B.]\nA note."
     assert (data.content, fail.content, fail.is_error) == ('{"rows": 3}', "fail", True)
     assert [result.content for result in renamed] == odd
+
+
+async def test_code_gets_structured_content_as_data(http, tmp_path):
+    code = "tools.db__data()['rows'], tools.map(tools.db__echo, [{'text': 'a'}, {'text': b'\\xff'}])[0]"
+    tools = [LocalCodeExecToolProvider(), MCPToolProvider("db", **http)]
+    agent = Agent(ScriptedClient([]), "lead", tools=tools, call_from_code=True)
+    async with agent.session(output_dir=tmp_path) as session:
+        assert (await session.run_cell(code)).text == "(3, 'a')"
+        assert "tools.Error: fail" in (await session.run_cell("tools.db__fail()")).text
 
 
 async def test_a_call_that_times_out_leaves_the_server_usable(http):

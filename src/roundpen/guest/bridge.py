@@ -8,6 +8,7 @@ Stored checkpoints name `tools`, `stubs` and `rebuild_error`, so none of them ca
 
 from __future__ import annotations
 
+import _socket  # its objects are several times quicker to make than those of `socket`
 import ast
 import builtins
 import difflib
@@ -16,11 +17,10 @@ import inspect
 import json
 import os
 import shutil
-import socket
 import struct
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from typing import Any, Callable, Iterable, Iterator, Sequence
@@ -159,6 +159,8 @@ def offer(described: list[dict[str, Any]], repl: Any = None, copies: Any = None)
     for name, about in offered.items():
         stub = getattr(stubs, name)
         stub.__doc__, stub.__signature__ = about["doc"], _signature(about)
+    signatures = [f"tools.{name}{getattr(stubs, name).__signature__}" for name in offered]
+    tools.__doc__ = "\n".join([str(Tools.__doc__), "", *signatures, "tools.map(function, arguments) -> list"])
 
 
 def _signature(about: dict[str, Any]) -> inspect.Signature:
@@ -208,7 +210,7 @@ def _call_all(name: str, calls: list[dict[str, Any]]) -> list[Any]:
     return results
 
 
-def _result(name: str, kind: int, data: bytes) -> Any:
+def _result(name: str, kind: int, data: bytearray) -> Any:
     if kind != wire.VALUE:
         return (WrongArguments if kind == wire.INVALID else Error)(data.decode())
     try:
@@ -246,7 +248,9 @@ def _canonical(value: Any) -> Any:
     return {"sha256": digest.hexdigest()}
 
 
-def exchange(name: str, fingerprints: list[str], calls: list[list[Any]]) -> Iterator[tuple[int, int, bytes]]:
+def exchange(
+    name: str, fingerprints: list[str], calls: list[list[Any]]
+) -> Iterator[tuple[int, int, bytearray]]:
     """Send encoded calls of one tool. Yields each one's index, kind of answer and answer, as they arrive."""
     sizes = [sum(memoryview(piece).nbytes for piece in pieces) for pieces in calls]
     if sum(sizes) > wire.MAX_REQUEST:
@@ -260,40 +264,49 @@ def exchange(name: str, fingerprints: list[str], calls: list[list[Any]]) -> Iter
         if tools._offered.get(name, {}).get("is_fork"):
             header["kernel"] = _save_kernel(stack)
         pieces = [wire.message(header), *(piece for pieces in calls for piece in pieces)]
-        ours, theirs = map(stack.enter_context, socket.socketpair())
-        ours.settimeout(None)  # a cell may have set a default
-        with suppress(ConnectionError):  # the host may have refused the request before its end
+        ours, theirs = _socket.socketpair()
+        stack.callback(ours.close)
+        try:
             _send(pieces, len(pieces[0]) + sum(sizes), ours, theirs)
-        answers = stack.enter_context(ours.makefile("rb"))
-        for _ in calls:
-            index, kind, size = wire.ANSWER.unpack(_read(answers, wire.ANSWER.size))
-            if kind == wire.REJECTED:
-                raise Error(_read(answers, size).decode())
-            yield index, kind, _read(answers, size)
+            for _ in calls:
+                index, kind, size = wire.ANSWER.unpack(_read(ours, wire.ANSWER.size))
+                if kind == wire.REJECTED:
+                    raise Error(_read(ours, size).decode())
+                yield index, kind, _read(ours, size)
+        except ConnectionError:
+            raise Error(NO_ANSWER) from None
 
 
-def _send(pieces: list[Any], size: int, ours: socket.socket, theirs: socket.socket) -> None:
+def _send(pieces: list[Any], size: int, ours: _socket.socket, theirs: _socket.socket) -> None:
     """A small request is written before the guest gets the socket, so that it has to wake only once."""
 
     def write(pieces: list[Any]) -> None:
         for piece in pieces:
             ours.sendall(piece)
-        ours.shutdown(socket.SHUT_WR)
+        ours.shutdown(_socket.SHUT_WR)
 
-    if size <= SMALL_REQUEST:
-        write([b"".join(pieces)])
-    with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM, fileno=os.dup(wire.CALLS_FD)) as guest:
-        guest.settimeout(None)
-        guest.sendmsg([b"+"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))])
+    guest = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, wire.CALLS_FD)
+    try:
+        for each in (ours, guest):
+            each.settimeout(None)  # a cell may have set a default
+        if size <= SMALL_REQUEST:
+            write([b"".join(pieces)])
+        guest.sendmsg([b"+"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))])
+    finally:
+        guest.detach()
+        theirs.close()
     if size > SMALL_REQUEST:
         write(pieces)
 
 
-def _read(answers: Any, size: int) -> bytes:
-    with suppress(ConnectionError):
-        if len(data := answers.read(size)) == size:
-            return bytes(data)
-    raise Error(NO_ANSWER)
+def _read(ours: _socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        if not (count := ours.recv_into(rest)):
+            raise ConnectionError
+        rest = rest[count:]
+    return data
 
 
 def _save_kernel(stack: ExitStack) -> dict[str, Any]:

@@ -5,15 +5,15 @@ The time that a cell waits for the host is not its own, so this also keeps the c
 
 from __future__ import annotations
 
+import _socket
 import os
 import selectors
-import socket
 import time
 from contextlib import suppress
 
 from . import wire
 from .link import Call, Cancelled
-from .loop import Loop, until
+from .loop import Loop, sleep, until
 from .processes import family, mark_of
 
 TYPE_CHECKING = False
@@ -27,11 +27,11 @@ PROCESSOR_TIMES = slice(11, 15)
 
 
 class Relay:
-    """For one cell. Each request has a socket, and a number on the stream."""
+    """For one cell. Each request has a socket, and a number on the stream. It is answered only once it is whole."""
 
     def __init__(self, loop: Loop, call: Call, mark: int) -> None:
         self._loop, self._call, self._clock = loop, call, Clock(mark)
-        self._callers: dict[int, socket.socket] = {}
+        self._callers: dict[int, _socket.socket] = {}
         self._waiting: set[int] = set()
         self._last_number = 0
         self._is_open = True
@@ -39,19 +39,18 @@ class Relay:
     def accept(self, fd: int) -> None:
         """Take over the socket of a new request."""
         try:
-            if len(self._callers) >= wire.MAX_CALLERS:
-                return
-            # The selector takes a descriptor only once, so reading and writing have one each.
-            reading, caller = (socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM) for _ in range(2))
+            caller = _socket.socket(fileno=fd)
         except OSError:  # a cell sent some other descriptor
-            return
-        finally:
             os.close(fd)
+            return
+        if len(self._callers) >= wire.MAX_CALLERS:
+            _hang_up(caller)
+            return
         if not self._last_number:
             self._loop.start(self._carry_answers())
         self._last_number += 1
         self._callers[self._last_number] = caller
-        self._loop.start(self._carry_request(self._last_number, reading))
+        self._loop.start(self._carry_request(self._last_number, caller))
 
     async def run_until(self, is_done: Callable[[], object], timeout: float) -> bool:
         """Carry calls until the cell is done or has used up its time, and return whether it is done."""
@@ -60,13 +59,13 @@ class Relay:
         self._is_open = False
         return bool(is_done())
 
-    async def _carry_request(self, number: int, caller: socket.socket) -> None:
+    async def _carry_request(self, number: int, caller: _socket.socket) -> None:
         flow, data = self._call.flow, None
-        with suppress(Cancelled), caller:
+        with suppress(Cancelled):
             while data != b"":
                 await self._wait(lambda: flow.credit >= wire.MAX_PAYLOAD)  # so that a frame goes whole
                 try:
-                    data = caller.recv(wire.MAX_PAYLOAD - wire.FRAME.size, socket.MSG_DONTWAIT)
+                    data = caller.recv(wire.MAX_PAYLOAD - wire.FRAME.size, _socket.MSG_DONTWAIT)
                 except BlockingIOError:
                     await self._ready(caller, selectors.EVENT_READ)
                     continue
@@ -91,13 +90,14 @@ class Relay:
                     data = flow.pull(size)
                     size -= len(data)
                     await self._deliver(self._callers[number], memoryview(data))
+        await sleep(0)  # in which the selector lets go of the requests that were still arriving
         for caller in self._callers.values():
             _hang_up(caller)
 
-    async def _deliver(self, caller: socket.socket, rest: memoryview) -> None:
+    async def _deliver(self, caller: _socket.socket, rest: memoryview) -> None:
         while rest:
             try:
-                rest = rest[caller.send(rest, socket.MSG_DONTWAIT) :]
+                rest = rest[caller.send(rest, _socket.MSG_DONTWAIT) :]
             except BlockingIOError:
                 self._clock.is_held_up = True
                 await self._ready(caller, selectors.EVENT_WRITE)
@@ -105,7 +105,7 @@ class Relay:
             except OSError:  # it no longer listens
                 return
 
-    async def _ready(self, end: socket.socket, event: int) -> None:
+    async def _ready(self, end: _socket.socket, event: int) -> None:
         events: list[int] = []
         self._loop.selector.register(end, event, lambda: events.append(event))
         try:
@@ -152,6 +152,7 @@ class Clock:
         return sum(ticks - before.get(pid, 0) for pid, ticks in now.items()) / TICKS_PER_SECOND
 
 
-def _hang_up(caller: socket.socket) -> None:
-    with caller, suppress(OSError):
-        caller.shutdown(socket.SHUT_RDWR)  # a process that the cell has forked may hold a copy
+def _hang_up(caller: _socket.socket) -> None:
+    with suppress(OSError):
+        caller.shutdown(_socket.SHUT_RDWR)  # a process that the cell has forked may hold a copy
+    caller.close()

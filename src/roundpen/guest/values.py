@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import datetime
 import decimal
+import functools
 import io
 import json
 import os
@@ -83,9 +84,7 @@ class Encoder:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
-        library = next(
-            (name for name in LIBRARIES if any(_is_from(each, name) for each in kind.__mro__)), None
-        )
+        library = _library_of(kind)
         if library and (
             tree := self._numpy(value) if library == "numpy" else tables.encode(self, library, value)
         ):
@@ -181,6 +180,11 @@ SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "complex": (complex, repr, complex),
     "path": (PurePath, str, Path),
 }
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of(kind: type) -> str | None:
+    return next((name for name in LIBRARIES if any(_is_from(each, name) for each in kind.__mro__)), None)
 
 
 def _is_from(kind: type, library: str) -> bool:

@@ -70,9 +70,12 @@ class RecordedCalls(Bridge):
             "its inputs differ from those of the recorded calls."
         )
 
-    def _refusal(self, problem: str) -> Job:
+    def _note(self, problem: str) -> None:
         if problem not in self.problems:
             self.problems.append(problem)
+
+    def _refusal(self, problem: str) -> Job:
+        self._note(problem)
         return partial(_error, problem)
 
     async def _repeat(self, call: Call) -> Answer:
@@ -83,6 +86,10 @@ class RecordedCalls(Bridge):
                 await self._redo_child(call)
         elif call.child and call.child.end and call.child.end.files:
             self.problems += await put_files_back(self._bundle, call, self._sandbox)
+        elif end.used_sandbox:
+            self._note(
+                f"{call.request.name} was not called again, so what it did in the sandbox may be missing."
+            )
         if (data := await self._load(end.stored_value)) is not None:
             return Answer.value([data])
         if end.outcome != "ok" and end.stored_value is None:

@@ -71,6 +71,11 @@ class CallReplayer(ABC):
     #: Whether the inputs differ from the recorded ones, so that a sub-agent which saw files might answer otherwise.
     has_new_inputs: bool = False
 
+    @property
+    def differences(self) -> list[str]:
+        """Sentences on how the new sandbox is known to differ from the old one."""
+        return []
+
     @abstractmethod
     def provider_for(self, child: Transcript) -> CodeExecToolProvider | None:
         """A sub-agent's kind of sandbox. None is its parent's."""
@@ -105,8 +110,14 @@ class CallReplayer(ABC):
         self, agent: Transcript, cell: Call, sandbox: Sandbox, live: CellCalls | None
     ) -> InterruptedCalls:
         """What answers the calls of a cell that was cut short, when it is taken up again."""
-        redo_child = partial(self._redo_child, parent=sandbox)
-        return InterruptedCalls(self.bundle, cell.cell_calls, agent.stubs, sandbox, redo_child, live)
+
+        async def redo_child(call: Call) -> None:
+            told = self.differences
+            await self._redo_child(call, sandbox)
+            bridge.problems += [each for each in self.differences if each not in told]
+
+        bridge = InterruptedCalls(self.bundle, cell.cell_calls, agent.stubs, sandbox, redo_child, live)
+        return bridge
 
     async def redo_action(
         self, bundle: RunBundle, agent: Transcript, action: Action, sandbox: Sandbox

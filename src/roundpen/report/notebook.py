@@ -15,6 +15,8 @@ from typing import Any
 from roundpen.core.events import Outcome, ToolFinished, UserAction
 from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
+from roundpen.report.recorded_tools import RecordedTools
+from roundpen.runs.bundle import RunBundle
 from roundpen.runs.manifest import Manifest
 from roundpen.runs.transcript import Call, TaskRun, Transcript
 
@@ -46,14 +48,15 @@ class Code:
 Cell = str | Code
 
 
-def build_notebook(manifest: Manifest, root: Transcript) -> Json:
-    body = list(_agent_cells(root, depth=0))
+def build_notebook(bundle: RunBundle, root: Transcript) -> Json:
+    manifest, recorded = bundle.manifest, RecordedTools(bundle)
+    body = list(_agent_cells(root, recorded, depth=0))
     needs_setup = any(
         NEEDS_SETUP.search(cell.source) or (cell.call and cell.call.images)
         for cell in body
         if isinstance(cell, Code)
     )
-    cells = [_introduction(manifest), *(_setup() if needs_setup else ()), *body]
+    cells = [_introduction(manifest), *(_setup(recorded) if needs_setup else ()), *body]
     return {
         "nbformat": 4,
         "nbformat_minor": 5,
@@ -81,18 +84,21 @@ def _introduction(manifest: Manifest) -> str:
     )
 
 
-def _setup() -> list[Cell]:
+def _setup(recorded: RecordedTools) -> list[Cell]:
     """Figures are caught by the sandbox's own code, so that they end up in the same files."""
     package = files("roundpen")
     parts = [package / "guest" / "figures.py", package / "report" / "templates" / "setup.ipy"]
     source = "\n\n".join(part.read_text(encoding="utf-8") for part in parts)
-    return [Code(SETUP_MAGIC), Code(f"%%setup\n{source}", is_hidden=True)]
+    sources = filter(None, [source, recorded.source()])
+    return [Code(SETUP_MAGIC), *(Code(f"%%setup\n{each}", is_hidden=True) for each in sources)]
 
 
-def _agent_cells(agent: Transcript, depth: int) -> Iterator[Cell]:
+def _agent_cells(agent: Transcript, recorded: RecordedTools, depth: int) -> Iterator[Cell]:
     heading = "#" * min(2 + depth, 6)
     actions = [each.action for each in agent.actions]
-    yield from _action_cells(actions[: agent.runs[0].position.actions if agent.runs else None])
+    yield from _action_cells(
+        agent, recorded, actions[: agent.runs[0].position.actions if agent.runs else None]
+    )
     for run, following in zip_longest(agent.runs, agent.runs[1:]):
         owner = f" of {_inline(agent.name)}" if depth else ""
         yield f"{heading} Task{owner}\n\n{_prose(run.start.task)}"
@@ -102,14 +108,16 @@ def _agent_cells(agent: Transcript, depth: int) -> Iterator[Cell]:
                     yield _prose(text)
                 for call in turn.calls:
                     if call.request.name not in agent.finish_tools:
-                        yield from _call_cells(call, depth)
+                        yield from _call_cells(agent, call, recorded, depth)
         yield f"{heading} Answer{owner}\n\n{_ending(run)}"
         yield from _action_cells(
-            actions[run.position.actions : following.position.actions if following else None]
+            agent, recorded, actions[run.position.actions : following.position.actions if following else None]
         )
 
 
-def _action_cells(actions: Iterable[UserAction]) -> Iterator[Cell]:
+def _action_cells(
+    agent: Transcript, recorded: RecordedTools, actions: Iterable[UserAction]
+) -> Iterator[Cell]:
     for action in actions:
         if action.kind == "variables":
             yield f"The user passed in these variables, so define them here: {', '.join(map(_inline, action.names))}."
@@ -118,7 +126,13 @@ def _action_cells(actions: Iterable[UserAction]) -> Iterator[Cell]:
             outcome: Outcome = "error" if action.result.is_error else "ok"
             end = ToolFinished(agent="", call=request, result=action.result, outcome=outcome, duration=0)
             yield "The user ran this cell:"
-            yield from _call_cells(Call(request, end=end, is_altered=action.is_altered), 0)
+            cell_calls = agent.user_cells.get(action.result.call_id, [])
+            yield from _call_cells(
+                agent,
+                Call(request, end=end, is_altered=action.is_altered, cell_calls=cell_calls),
+                recorded,
+                0,
+            )
 
 
 def _ending(run: TaskRun) -> str:
@@ -128,12 +142,13 @@ def _ending(run: TaskRun) -> str:
     return f"There is none. The run's status is `{run.status}`.{error}"
 
 
-def _call_cells(call: Call, depth: int) -> Iterator[Cell]:
+def _call_cells(agent: Transcript, call: Call, recorded: RecordedTools, depth: int) -> Iterator[Cell]:
     name, path = call.request.name, call.text("path")
+    from_record = recorded.line_for(agent, call, "agent_tools.workspace.folder")
     if call.child:
-        yield from _sub_agent_cells(call, call.child, depth + 1)
+        yield from _sub_agent_cells(call, call.child, recorded, depth + 1)
     elif name == "python" and (code := call.text("code")) is not None:
-        yield _code_cell(call, code, "python")
+        yield _code_cell(call, code, "python", from_record)
     elif name == "shell" and (command := call.text("command")) is not None:
         yield _code_cell(call, command, "bash")
     elif call.outcome != "ok" or name in ("read_file", "view_image"):
@@ -147,21 +162,25 @@ def _call_cells(call: Call, depth: int) -> Iterator[Cell]:
         yield Code(f"agent_tools.edit_file(\n    {path!r},\n    old={old},\n    new={new},\n)")
     else:
         yield f"The agent called {_inline(name)}, which a notebook cannot do again. It got:\n\n{_fenced(call.output)}"
+        if from_record:
+            yield Code(f"{from_record}  # the files that it saved")
 
 
-def _code_cell(call: Call, code: str, language: str) -> Cell:
+def _code_cell(call: Call, code: str, language: str, first_line: str = "") -> Cell:
     """A cell that failed is run too, since later ones may use what it did before it failed."""
-    if reason := why_not_to_run(call, code, language):
+    if reason := _why_not_to_run(call, code, language):
         return f"*Not run here: {reason}.*\n\n{_fenced(code, language)}"
     failed = call.outcome == "error"
     seconds = limit[1] if failed and (limit := TIMED_OUT.search(call.output)) else ""
     if language == "bash":
         return Code(f"%%shell {seconds}".rstrip() + f"\n{code}", call, may_fail=failed)
     magic = f"%%stop_after {seconds}\n" if seconds else ""
-    return Code(magic + code, call, may_fail=failed or bool(EXITS.search(code)))
+    return Code(
+        magic + (first_line and f"{first_line}\n") + code, call, may_fail=failed or bool(EXITS.search(code))
+    )
 
 
-def why_not_to_run(call: Call, code: str, language: str) -> str | None:
+def _why_not_to_run(call: Call, code: str, language: str) -> str | None:
     if call.outcome in ("refused", "invalid"):
         return f"the call was {call.outcome}, so it never ran"
     if call.outcome not in ("ok", "error"):
@@ -177,15 +196,15 @@ def why_not_to_run(call: Call, code: str, language: str) -> str | None:
     return None
 
 
-def _sub_agent_cells(call: Call, child: Transcript, depth: int) -> Iterator[Cell]:
+def _sub_agent_cells(call: Call, child: Transcript, recorded: RecordedTools, depth: int) -> Iterator[Cell]:
     if child.start.sandbox is None:
-        yield from _agent_cells(child, depth)
+        yield from _agent_cells(child, recorded, depth)
         return
     mode, end = child.start.handoff or "own", child.runs[-1].end if child.runs else None
     given = _paths(call.request.arguments.get("input_files"))
     inputs = f", inputs={given!r}" if mode == "own" and given else ""
     yield Code(f"agent_tools.start_sub_agent({mode!r}{inputs})")
-    yield from _agent_cells(child, depth)
+    yield from _agent_cells(child, recorded, depth)
     outputs = f"outputs={list(end.files)!r}" if mode != "shared" and end and end.files else ""
     yield Code(f"agent_tools.end_sub_agent({outputs})")
 

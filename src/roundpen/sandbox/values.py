@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 import anyio
-from pydantic import BaseModel, RootModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 
 from roundpen.core.errors import SandboxError, SetupError, describe
@@ -124,12 +124,8 @@ def _as_data(value: Any) -> Any:
     """What a kernel gets for an object of a class that it does not have."""
     if isinstance(value, Image):
         return value.data
-    if isinstance(value, RootModel):
-        return value.root
-    if isinstance(value, BaseModel):  # those fields that a model would be shown
-        kind = type(value)
-        names = [name for name, _ in value if not getattr(kind.model_fields.get(name), "exclude", False)]
-        return values.Fields({name: getattr(value, name) for name in (*names, *kind.model_computed_fields)})
+    if isinstance(value, BaseModel):
+        return _with_attributes(value.model_dump())
     if is_dataclass(value) and not isinstance(value, type):
         return values.Fields({each.name: getattr(value, each.name) for each in fields(value)})
     if isinstance(value, Enum):
@@ -142,6 +138,12 @@ def _as_data(value: Any) -> Any:
         return json.loads(to_json(value))  # such as a UUID or a URL
     except ValueError:
         return value
+
+
+def _with_attributes(dumped: Any) -> Any:
+    if isinstance(dumped, dict):
+        return values.Fields({key: _with_attributes(each) for key, each in dumped.items()})
+    return list(map(_with_attributes, dumped)) if isinstance(dumped, list) else dumped
 
 
 def is_flat(value: object) -> bool:

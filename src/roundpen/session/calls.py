@@ -11,6 +11,7 @@ import anyio
 from roundpen.core.client import Reply
 from roundpen.core.events import Outcome, ToolFinished, ToolStarted
 from roundpen.core.messages import ToolCall, ToolMessage, UserMessage
+from roundpen.sandbox.bridge import Bridge
 from roundpen.session.cell_calls import INTERRUPTED, sandbox_for_cell
 from roundpen.session.dispatch import NotRun, dispatch, keep_metadata
 from roundpen.session.finish import ending_for
@@ -36,6 +37,8 @@ class PendingCall:
     result: ToolResult | None = None
     message: ToolMessage | None = None
     ending: Ending | None = None
+    #: For a cell, what answers the calls of its code.
+    bridge: Bridge | None = None
 
 
 async def run_calls(state: AgentState, reply: Reply, settled: Iterable[ToolFinished] = ()) -> Ending | None:
@@ -108,6 +111,7 @@ async def _run(state: AgentState, pending: PendingCall) -> None:
 
     if call.name == "python":
         context = replace(context, sandbox=sandbox_for_cell(state, call.id))
+        pending.bridge = context.sandbox.bridge if context.sandbox else None
     if pending.is_cut_off:
         call = call.model_copy(update={"malformed": ""})
     result, outcome = await dispatch(call, state.tools, context, admit_finish if pending.is_finish else None)
@@ -170,6 +174,8 @@ def _add_results(state: AgentState, all_pending: Sequence[PendingCall]) -> list[
     for pending in all_pending:
         if pending.message is None:
             text = INTERRUPTED if pending.started else "Interrupted: not run."
+            for note in pending.bridge.notes(has_failed=True) if pending.bridge else ():
+                text += f"\n[{note}]"
             if pending.started is None:
                 state.emit(ToolStarted, call=pending.call)
             _settle(state, pending, ToolResult(text, is_error=True), "interrupted")

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -43,6 +43,15 @@ class CellContext(CallContext):
     """The context of a call from a cell. For a fork, it has the cell's copy of its kernel."""
 
     kernel: KernelCopy | None
+
+
+@dataclass
+class RunningCall:
+    """A call as its events show it, and the kinds of request that its tool has made of the sandbox."""
+
+    call: ToolCall
+    started: float = field(default_factory=time.monotonic)
+    sandbox_requests: set[str] = field(default_factory=set)
 
 
 def offer_tools(state: AgentState) -> None:
@@ -98,36 +107,38 @@ class CellCalls(Bridge):
     async def run(self, request: Request, call_id: str | None = None) -> Answer:
         """`call_id` is given for a call that was under way when its run was interrupted."""
         tool = self._state.offered.get(request.name)
+        call = ToolCall(name=self.tool_name(request), id=call_id or f"call_{secrets.token_hex(8)}")
         async with self._one_at_a_time if tool and not tool.parallel else nullcontext():
-            call = ToolCall(name=self.tool_name(request), id=call_id or f"call_{secrets.token_hex(8)}")
-            started, problem = time.monotonic(), None
             try:
                 await self._hooks.before_calls(self._state, [call])
-                arguments, shown = await _in_thread_unless(
-                    values.is_small([request.arguments]), partial(self._read, request, tool)
-                )
+                is_quick = values.is_small([request.arguments])
+                arguments, shown = await _in_thread_unless(is_quick, partial(self._read, request, tool))
             except RoundpenError as error:  # the record cannot be written
                 return Answer.error(str(error))
             except NotRun as reason:
-                arguments, shown, problem = {}, {}, reason
-            call, as_shown = (call.model_copy(update={"arguments": each}) for each in (arguments, shown))
-            self._emit(ToolStarted, as_shown, fingerprint=request.fingerprint)
+                return self._fail(self._start(call, request), str(reason), reason.outcome)
+            running = self._start(call.model_copy(update={"arguments": shown}), request)
             try:
-                result, outcome = (
-                    (ToolResult(str(problem), is_error=True), problem.outcome)
-                    if problem
-                    else await dispatch(call, self._tools, self._context(as_shown, request))
-                )
+                call = call.model_copy(update={"arguments": arguments})
+                result, outcome = await dispatch(call, self._tools, self._context(running, request))
             except BaseException:
-                self._finish(as_shown, started, "interrupted", INTERRUPTED)
+                self._finish(running, INTERRUPTED, "interrupted")
                 raise
-            if tool:
-                keep_metadata(self._state, tool.name, result)
+            keep_metadata(self._state, call.name, result)
             with anyio.CancelScope(shield=True):  # the call has had its effect, so it has to be on record
-                return await self._conclude(as_shown, started, result, outcome)
+                return await self._conclude(running, result, outcome)
 
-    def _context(self, call: ToolCall, request: Request) -> CellContext:
-        return CellContext(**vars(self._state.context(call)) | {"from_code": True}, kernel=request.kernel)
+    def _context(self, running: RunningCall, request: Request) -> CellContext:
+        state = self._state
+        return CellContext(
+            sandbox=state.sandbox and state.sandbox.watched_by(running.sandbox_requests.add),
+            agent_path=state.path,
+            budget=state.run.tracker.nearest_budget,
+            from_code=True,
+            state=state,
+            call=running.call,
+            kernel=request.kernel,
+        )
 
     def _read(self, request: Request, tool: Tool | None) -> tuple[dict[str, Any], dict[str, Any]]:
         """A call's arguments as its tool gets them, and as events show them."""
@@ -143,7 +154,7 @@ class CellCalls(Bridge):
                 values.decode_arguments(request.arguments), tool, self._parameters[tool.name]
             )
             return arguments, self._show(arguments)
-        except (ValueError, RecursionError) as error:
+        except Exception as error:  # whatever a sandbox sends, the cell goes on
             raise NotRun("invalid", f"Invalid arguments for {tool.name}. {clip(str(error), 2000)}") from None
 
     def _show(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,28 +170,27 @@ class CellCalls(Bridge):
             )
         return shown
 
-    async def _conclude(self, call: ToolCall, started: float, result: ToolResult, outcome: Outcome) -> Answer:
+    async def _conclude(self, running: RunningCall, result: ToolResult, outcome: Outcome) -> Answer:
+        # A sub-agent that stopped short has a value too, whose status says so.
         child = (
             result.metadata if isinstance(result.metadata, RunResult) and result.value is not ... else None
         )
-        # A sub-agent that stopped short has a result too, whose status says so.
-        if outcome == "ok" or child:
-            value = _value_of(result)
-            try:
-                pieces = await _in_thread_unless(values.is_flat(value), partial(values.encode_result, value))
-            except ValueError as error:
-                text = f"{call.name} ran, but its result cannot be passed to code: {error}."
-                result, outcome = ToolResult(text), "error"
-            else:
-                summary = self._clip(result.text or values.summarise(value, pieces), MAX_SUMMARY)
-                stored = {"stored_value": await store_value(self._state, pieces)}
-                if child and child.files:
-                    stored["stored_files"] = await self._store_files(child)
-                self._finish(call, started, outcome, summary, **stored)
-                return Answer.value(pieces)
-        text = self._clip(result.text, MAX_SHOWN) or f"{call.name} failed."
-        self._finish(call, started, outcome, text)
-        return Answer.error(text, is_invalid=outcome == "invalid")
+        if outcome != "ok" and not child:
+            return self._fail(running, result.text, outcome)
+        value = _value_of(result)
+        try:
+            pieces = await _in_thread_unless(values.is_flat(value), partial(values.encode_result, value))
+        except ValueError as error:
+            text = f"{running.call.name} ran, but its result cannot be passed to code: {error}."
+            return self._fail(running, text, "error")
+        self._finish(
+            running,
+            self._clip(result.text or values.summarise(value, pieces), MAX_SUMMARY),
+            outcome,
+            stored_value=await store_value(self._state, pieces),
+            stored_files=await self._store_files(child) if child else None,
+        )
+        return Answer.value(pieces)
 
     async def _store_files(self, child: RunResult) -> str | None:
         """A resume puts them back from the record, and so need not run the sub-agent's code again."""
@@ -197,14 +207,30 @@ class CellCalls(Bridge):
         """Keys go first, since half a key would not be recognised."""
         return clip(self._hooks.redactor.without_keys(text), limit)
 
-    def _finish(self, call: ToolCall, started: float, outcome: Outcome, text: str, **stored: Any) -> None:
-        message = ToolMessage(call_id=call.id, name=call.name, content=text, is_error=outcome != "ok")
-        self._emit(
-            ToolFinished, call, result=message, outcome=outcome, duration=time.monotonic() - started, **stored
+    def _start(self, call: ToolCall, request: Request) -> RunningCall:
+        self._state.emit(
+            ToolStarted, call=call, parent_call_id=self._cell_id, fingerprint=request.fingerprint
         )
+        return RunningCall(call)
 
-    def _emit(self, kind: type[ToolStarted | ToolFinished], call: ToolCall, **fields: Any) -> None:
-        self._state.emit(kind, call=call, parent_call_id=self._cell_id, **fields)
+    def _fail(self, running: RunningCall, text: str, outcome: Outcome) -> Answer:
+        """The code gets the very text that is recorded, so that it gets the same when it is run again."""
+        text = self._clip(text, MAX_SHOWN) or f"{running.call.name} failed."
+        self._finish(running, text, outcome)
+        return Answer.error(text, is_invalid=outcome == "invalid")
+
+    def _finish(self, running: RunningCall, text: str, outcome: Outcome, **stored: str | None) -> None:
+        call = running.call
+        self._state.emit(
+            ToolFinished,
+            call=call,
+            result=ToolMessage(call_id=call.id, name=call.name, content=text, is_error=outcome != "ok"),
+            outcome=outcome,
+            duration=time.monotonic() - running.started,
+            parent_call_id=self._cell_id,
+            used_sandbox=bool(running.sandbox_requests - {"files.read"}),
+            **stored,
+        )
 
 
 def _as_declared(given: dict[str, Any], tool: Tool, names: Mapping[str, str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, Generic, cast, get_args, get_origin, get_type_hints, ove
 
 import anyio
 from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from roundpen.core.budget import Budget
@@ -150,6 +151,14 @@ class Tool(Generic[Params, Metadata]):
             schema = slim_schema(schema or NoParameters)
         return ToolSpec(name=self.name, description=self.description, parameters=schema)
 
+    @cached_property
+    def _executor_parameters(self) -> tuple[list[str], list[str]]:
+        """The names of those that take the context, and of the others."""
+        injected = _context_parameters(self.executor)
+        return injected, [
+            name for name in inspect.signature(self.executor).parameters if name not in injected
+        ]
+
     def for_code(self) -> "Tool":
         # The tool as a cell calls it.
         return self
@@ -182,9 +191,8 @@ class Tool(Generic[Params, Metadata]):
         Returns:
             The executor's value, as a `ToolResult`.
         """
-        signature = inspect.signature(self.executor).parameters
-        injected = dict.fromkeys(_context_parameters(self.executor), context)
-        rest = [name for name in signature if name not in injected]
+        wants_context, rest = self._executor_parameters
+        injected = dict.fromkeys(wants_context, context)
         if injected and rest:
             call = partial(self.executor, **{rest[0]: parameters}, **injected)
         else:
@@ -299,8 +307,6 @@ async def call_either(function: Callable[[], Any], *, in_thread: bool = True) ->
 
 
 def _as_result(value: Any, *, needs_text: bool) -> ToolResult:
-    from pydantic_core import to_json
-
     if isinstance(value, ToolResult):
         return value
     parts = value if isinstance(value, list | tuple) else [value]

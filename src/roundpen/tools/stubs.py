@@ -33,7 +33,7 @@ def python_names(names: Iterable[str], reserved: Collection[str] = ()) -> dict[s
 
 def parameters_of(tool: Tool) -> dict[str, str]:
     """The names of a tool's parameters, by their names in Python."""
-    return python_names(_resolved(tool.spec.parameters, tool.spec.parameters).get("properties") or ())
+    return python_names(_member(_resolved(tool.spec.parameters, tool.spec.parameters), "properties", dict))
 
 
 def stub_for(name: str, tool: Tool, *, is_fork: bool = False) -> Stub:
@@ -42,7 +42,7 @@ def stub_for(name: str, tool: Tool, *, is_fork: bool = False) -> Stub:
     for python_name, given in parameters_of(tool).items():
         about = schema["properties"][given]
         about = about if isinstance(about, dict) else {}
-        is_required = given in (schema.get("required") or ())
+        is_required = given in _member(schema, "required", list)
         parameters.append((python_name, type_of(about, root), None if is_required else _default(about)))
         notes += [f"{python_name}: {about['description']}"] if about.get("description") else []
     parameters.sort(key=lambda each: each[2] is not None)
@@ -76,11 +76,13 @@ def returned_by(returns: Any) -> str:
 
 def type_of(schema: Any, root: Mapping[str, Any]) -> str:
     """A JSON schema as a Python annotation, with an object's fields spelt out as far as there is room."""
-    for depth in range(MAX_NESTING, -1, -1):
-        with suppress(TypeError, AttributeError):  # a server may send anything as a schema
-            if len(text := _type(schema, root, depth)) <= MAX_TYPE:
-                return "" if text == "Any" else text
-    return ""
+    text = ""
+    with suppress(TypeError, AttributeError):  # a server may send anything as a schema
+        for depth in range(MAX_NESTING + 1):
+            if len(deeper := _type(schema, root, depth)) > MAX_TYPE:
+                break
+            text = deeper
+    return "" if text == "Any" else text
 
 
 def _type(schema: Any, root: Mapping[str, Any], depth: int) -> str:
@@ -109,9 +111,14 @@ def _type(schema: Any, root: Mapping[str, Any], depth: int) -> str:
 
 def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(schema, dict) and "$ref" in schema:
-        definitions = root.get("$defs") or root.get("definitions") or {}
+        definitions = _member(root, "$defs", dict) or _member(root, "definitions", dict)
         schema = definitions.get(str(schema["$ref"]).rpartition("/")[2])
     return schema if isinstance(schema, dict) else {}
+
+
+def _member(schema: Mapping[str, Any], name: str, kind: type) -> Any:
+    """A member of a schema, or an empty one if it is missing or of the wrong kind."""
+    return schema[name] if isinstance(schema.get(name), kind) else kind()
 
 
 def _default(about: Mapping[str, Any]) -> str:
