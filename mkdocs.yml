@@ -54,6 +54,7 @@ nav:
       - guides/databases.md
       - guides/mcp.md
       - guides/sub-agents.md
+      - guides/tools-from-code.md
       - guides/step-agents.md
       - guides/stirrup.md
   - Set up a sandbox:

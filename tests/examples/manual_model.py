@@ -12,6 +12,11 @@ CHART = 'sales.plot(title="Revenue by region").figure.savefig("growth.png")'
 TOTALS = """\
 sales.sum().rename("revenue").to_csv("totals.csv")
 print(sales.sum().to_dict())"""
+LOAD = 'import pandas as pd\nsales = pd.read_csv("sales.csv")'
+REVIEWS = """\
+task = "Is revenue in `rows` rising?"
+jobs = [{"task": task, "variables": {"rows": rows}} for _, rows in sales.groupby("region")]
+print([each.output for each in tools.map(tools.reviewer, jobs)])"""
 FASTEST = "South grew fastest: 68% from January to June."
 
 
@@ -57,6 +62,20 @@ SCRIPTS = {
     ],
     "Chart `sales`.": [call("python", code=CHART), finish("Drawn.", "growth.png")],
     "What does a saddle cost?": [call("price", product="saddle"), "A saddle costs 450 euros."],
+    "Total the revenue in francs.": [
+        call(
+            "python", code=f"{LOAD}\nprint(round(sales.revenue.sum() * tools.exchange_rate(currency='CHF')))"
+        ),
+        "The revenue is 647,660 francs.",
+    ],
+    "Have each region's trend reviewed.": [
+        call("python", code=f"{LOAD}\n{REVIEWS}"),
+        "All three regions were reviewed.",
+    ],
+    "Is revenue in `rows` rising?": [
+        call("python", code="rising = bool(rows.revenue.iloc[-1] > rows.revenue.iloc[0])"),
+        call("finish", variable="rising"),
+    ],
     "Name a prime.": ["7"],
     "Rate this title from 1 to 5, as JSON with a score: Sales": ['I would say {"score": 2}.'],
     "What is 6 times 7?": ["It is 42."],

@@ -175,6 +175,7 @@ class ToolFinished(Event):
 
     A call from code has a `parent_call_id`. Its `result` is only a summary, and joins no conversation.
     `stored_value` and `stored_files` are for the record, which keeps what the call gave the sandbox.
+    `used_sandbox` says that the tool of a call from code may also have changed the sandbox by itself.
     """
 
     type: Literal["tool_finished"] = "tool_finished"
@@ -185,6 +186,7 @@ class ToolFinished(Event):
     parent_call_id: str | None = None
     stored_value: str | None = None
     stored_files: str | None = None
+    used_sandbox: bool = False
 
 
 class FilesWritten(Event):

@@ -46,7 +46,7 @@ class Format(NamedTuple):
 def _notebook(bundle: RunBundle, root: Transcript, path: Path) -> Export:
     from roundpen.report.notebook import build_notebook
 
-    return Export(_encode(build_notebook(bundle.manifest, root)))
+    return Export(_encode(build_notebook(bundle, root)))
 
 
 def _atif(bundle: RunBundle, root: Transcript, path: Path) -> Export:

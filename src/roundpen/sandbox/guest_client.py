@@ -1,7 +1,7 @@
 """Requests to the guest, on behalf of one agent. Only this package makes them; other code uses `Sandbox`."""
 
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -46,8 +46,12 @@ class GuestClient:
     unreported_losses: list[KernelLoss] = field(default_factory=list)
     #: What answers the calls that a cell makes through `tools`.
     bridge: Bridge | None = None
+    #: Gets the name of each request.
+    watcher: Callable[[str], object] | None = None
 
     def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:
+        if self.watcher:
+            self.watcher(op)
         return self.channel.call(op, client=self.number, **arguments)
 
     async def do(self, op: str, **arguments: Any) -> None:

@@ -1,10 +1,9 @@
 """A running sandbox."""
 
-import copy
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
@@ -52,7 +51,7 @@ class Sandbox:
         self.settings, self.details, self.refusals = client.settings, client.details, client.refusals
         self.scratch, self.is_attached = client.scratch, client.number != 0
         self.keeps_background = False
-        self.bridge: Bridge | None = None
+        self.bridge = client.bridge
 
     @property
     def workspace(self) -> str:
@@ -233,9 +232,7 @@ class Sandbox:
     async def attach(self) -> AsyncIterator["Sandbox"]:
         # The same files, with another shell state and another kernel.
         async with self._client.attach() as client:
-            attached = Sandbox(client)
-            attached.keeps_background = self.keeps_background
-            yield attached
+            yield self._with(client)
 
     async def stop_commands(self) -> None:
         # Ends the commands that are running, as their timeout would. Each call still returns its output.
@@ -243,9 +240,16 @@ class Sandbox:
 
     def with_bridge(self, bridge: Bridge) -> "Sandbox":
         # The same shell state and kernel, whose cells can now call tools.
-        same = copy.copy(self)
-        same._client, same.bridge = replace(self._client, bridge=bridge), bridge
-        return same
+        return self._with(replace(self._client, bridge=bridge))
+
+    def watched_by(self, watcher: Callable[[str], object]) -> "Sandbox":
+        # The same sandbox, which tells `watcher` the name of each request.
+        return self._with(replace(self._client, watcher=watcher))
+
+    def _with(self, client: GuestClient) -> "Sandbox":
+        sandbox = Sandbox(client)
+        sandbox.keeps_background = self.keeps_background
+        return sandbox
 
     async def end_processes(self) -> None:
         # Ends every command, background job and kernel. The files stay.

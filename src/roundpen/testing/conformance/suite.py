@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from roundpen.testing.conformance.cell_calls import CellCalls
 from roundpen.testing.conformance.commands import Commands
 from roundpen.testing.conformance.files import Files
 from roundpen.testing.conformance.inputs import Inputs
@@ -17,7 +18,7 @@ from roundpen.testing.conformance.timing import Timing
 
 @pytest.mark.anyio
 @pytest.mark.filterwarnings("ignore::roundpen.RoundpenWarning")  # the tests make variants of the provider
-class SandboxConformance(Commands, Timing, Kernel, Files, Inputs, Outputs, Settings, Survival):
+class SandboxConformance(Commands, Timing, Kernel, CellCalls, Files, Inputs, Outputs, Settings, Survival):
     """Subclass this in a pytest module, with a `provider` fixture of class scope or wider.
 
         class TestMyBackend(SandboxConformance):
