@@ -159,6 +159,7 @@ class Run:
         sandbox: CodeExecToolProvider | None = None,
         trust: bool = False,
         on_call: Callable[[Redone], object] | None = None,
+        call_tools: Agent | None = None,
         repair: Agent | None = None,
         runs_dir: StrPath | None = None,
     ) -> Replay:
@@ -171,6 +172,7 @@ class Run:
             sandbox: The sandbox to use. The default is one with the recorded settings.
             trust: Allow the settings of a run that was copied or edited, even if they reach beyond the sandbox.
             on_call: A function that gets each call once it has run again.
+            call_tools: An agent whose tools are really called, where a cell makes a call that is not on record.
             repair: An agent, whose model then mends the first step that fails, and rewrites what is stale and the
                 answer. The steps run in its sandbox, and are recorded as a new run.
             runs_dir: The folder for that new run. The default is the one that holds this run.
@@ -183,8 +185,10 @@ class Run:
                 settings need `trust`.
         """
         if repair is not None:
-            if sandbox or not isinstance(repair, Agent):
-                raise SetupError("repair takes an Agent, and runs in its sandbox. Pass no other.")
+            if sandbox or call_tools or not isinstance(repair, Agent):
+                raise SetupError(
+                    "repair takes an Agent, and uses its sandbox and tools. Pass no sandbox or call_tools."
+                )
             options = SessionOptions(input_files=input_files, output_dir=output_dir, runs_dir=runs_dir)
             session, recorder = await anyio.to_thread.run_sync(
                 build_repair, repair, options, self._bundle, on_call
@@ -201,6 +205,7 @@ class Run:
             input_files=input_files,
             output_dir=output_dir,
             on_call=on_call,
+            call_tools=call_tools,
         )
 
     def replay_sync(
@@ -210,6 +215,7 @@ class Run:
         output_dir: StrPath | None = None,
         sandbox: CodeExecToolProvider | None = None,
         trust: bool = False,
+        call_tools: Agent | None = None,
         repair: Agent | None = None,
         runs_dir: StrPath | None = None,
     ) -> Replay:
@@ -220,6 +226,7 @@ class Run:
             output_dir: As for `replay`.
             sandbox: As for `replay`.
             trust: As for `replay`.
+            call_tools: As for `replay`.
             repair: As for `replay`.
             runs_dir: As for `replay`.
 
@@ -235,6 +242,7 @@ class Run:
             output_dir=output_dir,
             sandbox=sandbox,
             trust=trust,
+            call_tools=call_tools,
             repair=repair,
             runs_dir=runs_dir,
         )
