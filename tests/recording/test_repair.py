@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from roundpen import Agent, ModelError, SetupError, load_run, tool
+from roundpen.cli.replay import _describe
 from roundpen.runs.bundle import RunBundle
 from roundpen.testing import call
 from tests.support.agents import tree_of
@@ -160,3 +161,25 @@ def test_a_repair_needs_an_agent_with_a_sandbox(ten_steps):
         ten_steps.replay_sync(repair=True)
     with pytest.raises(SetupError, match="needs one"):
         ten_steps.replay_sync(repair=Agent(agent_of().client, "lead", tools=[]))
+
+
+def test_a_cell_calls_a_tool_anew_only_if_the_user_or_the_model_asks_for_that():
+    Path("may").write_text("4")
+    asked = []
+
+    @tool
+    def look_up(text: str) -> int:
+        """Look a text up."""
+        asked.append(text)
+        return len(text)
+
+    def agent(*script):
+        return agent_of(*script, "Done.", tools=[look_up], call_from_code=True)
+
+    cell = python("open('found', 'w').write(str(tools.look_up(text=open('may').read())))")
+    run = load_run(agent(cell).run_sync(TASK, input_files="may", runs_dir="runs").run_dir)
+    assert "add --call-tools" in _describe(run.replay_sync(input_files="june"))
+    run.replay_sync(input_files="june", repair=(mender := agent()))
+    assert ("tools.look_up" in mender.client.requests[0].messages[-1].content, asked) == (True, ["4"])
+    result = run.replay_sync(input_files="june", output_dir="out", call_tools=agent())
+    assert (result.problems, Path("out/found").read_text(), len(asked)) == ([], "24", 2)

@@ -52,6 +52,9 @@ def replay(
         bool,
         typer.Option("--repair", help="Make a new run, in which a model mends what fails or is stale."),
     ] = False,
+    call_tools: Annotated[
+        bool, typer.Option("--call-tools", help="Really make the calls of cells that are not on record.")
+    ] = False,
     given: SessionFlags = NO_SESSION_FLAGS,
     flags: AgentFlags = NO_AGENT_FLAGS,
     model_flags: ModelFlags = NO_FLAGS,
@@ -61,14 +64,18 @@ def replay(
 
     The exit status is 1 if anything differs; with -i, if a call now fails, or a call or an output is stale or missing.
 
-    The flags for a model and an agent, but for --sandbox and --image, are for --repair.
+    The flags for a model and an agent, but for --sandbox and --image, are for --repair and --call-tools.
     """
     run = options.find_run(run, given.runs_dir)
     given = replace(given, output_dir=given.output_dir or (Path("replay-output") if given.inputs else None))
+    if repair and call_tools:
+        raise SetupError("Give --repair or --call-tools, not both. In a repair, the model calls the tools.")
     if repair:
         raise typer.Exit(_repair(context, run, given, flags, model_flags, as_json=as_json))
+    launch = Launch.resuming(run, context, flags, model_flags, given) if call_tools else None
     model = flags.model if options.is_from_environment(context, "model") else None
-    if model_flags != NO_FLAGS or flags != AgentFlags(sandbox=flags.sandbox, image=flags.image, model=model):
+    own_flags = AgentFlags(sandbox=flags.sandbox, image=flags.image, model=model)
+    if launch is None and (flags, model_flags) != (own_flags, NO_FLAGS):
         raise SetupError(
             "A replay has no model or agent to take these flags. Add --repair, or leave them out."
         )
@@ -77,6 +84,7 @@ def replay(
     with live_view() as view:
         is_chosen = flags.sandbox or flags.image
         provider = load_sandbox(flags.sandbox or {}, image=flags.image) if is_chosen else None
+        agent = launch.agent(Questions(view)) if launch else None
 
         async def work() -> None:
             result = await saved.replay(
@@ -85,6 +93,7 @@ def replay(
                 sandbox=provider,
                 trust=given.trust,
                 on_call=_progress(view),
+                call_tools=agent,
             )
             results.append(result)
 
@@ -166,6 +175,8 @@ def _describe(result: "Replay") -> str:
         f"A different {path} was in the output folder. It is now at {new}"
         for path, new in result.moved_aside.items()
     ]
+    if any("the record has no result for it" in problem for problem in result.problems):
+        lines.append("To really make the calls that are not on record, add --call-tools.")
     if result.not_run:
         lines.append(f"Not called again, as they act outside the sandbox: {', '.join(result.not_run)}")
     if call := result.first_difference:

@@ -16,6 +16,7 @@ from roundpen.core.validation import StrPath
 from roundpen.recording.comparison import Verdict, compare_outputs
 from roundpen.recording.input_changes import compare_inputs
 from roundpen.recording.inputs import NewInputs, SameInputs
+from roundpen.recording.live_calls import LiveCalls
 from roundpen.recording.rerun import CallReplayer, Redone, hand_over
 from roundpen.recording.stale.files import StaleFiles
 from roundpen.recording.stale.tracker import OldResults
@@ -24,6 +25,7 @@ from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.session.result import RunResult
+from roundpen.session.settings import AgentSettings
 
 
 @dataclass
@@ -94,9 +96,11 @@ async def replay(
     input_files: StrPath | Iterable[StrPath] | None = None,
     output_dir: StrPath | None = None,
     on_call: Callable[[Redone], object] | None = None,
+    call_tools: AgentSettings | None = None,
 ) -> Replay:
     """No model is called and the bundle is only read. Without `output_dir` the outputs are compared and dropped."""
     replayer = _Replayer(provider_for, on_call)
+    replayer.live_calls = None if call_tools is None else LiveCalls(call_tools)
     with ExitStack() as stack:
         folder = output_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="roundpen-replay-"))
         kind = NewInputs if input_files else SameInputs

@@ -18,7 +18,7 @@ from roundpen.recording.recorder import BundleRecorder
 from roundpen.recording.repair.briefing import briefing
 from roundpen.recording.repair.steps import Reason, Step, Steps, step_of, steps_of
 from roundpen.recording.replay import Replay, transcript_to_replay
-from roundpen.recording.rerun import Redone
+from roundpen.recording.rerun import TOOLS, Redone
 from roundpen.recording.stale.tracker import OldResults
 from roundpen.runs.bundle import VARIABLES, RunBundle
 from roundpen.runs.transcript import Action, TaskRun, Transcript
@@ -86,7 +86,9 @@ class RepairingRecorder(BundleRecorder):
             result.files = list(dict.fromkeys([*result.files, *result.repaired.files]))
             result.moved_aside = result.repaired.moved_aside | result.moved_aside
             outside = (each.step.call.name for each in steps.left if each.reason is Reason.OUTSIDE)
-            result.not_run = list(dict.fromkeys([*result.not_run, *outside]))
+            result.not_run += [
+                name for name in dict.fromkeys(outside) if name not in (*TOOLS, *result.not_run)
+            ]
             if result.repaired.status != "finished":
                 break
             done = last
@@ -139,7 +141,7 @@ class RepairingRecorder(BundleRecorder):
         past, manifest = self._past, self.parent.manifest
         steps: deque[list[Step]] = deque()
         for number in turns:
-            steps += (step_of(each) for each in actions if each.after_turns == number)
+            steps += (step_of(past, each) for each in actions if each.after_turns == number)
             if number + 1 in turns:
                 steps.append(steps_of(past, past.turns[number], self._written))
         cells = {past.actions.index(each) + 1 for each in actions}

@@ -20,18 +20,22 @@ class Reason(Enum):
 
     STALE = "it holds results from the old data"
     DEPENDS = "it has to follow an earlier step of this list"
-    OUTSIDE = "it acts outside the sandbox, so repeat it only if the task needs that"
+    OUTSIDE = "it acts outside the sandbox, so make sure that the task needs it again"
     ALTERED = "its record has [key] in the place of an API key"
     AFTER_FAILURE = "it comes after the step that failed"
 
 
 @dataclass(frozen=True)
 class Step:
-    """A recorded call, with its `recorded` result and the files that it `wrote`. `child` is the sub-agent it ran."""
+    """A recorded call, with its `recorded` result and the files that it `wrote`. `child` is the sub-agent it ran.
+
+    `calls_tools` marks a cell that called tools on the host.
+    """
 
     call: ToolCall
     recorded: ToolMessage
     is_altered: bool = False
+    calls_tools: bool = False
     child: Transcript | None = None
     wrote: frozenset[str] = frozenset()
 
@@ -50,6 +54,7 @@ def steps_of(agent: Transcript, turn: Turn, written: Mapping[str, set[str]]) -> 
             call.request,
             call.end.result,
             call.is_altered,
+            bool(call.cell_calls),
             call.child,
             frozenset(written.get(call.request.id, ())),
         )
@@ -58,11 +63,13 @@ def steps_of(agent: Transcript, turn: Turn, written: Mapping[str, set[str]]) -> 
     ]
 
 
-def step_of(cell: Action) -> list[Step]:
+def step_of(agent: Transcript, cell: Action) -> list[Step]:
     """A cell that the user ran is a step like the model's."""
     action = cell.action
+    if action.result is None:
+        return []
     call = ToolCall(name="python", arguments={"code": action.code})
-    return [Step(call, action.result, action.is_altered)] if action.result else []
+    return [Step(call, action.result, action.is_altered, bool(agent.user_cells.get(action.result.call_id)))]
 
 
 @dataclass
@@ -111,7 +118,8 @@ class Steps:
         name = step.call.name
         if step.is_altered:
             return Reason.ALTERED
-        if name not in TOOLS and not (step.child and isinstance(tools.get(name), SubAgent)):
+        is_inside = name in TOOLS or (step.child and isinstance(tools.get(name), SubAgent))
+        if step.calls_tools or not is_inside:
             return Reason.OUTSIDE
         if old:
             return Reason.STALE
