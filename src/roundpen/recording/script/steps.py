@@ -266,9 +266,8 @@ class Steps:
             has_own_lines = above < node.lineno and (node.end_lineno or 0) < below
             source = "".join(lines[above : node.end_lineno]).rstrip() if has_own_lines else ast.unparse(node)
             if isinstance(node, ast.Import) and node.names[1:] and not (failure and node is ran[-1]):
-                imports = (
-                    ast.Import([alias]) for alias in node.names
-                )  # each may be needed without the others
+                # Each may be needed without the others.
+                imports = (ast.Import([alias]) for alias in node.names)
                 yield from (Statement(ast.unparse(each), each) for each in imports)
                 continue
             yield Statement(

@@ -40,9 +40,8 @@ class Interpreter:
 
     def interpret(self, node: ast.stmt) -> None:
         self._execute(node)
-        if (
-            self._can_stop
-        ):  # a check that passed today may fail on other data, so whatever uses that data needs it
+        # A check that passed today may fail on other data, so whatever uses that data needs it.
+        if self._can_stop:
             self._state.change(self._state.sources[self._statement])
 
     def _execute(self, node: ast.AST) -> None:
