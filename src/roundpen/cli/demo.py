@@ -28,6 +28,8 @@ TASK = (
     "Which region's revenue grew fastest from the first half of the year to the second? "
     "Save a chart of the monthly revenue by region, and write your findings to report.md."
 )
+#: The end of the stored answer. Its last figure is one that no code computes, so that the demo shows the mark.
+OUTLOOK = "That is from 144 rows, in 4 regions. Its revenue should rise another 12.5% next year."
 
 
 @with_flag_groups
@@ -50,7 +52,8 @@ def demo(
             client = client_from({"name": model, **model_flags.given()})
         else:
             view.note(
-                "No model is set, so stored model turns are played. Their code really runs. Try --model."
+                "No model is set, so stored model turns are played. Their code really runs. One figure in their "
+                "answer is a guess, to show how that is marked. Try --model."
             )
             client = ScriptedClient(_stored_turns(), model_slug="stored turns", usage=Usage(calls=1, cost=0))
         provider = _sandbox(sandbox, image, view, code_is_ours=not model)
@@ -62,7 +65,9 @@ def demo(
     print_result(session.result, as_json=as_json)
     if session.run_dir and session.result:
         page = printable(str(write_report(session.run_dir)))
-        typer.echo(f"To see the whole run, turn by turn, open this page in a browser: {page}", err=True)
+        typer.echo(
+            f"To see each figure's source and the whole run, open this page in a browser: {page}", err=True
+        )
     raise typer.Exit(status)
 
 
@@ -92,7 +97,7 @@ def _stored_turns() -> list[Line]:
         results = [message for message in request.messages if message.role == "tool"]
         if failed := [result for result in results if result.is_error]:
             return RuntimeError(f"A stored turn failed: {failed[0].content}")
-        return call("finish", answer=results[-1].content, paths=["chart.*", "report.md"])
+        return call("finish", answer=f"{results[-1].content} {OUTLOOK}", paths=["chart.*", "report.md"])
 
     return [
         ["First, the table and its flaws.", cell("load")],

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from roundpen.report.console import CODE
+from roundpen.report.marks import Marks
 from roundpen.report.markup import Pictures
 from roundpen.report.pages import render_page
 from roundpen.report.previews import Previews
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.manifest import OutputFile
+from roundpen.runs.recorded_claims import events_with_claims
 from roundpen.runs.transcript import Transcript, read_transcript
 
 FILES_LISTED = 200
@@ -25,7 +27,7 @@ class Stretch:
 
 def render_report(bundle: RunBundle) -> str:
     """The outputs of a redacted run are only listed: they hold what its record leaves out."""
-    manifest, root, pictures = bundle.manifest, read_transcript(bundle.events()), Pictures()
+    manifest, root, pictures = bundle.manifest, read_transcript(events_with_claims(bundle)), Pictures()
     is_redacted, previews = manifest.redaction != "none", Previews.of_bundle(bundle, pictures)
     outputs = list({output.path: output for output in manifest.outputs}.values())
     names = [] if is_redacted else [output.path for output in outputs[:FILES_LISTED]]
@@ -33,6 +35,7 @@ def render_report(bundle: RunBundle) -> str:
         "run.html",
         manifest=manifest,
         root=root,
+        marks=Marks.of_run(root, manifest),
         is_redacted=is_redacted,
         stretches=list(_stretches(root)) if root else [],
         outputs=outputs,

@@ -3,24 +3,30 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from roundpen.core.claims import Claim, unverified
+from roundpen.report.marks import Marks
 from roundpen.report.pages import render_page
 from roundpen.report.previews import Previews
 
 FILES_SHOWN = 12
 
 
-def render_result(status: str, answer: str | None, error: str | None, files: Sequence[Path]) -> str:
+def render_result(
+    status: str, answer: str | None, error: str | None, files: Sequence[Path], claims: Sequence[Claim] = ()
+) -> str:
     """A piece of HTML with no script, no link and no style, so that it takes the notebook's look."""
     previews, named = Previews.of_files(files)
-    shown = list(named)[:FILES_SHOWN]
+    shown, marks = list(named)[:FILES_SHOWN], Marks({}, links=False)
     return render_page(
         "result.html",
         status=status,
-        answer=answer,
+        answer=marks.prose(answer or "", [claim for claim in claims if not claim.file], previews.picture),
+        unverified=unverified(claims),
+        weak=list(dict.fromkeys(str(claim) for claim in claims if claim.is_weak)),
+        marks=marks,
         error=error,
         files=[named[name] for name in shown],
         names=shown,
         more=len(named) - len(shown),
         previews=previews.of(shown),
-        find_picture=previews.picture,
     )

@@ -7,7 +7,7 @@ figures. `runs/numbers.py` finds a figure among the numbers of a program's outpu
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 #: A match on fewer significant digits than this is often chance.
 STRONG_DIGITS = 3
@@ -136,8 +136,8 @@ def figures_in(text: str) -> list[Figure]:
     prose = _NOT_FIGURES.sub(lambda match: re.sub(r"[^\n|]", "\0", match[0]), text)
     has_points = bool(_DECIMAL_POINT.search(prose))
     headings = _column_headings(text)
-    figures = []
-    for match, following in pairwise([*_FIGURE.finditer(prose), None]):
+    figures, matches = [], list(_FIGURE.finditer(prose))
+    for match, following in zip_longest(matches, matches[1:]):
         before = text[max(0, match.start() - NEARBY) : match.start()].rpartition("\n")[2]
         after = text[match.end() : match.end() + NEARBY].partition("\n")[0]
         heading = headings.get(match.start(), "")

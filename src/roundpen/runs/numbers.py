@@ -40,6 +40,16 @@ class Number(NamedTuple):
     decimal: str
     power: int = 0
 
+    @property
+    def digits(self) -> int:
+        return significant_digits(self.decimal.lower().partition("e")[0])
+
+    @property
+    def rounding(self) -> tuple[float, float]:
+        """The least and the greatest size that would be written like this."""
+        mantissa, _, exponent = self.decimal.lower().partition("e")
+        return rounding_range(mantissa, int(exponent or 0) + self.power)
+
 
 def numbers_in(text: str) -> Iterator[Number]:
     """Each number in an output or in code. One that can be read in two ways, as "12%" can, comes once for each."""
@@ -73,10 +83,9 @@ def literals_in(code: str) -> list[Figure]:
     """The numbers in code, each as a figure that stands for the values which round to it."""
     literals = []
     for number in numbers_in(code):
-        mantissa, _, exponent = number.decimal.lower().partition("e")
-        low, high = rounding_range(mantissa, int(exponent or 0) + number.power)
+        low, high = number.rounding
         ranges = ((low, high), (-high, -low))  # a minus in code may be a subtraction
-        literals.append(Figure(number.decimal, number.start, significant_digits(mantissa), ranges))
+        literals.append(Figure(number.decimal, number.start, number.digits, ranges))
     return literals
 
 

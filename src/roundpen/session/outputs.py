@@ -7,6 +7,7 @@ from roundpen.core.events import Notice
 from roundpen.sandbox.files.loose_files import find_twins, mentioned_in
 from roundpen.sandbox.files.output_plans import plan_for_ending, undelivered
 from roundpen.sandbox.results import Transfer
+from roundpen.session.claims import ask_for_sources, with_claims
 from roundpen.session.io import SessionIO
 from roundpen.session.prompts import list_omissions, notices_of
 from roundpen.session.result import Ending
@@ -14,10 +15,16 @@ from roundpen.session.state import AgentState
 
 
 async def review(state: AgentState, ending: Ending) -> Ending:
-    """Plan the outputs of an answer, and return the ending with that plan.
+    """Return an answer's ending with a plan of its outputs, or raise `ToolError` to send the model back to work."""
+    ending = await _with_plan(state, ending)
+    await ask_for_sources(state, ending)
+    return ending
 
-    Raises `ToolError` to send the model back to outputs that would not arrive whole. It is told of each only
-    once, and only while it has a turn left. After that the result reports them.
+
+async def _with_plan(state: AgentState, ending: Ending) -> Ending:
+    """Object to outputs that would not arrive whole.
+
+    The model is told of each only once, and only while it has a turn left. After that the result reports them.
     """
     run = state.run
     if state.sandbox is None or run.baseline is None:
@@ -47,12 +54,16 @@ async def review(state: AgentState, ending: Ending) -> Ending:
 
 
 async def collect(state: AgentState, io: SessionIO, ending: Ending) -> tuple[Ending, Transfer]:
-    """Hand the outputs over. A run whose sandbox took them with it did not finish, whatever the model said."""
+    """Find the claims and hand the outputs over.
+
+    A run whose sandbox took its outputs with it did not finish, whatever the model said.
+    """
     if state.sandbox is None or state.run.baseline is None:
-        return ending, Transfer()
+        return await with_claims(state, ending, None), Transfer()
     files = state.sandbox.files
     try:
         plan = ending.outputs or await plan_for_ending(files, ending.paths, state.run.baseline)
+        ending = await with_claims(state, ending, plan)
         outputs = await io.hand_over(plan, files)
     except (SandboxError, OSError) as error:
         if ending.status != "error":
@@ -62,7 +73,7 @@ async def collect(state: AgentState, io: SessionIO, ending: Ending) -> tuple[End
                 error=f"The outputs were not saved. {describe(error)}",
                 exception=error,
             )
-        return ending, Transfer(omitted={".": str(error)})
+        return await with_claims(state, ending, None), Transfer(omitted={".": str(error)})
     for text in notices_of(outputs, "outputs"):
         state.emit(Notice, text=text)
     return ending, outputs
