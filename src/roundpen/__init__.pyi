@@ -34,6 +34,8 @@ from .clients.registry import list_providers as list_providers
 from .clients.registry import parse_model_name as parse_model_name
 from .clients.responses import ResponsesClient as ResponsesClient
 from .core.budget import Budget as Budget
+from .core.claims import Claim as Claim
+from .core.claims import Source as Source
 from .core.client import LLMClient as LLMClient
 from .core.client import Reply as Reply
 from .core.client import Request as Request

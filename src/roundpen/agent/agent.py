@@ -45,6 +45,8 @@ class Agent(AgentSettings):
             for its sub-agents.
         call_from_code: Let the agent's Python call its tools and sub-agents, as `tools.name(...)`. True offers all
             but the sandbox's own and the finish tool, and a list offers those that it names.
+        check_claims: What to do about a figure in the answer that has no source. "mark" only notes it in
+            `RunResult.claims`. "ask" first asks the model, once in a task, to compute it.
 
     Raises:
         SetupError: A setting is wrong.

@@ -15,6 +15,7 @@ from roundpen.agent.config import build_sandbox, load_config
 from roundpen.agent.sessions import build_repair
 from roundpen.backends.profiles import load_sandbox
 from roundpen.backends.provider import CodeExecToolProvider
+from roundpen.core.claims import Claim
 from roundpen.core.errors import RoundpenWarning, SetupError
 from roundpen.core.events import Event, RunStarted
 from roundpen.core.usage import Usage
@@ -25,6 +26,7 @@ from roundpen.recording.undo import undo_last_task
 from roundpen.report.export import Export, ExportFormat, export
 from roundpen.report.saving import PAGE, save_page
 from roundpen.runs.bundle import JOURNAL, MANIFEST, RunBundle
+from roundpen.runs.recorded_claims import events_with_claims
 from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.runs.trust import refuse, sandbox_concerns
@@ -74,6 +76,12 @@ class Run:
         """The answer to its last task, or None if that has none."""
         root = read_transcript(self.events())
         return root.end.answer if root and root.end else None
+
+    @property
+    def claims(self) -> list[Claim]:
+        """The figures of its last task, with their sources, as in `RunResult`. A redacted record has none."""
+        root = read_transcript(events_with_claims(self._bundle))
+        return list(root.end.claims or ()) if root and root.end else []
 
     @property
     def files(self) -> list[Path]:

@@ -48,6 +48,10 @@ class AgentFlags:
     call_from_code: Annotated[
         bool, Option("--call-from-code", help="Let the agent's Python call its tools, as tools.name(...).")
     ] = False
+    check_claims: Annotated[
+        Literal["mark", "ask"] | None,
+        Option(help="Only mark a figure that has no source, or first ask the model once to compute it."),
+    ] = None
     sandbox: options.SandboxName = None
     image: options.ImageName = None
     network: options.Network = None
@@ -91,6 +95,7 @@ class AgentFlags:
             "max_turns": self.max_turns,
             "profile_inputs": self.profile_inputs,
             "call_from_code": self.call_from_code or None,
+            "check_claims": self.check_claims,
             **({"system_prompt_file": str(self.instructions)} if self.instructions else {}),
         }
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from roundpen.core.claims import unverified
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenWarning
 from roundpen.core.text import printable
@@ -106,6 +107,7 @@ def print_result(
         summary = {
             "status": result.status,
             "answer": result.answer,
+            "unverified": list(dict.fromkeys(claim.text for claim in unverified(result.claims))),
             "error": result.error,
             "files": [str(path) for path in result.files],
             "omitted": result.omitted,

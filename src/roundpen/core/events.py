@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from roundpen.core.claims import Claim
 from roundpen.core.client import Reply, ToolSpec
 from roundpen.core.messages import Message, Text, ToolCall, ToolMessage
 from roundpen.core.record import Record
@@ -112,13 +113,15 @@ class UserAction(Record):
 class MessageAdded(Event):
     """A message joined the conversation, other than a model's reply or a tool's result.
 
-    If the message tells the model of something that the user did, `action` says what.
+    If the message tells the model of something that the user did, `action` says what. `is_sent` marks a message
+    from `Session.send`.
     """
 
     type: Literal["message_added"] = "message_added"
     message: Message
     is_task: bool = False
     action: UserAction | None = None
+    is_sent: bool = False
 
 
 class TurnStarted(Event):
@@ -171,7 +174,8 @@ class ToolFinished(Event):
     """The call `call` has ended, after `duration` seconds.
 
     `outcome` is "ok", "error" if the tool failed, "invalid" or "refused" if it was not run, or "interrupted".
-    A turn's results join the conversation in the order of its calls, whichever finished first.
+    A turn's results join the conversation in the order of its calls, whichever finished first. If the result was too
+    long for the model, `uncut` is all of its text. A journal does not hold that.
 
     A call from code has a `parent_call_id`. Its `result` is only a summary, and joins no conversation.
     `stored_value` and `stored_files` are for the record, which keeps what the call gave the sandbox.
@@ -187,6 +191,7 @@ class ToolFinished(Event):
     stored_value: str | None = None
     stored_files: str | None = None
     used_sandbox: bool = False
+    uncut: Text | None = Field(default=None, exclude=True, repr=False)
 
 
 class FilesWritten(Event):
@@ -258,7 +263,10 @@ class Notice(Event):
 
 
 class RunFinished(Event):
-    """A run has ended. `usage` includes the agent's sub-agents. `named` are the outputs as the model named them."""
+    """A run has ended. `usage` includes the agent's sub-agents. `named` are the outputs as the model named them.
+
+    `claims` are as in `RunResult`, or None in a record that does not have them.
+    """
 
     type: Literal["run_finished"] = "run_finished"
     status: Status
@@ -268,3 +276,4 @@ class RunFinished(Event):
     named: tuple[Text, ...] = ()
     omitted: dict[Text, Text] = Field(default_factory=dict)
     usage: Usage
+    claims: tuple[Claim, ...] | None = None

@@ -42,6 +42,7 @@ from roundpen.runs.audit import AuditLog
 from roundpen.runs.bundle import ARTIFACTS, JOURNAL, TRACE, VARIABLES, RunBundle, sha256_of
 from roundpen.runs.checkpoints import CheckpointStore, holds_a_key
 from roundpen.runs.manifest import InputFile, Manifest, OutputFile, Writer
+from roundpen.runs.recorded_claims import keep_uncut
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.writer import BundleWriter, as_record, cannot_write
 from roundpen.sandbox.files.plans import TransferPlan
@@ -296,6 +297,7 @@ class BundleRecorder(Recorder):
                     for call in record["reply"]["message"]["tool_calls"]
                     if self.redactor.without_keys(call["arguments"]) != call["arguments"]
                 ]
+            keep_uncut(self.folder, event, self.redactor)
             self._writer.append(JOURNAL, self.redactor.redact(record))
             self._take_in(event)
 

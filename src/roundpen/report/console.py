@@ -6,7 +6,7 @@ Off a terminal there are only the lines. Text from a model or a sandbox is never
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -20,9 +20,11 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from roundpen.core import events
+from roundpen.core.claims import Claim, unverified
 from roundpen.core.messages import ToolCall
 from roundpen.core.text import clip, printable
 from roundpen.core.usage import Usage
+from roundpen.report.claims_text import describe_claims
 
 CODE = {"python": ("code", "python"), "shell": ("command", "bash")}
 OUTPUT_LINES = 14
@@ -185,7 +187,14 @@ class ConsoleView:
         self._print(_text(_ends(event.result.content, OUTPUT_LINES), "dim"), indent=4)
 
     def _show_end(self, event: events.RunFinished) -> None:
-        style = "bold green" if event.status == "finished" else "bold red"
+        claims = event.claims or ()
+        style = (
+            "bold red"
+            if event.status != "finished"
+            else "bold yellow"
+            if unverified(claims)
+            else "bold green"
+        )
         self._print(
             _text(f"{event.agent} {event.status}", style) + _text(f" · {describe_usage(event.usage)}", "dim")
         )
@@ -195,6 +204,12 @@ class ConsoleView:
             self._print(_text(f"saved {path}"), indent=2)
         if len(event.files) > ROWS_SHOWN:
             self._print(_text(f"and {len(event.files) - ROWS_SHOWN:,} more files"), indent=2)
+        if "/" not in event.agent:
+            self._show_claims(claims)
+
+    def _show_claims(self, claims: Sequence[Claim]) -> None:
+        for line in describe_claims(claims):
+            self._print(line, indent=2)
 
     def _owner(self, agent: str) -> str:
         return f"{agent}: " if len(self._rows) > 1 else ""

@@ -26,7 +26,7 @@ STRUCTURE = frozenset(
 NAMES = frozenset({"name", "path", "paths", "named", "inputs", "files", "host"})
 #: Objects whose keys are content too.
 FREE_FORM = frozenset({"arguments", "parameters", "settings", "omitted"})
-DROPPED: dict[str, Any] = {"provider_data": {}, "images": [], "request": None, "origin": None}
+DROPPED: dict[str, Any] = {"provider_data": {}, "images": [], "claims": [], "request": None, "origin": None}
 
 
 def stricter(*modes: Redaction) -> Redaction:

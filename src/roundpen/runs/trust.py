@@ -12,6 +12,7 @@ AGENT_KEYS = {
     *("format_version", "name", "description", "source", "system_prompt", "max_turns", "budget", "redaction"),
     *("sandbox_mode", "context_summarization_cutoff", "text_only_tool_responses", "profile_inputs"),
     "call_from_code",
+    "check_claims",
 }
 MODEL_KEYS = {
     *("provider", "name", "context_window", "tool_calling", "stream", "supports_images", "prices"),

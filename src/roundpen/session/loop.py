@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from roundpen.core.client import Reply
 from roundpen.core.errors import ContextOverflowError, ToolError
 from roundpen.core.events import ModelReplied, ToolFinished, TurnFinished, TurnStarted
+from roundpen.core.messages import UserMessage
 from roundpen.session import reminders
 from roundpen.session.calls import run_calls
 from roundpen.session.compaction import compact, compact_after, is_past_cutoff
@@ -29,7 +30,7 @@ async def take_turn(state: AgentState) -> Ending | None:
     if is_past_cutoff(state):
         await compact(state)
     while state.inbox:
-        state.tell_model(state.inbox.popleft())
+        state.add(UserMessage(content=state.inbox.popleft()), is_sent=True)
     if reply := state.shared.hooks.recorded_reply(state):
         state.conversation.add(reply.message)
         state.emit(ModelReplied, purpose="turn", reply=reply)

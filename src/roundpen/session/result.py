@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from roundpen.core.claims import Claim
 from roundpen.core.events import Status
 from roundpen.core.messages import Message
 from roundpen.core.usage import Usage
@@ -23,6 +24,7 @@ class Ending:
     exception: Exception | None = None
     outputs: TransferPlan | None = None
     output: Any = None
+    claims: tuple[Claim, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class RunResult:
             did not arrive whole, it is "error".
         answer: The model's answer, as text.
         output: The validated result of an agent that has an `output_type`. None if the run did not finish.
+        claims: Each figure in the answer, with its source, and then each that the model typed into a text output.
         error: What went wrong, or which budget ran out.
         exception: The exception behind `error`, if there is one.
         finish_params: The finish tool's validated arguments, or None if the run did not finish.
@@ -63,6 +66,7 @@ class RunResult:
     run_dir: Path | None = None
     moved_aside: dict[str, str] = field(default_factory=dict)
     output: Any = field(default=None, repr=False)
+    claims: list[Claim] = field(default_factory=list, repr=False)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.finish_params, self.history, self.metadata))
@@ -71,4 +75,4 @@ class RunResult:
         """Jupyter shows this: the answer, and the tables and charts among the outputs."""
         from roundpen.report.jupyter import render_result
 
-        return render_result(self.status, self.answer, self.error, self.files)
+        return render_result(self.status, self.answer, self.error, self.files, self.claims)

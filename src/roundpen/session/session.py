@@ -398,6 +398,7 @@ class Session:
             exception=ending.exception,
             finish_params=ending.finish_params,
             output=ending.output,
+            claims=list(ending.claims),
             files=[Path(path) for path in outputs.paths],
             omitted=outputs.omitted,
             renamed=outputs.renamed,
@@ -417,6 +418,7 @@ class Session:
             named=ending.paths,
             omitted=outputs.omitted,
             usage=tracker.usage,
+            claims=ending.claims,
         )
         return self.result
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import Field
 
@@ -45,6 +45,7 @@ class AgentSettings:
     redaction: Redaction | None = None
     profile_inputs: ProfileMode = "values"
     call_from_code: Annotated[bool | list[str] | tuple[str, ...], "True, or a list of tools' names"] = False
+    check_claims: Literal["mark", "ask"] = "mark"
 
     def __post_init__(self) -> None:
         check_name("agent", self.name)

@@ -17,6 +17,7 @@ from roundpen.core.client import ClientAdapter, Reply
 from roundpen.core.errors import RoundpenWarning, describe
 from roundpen.core.events import Event, Listener, MessageAdded, Notice, Stub, UserAction
 from roundpen.core.messages import Message, ToolCall, UserMessage
+from roundpen.runs.evidence import Evidence
 from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Turn
 from roundpen.sandbox.bridge import Bridge
@@ -104,12 +105,14 @@ class SharedState:
 
     def __init__(self, hooks: SessionHooks, listeners: list[Listener], max_children: int) -> None:
         self.hooks, self.listeners = hooks, listeners
+        self.evidence = Evidence()
         self.warned: set[str] = set()
         # A pool for each depth cannot deadlock: who holds a slot only ever waits for a deeper one.
         self.slots: dict[int, anyio.Semaphore] = defaultdict(lambda: anyio.Semaphore(max_children))
         self._has_failed_listener = False
 
     def emit(self, event: Event) -> None:
+        self.evidence.take_in(event)
         for listener in self.listeners:
             try:
                 listener(event)
@@ -207,12 +210,18 @@ class AgentState:
         )
 
     def emit(self, kind: type[Event], **fields: Any) -> None:
-        if self.shared.listeners:
-            self.shared.emit(kind(agent=self.path, **fields))
+        self.shared.emit(kind(agent=self.path, **fields))
 
-    def add(self, message: Message, *, is_task: bool = False, action: UserAction | None = None) -> None:
+    def add(
+        self,
+        message: Message,
+        *,
+        is_task: bool = False,
+        is_sent: bool = False,
+        action: UserAction | None = None,
+    ) -> None:
         self.conversation.add(message)
-        self.emit(MessageAdded, message=message, is_task=is_task, action=action)
+        self.emit(MessageAdded, message=message, is_task=is_task, is_sent=is_sent, action=action)
 
     def tell_model(self, text: str) -> None:
         self.add(UserMessage(content=text))

@@ -36,6 +36,7 @@ AS_THEY_ARE = (
     "text_only_tool_responses",
     "profile_inputs",
     "call_from_code",
+    "check_claims",
 )
 NOT_DATA = ("client", "ask", "approve", "finish_tool", "output_type", "run_sync_in_thread")
 

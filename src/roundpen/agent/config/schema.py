@@ -262,6 +262,7 @@ class Defaults(Section):
     context_summarization_cutoff: Annotated[Positive, Field(le=1)] | None = None
     text_only_tool_responses: bool | None = None
     profile_inputs: Literal["values", "schema", "none"] | None = None
+    check_claims: Literal["mark", "ask"] | None = None
 
     @field_validator("sandbox", mode="before")
     @classmethod

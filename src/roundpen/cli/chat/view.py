@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from roundpen.core import events
+from roundpen.core.claims import Claim
 from roundpen.core.messages import image_type
 from roundpen.core.text import printable
 from roundpen.report import tables
@@ -89,6 +90,7 @@ class TerminalView(PlainView):
             self.pending = result.answer.removeprefix(self._shown.strip())
         self._flush()
         self._shown = ""
+        super()._show_claims(result.claims)
         self.show_files(result.files)
 
     def show_files(self, files: Sequence[Path]) -> None:
@@ -101,6 +103,9 @@ class TerminalView(PlainView):
             self._print(Text.assemble("saved ", (printable(str(path)), Style(link=path.absolute().as_uri()))))
         if len(named) > FILES_SHOWN:
             self.say(f"and {len(named) - FILES_SHOWN:,} more files")
+
+    def _show_claims(self, claims: Sequence[Claim]) -> None:
+        """They follow the answer."""
 
     def _show_tree(self) -> None:
         """The prompt has the bottom of the terminal."""

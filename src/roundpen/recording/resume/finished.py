@@ -79,7 +79,7 @@ class FinishedRun:
                 parameters = tools.get(call.name, state.agent.finish_tools[0]).validate(call.arguments)
         except ValueError as error:
             raise SetupError(f"The recorded result does not fit this agent's finish tool: {error}") from None
-        ending = Ending("finished", self.end.answer, parameters, self.end.named)
+        ending = Ending("finished", self.end.answer, parameters, self.end.named, claims=self.end.claims or ())
         return (
             ending
             if state.agent.output_type is None

@@ -15,6 +15,8 @@ from roundpen.recording.resume.finished import FinishedRun
 from roundpen.recording.resume.sandbox import Rebuilder
 from roundpen.recording.resume.state import ResumeState, renew_instructions, unfinished_turn
 from roundpen.runs.bundle import RunBundle
+from roundpen.runs.evidence import Evidence
+from roundpen.runs.recorded_claims import events_with_claims
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.sandbox.kernel import NEVER_COPIED
@@ -71,7 +73,7 @@ class ResumingRecorder(BundleRecorder):
             await self._record_sandbox(state, opened)
 
     async def _start(self, root: AgentState) -> None:
-        past = await anyio.to_thread.run_sync(self._reopen)
+        past = await anyio.to_thread.run_sync(self._reopen, root.shared.evidence)
         self._tracer = Tracer(self.run_id, self._for_spans, self._manifest.trace_id)
         self._inputs.manifest = self._manifest
         if not (past and (past.tasks or past.actions)):
@@ -92,12 +94,12 @@ class ResumingRecorder(BundleRecorder):
             if self._manifest.status != "finished":  # it was killed just as it finished
                 self._update(status="finished", finished_at=datetime.fromtimestamp(end.time, UTC))
 
-    def _reopen(self) -> Transcript | None:
+    def _reopen(self, evidence: Evidence) -> Transcript | None:
         self._writer.reopen()
         # Another process may have changed the bundle before this one held the lock.
         self.bundle = RunBundle.as_stored(self.folder)
         stored = self._manifest = self.bundle.manifest
-        journal = list(self.bundle.events())
+        journal = list(events_with_claims(self.bundle, evidence))
         for event in journal:
             self._take_in(event)
         self._manifest = self._saved = stored
