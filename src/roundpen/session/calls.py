@@ -22,7 +22,7 @@ from roundpen.session.state import AgentState
 from roundpen.session.storing import store_files
 from roundpen.session.typed_output import with_output
 from roundpen.tools.base import ResultWithFiles, Tool, ToolResult
-from roundpen.tools.long_results import cut_to_size
+from roundpen.tools.long_results import cut_to_size, uncut_text
 
 
 @dataclass
@@ -167,6 +167,7 @@ def _settle(
         outcome=outcome,
         duration=duration,
         stored_files=stored_files,
+        uncut=uncut_text(result),
     )
 
 
