@@ -14,7 +14,7 @@ from tests.support import cli
 def test_the_page_has_the_task_the_answer_and_each_turn(analysis, tmp_path):
     page = Page(analysis, tmp_path)
     assert "<h1>Add up the sales.</h1>" in page.html
-    assert "<strong>North</strong> leads, with 150." in page.html
+    assert "<strong>North</strong> leads, with <a " in page.html
     assert '<span class="t-kn">import</span>' in page.html
     assert "{'North': 150, 'South': 80}" in page.text
     assert "ZeroDivisionError: division by zero" in page.text

@@ -35,7 +35,7 @@ def render_report(bundle: RunBundle) -> str:
         "run.html",
         manifest=manifest,
         root=root,
-        marks=Marks.of_run(root, manifest),
+        marks=Marks(root, manifest),
         is_redacted=is_redacted,
         stretches=list(_stretches(root)) if root else [],
         outputs=outputs,

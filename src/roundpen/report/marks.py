@@ -2,8 +2,7 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from collections.abc import Iterable
 
 from markupsafe import Markup, escape
 
@@ -24,26 +23,19 @@ class Marks:
     """The claims of one page. `by_file` has those of each output that it shows.
 
     A figure links to its source's line. `output` gives such a line its place, and the page must list those that are
-    left `unplaced`. Without `links`, a figure only names its source in a tooltip.
+    left `unplaced`.
     """
 
-    def __init__(self, by_file: Mapping[str, Sequence[Claim]], *, links: bool = True) -> None:
-        self.by_file, self._links = by_file, links
+    def __init__(self, root: Transcript | None, manifest: Manifest) -> None:
+        """`root` is read from `events_with_claims`. An output has the claims of the task that last wrote it."""
         self._ids: dict[Source, str] = {}
         self._unplaced: dict[tuple[str, str | None], list[Source]] = defaultdict(list)
-
-    @classmethod
-    def of_run(cls, root: Transcript | None, manifest: Manifest) -> Self:
-        """`root` is read from `events_with_claims`. An output has the claims of the task that last wrote it."""
+        self.by_file: dict[str, list[Claim]] = {}
         written_in = {output.path: output.run for output in manifest.outputs}
-        return cls(
-            by_file(
-                claim
-                for run in (root.runs if root else ())
-                for claim in (run.end and run.end.claims) or ()
-                if claim.file and written_in.get(claim.file) == run.number
-            )
-        )
+        for run in root.runs if root else ():
+            for claim in (run.end and run.end.claims) or ():
+                if claim.file and written_in.get(claim.file) == run.number:
+                    self.by_file.setdefault(claim.file, []).append(claim)
 
     def prose(self, text: str, claims: Iterable[Claim], find_picture: PictureFinder) -> Markup:
         """A Markdown text, with those of its figures that are among the claims marked."""
@@ -70,8 +62,6 @@ class Marks:
         if source is None:
             return Markup('<mark class="unverified" title="No source in this run">{}</mark>').format(text)
         title = printable(f"{'Weak match in' if claim.is_weak else 'From'} {source}: {source.line}")
-        if not self._links:
-            return Markup('<abbr title="{}">{}</abbr>').format(title, text)
         if source not in self._ids:
             self._ids[source] = f"source-{len(self._ids) + 1}"
             self._unplaced[source.agent, source.call_id].append(source)
@@ -102,11 +92,3 @@ class Marks:
     def unplaced(self) -> list[tuple[str, Source]]:
         """The sources that are linked to and that no result on the page has shown, each with its id."""
         return [(self._ids[source], source) for sources in self._unplaced.values() for source in sources]
-
-
-def by_file(claims: Iterable[Claim]) -> dict[str, list[Claim]]:
-    found = defaultdict(list)
-    for claim in claims:
-        if claim.file:
-            found[claim.file].append(claim)
-    return dict(found)
