@@ -9,11 +9,11 @@ from contextlib import suppress
 from roundpen.core.claims import Claim, Source
 from roundpen.runs.evidence import Entry, Shown, Typed
 from roundpen.runs.figures import Figure, figures_in
-from roundpen.runs.numbers import Number, NumberIndex, numbers_in
+from roundpen.runs.numbers import Number, NumberIndex, has_csv_header, leading_digits, numbers_in
 from roundpen.runs.typed import Echoes, TypedText
 
-#: Only so many figures are looked for, in so many characters of each text. No model types more.
-MAX_FIGURES, MAX_TEXT = 2000, 256 * 1024
+#: Only so many figures are looked for. No model types more.
+MAX_FIGURES = 2000
 MAX_LINE = 200
 #: A long result is read in pieces of about this many characters, which bounds the memory for its numbers.
 PIECE = 64 * 1024
@@ -36,16 +36,21 @@ def find_claims(
     """
     calls = [(position, entry.call) for position, entry in enumerate(entries) if isinstance(entry, Typed)]
     typed = TypedText([call for _, call in calls])
-    stated: list[tuple[str | None, Figure]] = [(None, each) for each in figures_in(hide(answer)[:MAX_TEXT])]
+    stated: list[tuple[str | None, Figure]] = [(None, each) for each in figures_in(hide(answer), MAX_FIGURES)]
     for name, data in files.items():
         text = _as_prose(name, hide(data.decode("utf-8-sig", errors="replace")))
         stated += [(name, figure) for figure in typed.figures_in(name, text)]
     del stated[MAX_FIGURES:]
-    sources = _find_sources([figure for _, figure in stated], entries, Echoes(calls), hide) if stated else {}
-    return [
-        Claim(text=each.text, source=sources.get(each), is_weak=each.is_weak and each in sources, file=name)
-        for name, each in stated
-    ]
+    wanted = [each for _, figure in stated for each in (figure, figure.rough) if each]
+    sources = _find_sources(wanted, entries, Echoes(calls), hide) if wanted else {}
+    claims = []
+    for name, figure in stated:
+        found = figure.rough if figure.rough and figure not in sources else figure
+        source = sources.get(found)
+        claims.append(
+            Claim(text=figure.text, source=source, is_weak=bool(source and found.is_weak), file=name)
+        )
+    return claims
 
 
 def _find_sources(
@@ -56,7 +61,7 @@ def _find_sources(
         # The user's own words are no echo, even if they repeat the model's.
         position = 0 if entry.kind == "task" else position
         text = hide(text)
-        for start, index in _indexes(text, echoes, position):
+        for start, index in _indexes(text, leading_digits(figures), echoes, position):
             for figure in figures:
                 if number := index.find(figure):
                     sources[figure] = _source(entry, text, start + number.start, is_cut)
@@ -73,13 +78,19 @@ def _in_order_of_search(entries: Sequence[Entry]) -> Iterator[tuple[int, Shown, 
     yield from ((position, entry, uncut, True) for position, entry in shown if (uncut := entry.uncut))
 
 
-def _indexes(text: str, echoes: Echoes, position: int) -> Iterator[tuple[int, NumberIndex]]:
+def _indexes(
+    text: str, wanted: re.Pattern[str], echoes: Echoes, position: int
+) -> Iterator[tuple[int, NumberIndex]]:
     """The numbers of a text that can be sources, piece by piece, each piece with its start."""
     data = _BEFORE_CUT.sub(_blank, text) if " left out" in text else text
+    is_csv = has_csv_header(text)
     for piece in _PIECE.finditer(_NO_DATA.sub(_blank, f"\n{data}")[1:]):
-        lines = piece[0].split("\n")
-        fresh = "\n".join(" " * len(line) if echoes.has_line(line, position) else line for line in lines)
-        yield piece.start(), NumberIndex(_without_echoes(numbers_in(fresh), echoes, position))
+        lines = [
+            line if wanted.search(line) and not echoes.has_line(line, position) else " " * len(line)
+            for line in piece[0].split("\n")
+        ]
+        numbers = numbers_in("\n".join(lines), is_csv=is_csv)
+        yield piece.start(), NumberIndex(_without_echoes(numbers, echoes, position))
 
 
 def _without_echoes(numbers: Iterator[Number], echoes: Echoes, position: int) -> list[Number]:

@@ -4,6 +4,7 @@ A figure is a quantity, such as "41.5%" or "$1.2 million". Dates, years, list nu
 figures. `runs/numbers.py` finds a figure among the numbers of a program's output.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ _NOT_FIGURES = re.compile(
             rf"(?<![\d.])(?:{DATE_OR_TIME})|\b\d\d?\s?(?i:[ap]\.?m)\b",
             rf"\b{_MONTH}\.? {_DAY}(?:\s?[-\u2013]\s?{_DAY})?|(?<![\d.,]){_DAY}\.?[ -](?:of )?{_MONTH}(?:-\d\d\b)?",
             r"\b\d+(?:\.\d+)?(?:st|nd|rd|th)\b|\b\d{3}0'?s\b|'\d\d\b(?![.,']\d|')|\b[23]D\b|#\d+",
+            r"(?<![\d.,])\d\d?-(?:hour|day|week|month|year|fold|sigma)\b",
+            r"(?<!per )(?<!each )(?<!by )(?<!age )"
             r"\b(?i:step|figure|fig\.|table|chart|section|page|part|appendix|question|option|row|line|column|sheet"
             r"|turn|phase|stage|level|tier|grade|type|class|group|cluster|category|segment|model|fold|week|quarter"
             r"|day|rank|top|bottom|no\.|order|invoice|ticket|customer|user|patient|passenger|store|product|item|zone"
@@ -70,8 +73,8 @@ _NOT_FIGURES = re.compile(
 _FIGURE = re.compile(
     rf"""
     (?:(?<![\w%)\]-])(?P<sign>[-+\u2212\u2013]))?
-    (?P<currency>{CURRENCY}[ \xa0]?(?P<late_sign>[-\u2212])?)?
-    (?<![A-Za-z\d])(?<![A-Za-z\d][_.])(?<![A-Z]-)(?<!\^)
+    (?: {CURRENCY}[ \xa0]?(?P<late_sign>[-\u2212])? | \b(?:USD|EUR|GBP|CHF|INR|Rs\.?)
+      | (?<![A-Za-z\d^])(?<![A-Za-z\d][_.])(?<![A-Z]-)(?<![a-z][a-z]-) )
     (?P<digits>
         (?<!\d,)(?:{GROUPED}|{WITH_COMMA})(?![.,]?\d)
       | (?:\d++(?:\.\d++)?|(?<!\.)\.\d++)(?!\.\d)
@@ -102,22 +105,31 @@ _LABEL_SCALE = re.compile(
     r"(?<![\d\s])\s?(%)|^\s*(%)|(?<![a-z])(?<!\d )(percent|pct|thousand|million|billion)|[($€£]([kmb]|bn)\b",
     re.I,
 )
-_NAMING_LABEL = re.compile(r"(?:^|[\W_])(?:#|id|no|rank|year|date|code|zip|index|step)\W*$", re.IGNORECASE)
+_NAMING_LABEL = re.compile(
+    r"(?:^|[^\w/]|_)(?<!per )(?:#|id|no|rank|year|date|code|zip|index|step)\W*$", re.IGNORECASE
+)
 _YEAR_WORD = re.compile(r"\b(?:in|since|until|year|during)\W{1,4}$", re.IGNORECASE)
 _COUNTED = re.compile(
     r"\W{1,3}(?:rows|records|observations|entries|samples|values|units|items|people|times)\b"
 )
-_AMOUNT = re.compile(r"(?:\bn|count|total|sum|mean|median|average|rows)(?: is| was)?[\"*:= \[]{1,5}$", re.I)
+_AMOUNT = re.compile(
+    r"(?:\bn|count|total|sum|mean|median|average|rows)(?:_(?!year)[a-z]+)?(?: is| was)?[\"*:= \[]{0,5}$", re.I
+)
+_JSON_TEXT_OR_COMMA = re.compile(r'"(?:[^"\\]|\\.)*+"?|,')
 
 
 @dataclass(frozen=True)
 class Figure:
-    """A figure as written, at `start` in its text. `ranges` hold the values that round to it."""
+    """A figure as written, at `start` in its text. `ranges` hold the values that round to it.
+
+    The zeros at the end of "4,800" may stand for any digits. `rough` is the figure read in that way.
+    """
 
     text: str
     start: int
     digits: int
     ranges: tuple[tuple[float, float], ...]
+    rough: "Figure | None" = None
 
     @property
     def end(self) -> int:
@@ -131,30 +143,29 @@ class Figure:
         return any(low <= value <= high for low, high in self.ranges)
 
 
-def figures_in(text: str) -> list[Figure]:
-    """The figures of a text that was written for people, such as an answer, in order."""
-    prose = _NOT_FIGURES.sub(lambda match: re.sub(r"[^\n|]", "\0", match[0]), text)
-    has_points = bool(_DECIMAL_POINT.search(prose))
-    headings = _column_headings(text)
+def figures_in(text: str, limit: int | None = None) -> list[Figure]:
+    """The figures of a text that was written for people, such as an answer, in order, up to `limit`."""
+    if re.match(r'\s*[\[{]+\s*["\d-]', text):  # in JSON, [120,450] is two numbers
+        text = _JSON_TEXT_OR_COMMA.sub(lambda match: ";" if match[0] == "," else match[0], text)
+    prose = _NOT_FIGURES.sub(lambda match: "\0" * len(match[0]), text)
+    has_points, headings = bool(_DECIMAL_POINT.search(prose)), _column_headings(text)
     figures, matches = [], list(_FIGURE.finditer(prose))
     for match, following in zip_longest(matches, matches[1:]):
         before = text[max(0, match.start() - NEARBY) : match.start()].rpartition("\n")[2]
         after = text[match.end() : match.end() + NEARBY].partition("\n")[0]
         heading = headings.get(match.start(), "")
-        if _is_a_name(match, before, after, heading):
+        if _is_a_name(match[0], before, after, heading):
             continue
         # In "1.2 to 1.5 million", and in a column of percentages, the scale is written elsewhere.
         is_range = following and _RANGE.fullmatch(prose, match.end(), following.start())
-        scale = (
-            match["scale"] or (is_range and following and following["scale"]) or _scale_in(heading or before)
-        )
-        powers = {0, SCALES.get((scale or "").lower(), 0)}
+        scale = match["scale"] or (following["scale"] if is_range else None) or _scale_in(heading or before)
+        # A text that has a decimal point has no decimal comma.
+        decimals = list(readings(match["digits"]))[: 1 if has_points else None]
         hedge = _HEDGE.search(before[-20:])
         signs = _signs(match, before, after, heading)
-        digits, ranges = _ranges(match, powers, signs, hedge.lastgroup if hedge else None, has_points)
-        # "5 m" may be metres, so the letter is not shown as a part of the figure.
-        written = re.sub(r"[ -](?:[mbtk]|mm)$", "", text[match.start() : match.end()])
-        figures.append(Figure(written, match.start(), digits, ranges))
+        figures.append(_figure(match, decimals, scale or "", signs, hedge.lastgroup if hedge else None))
+        if len(figures) == limit:
+            break
     return figures
 
 
@@ -179,22 +190,28 @@ def significant_digits(decimal: str) -> int:
     return len(decimal.replace(".", "").lstrip("0"))
 
 
-def _ranges(
-    match: re.Match[str], powers: set[int], signs: tuple[int, ...], hedge: str | None, has_points: bool
-) -> tuple[int, tuple[tuple[float, float], ...]]:
-    """A figure's significant digits, and the values that it can stand for."""
+def _figure(
+    match: re.Match[str], decimals: list[str], scale: str, signs: tuple[int, ...], hedge: str | None
+) -> Figure:
+    text = re.sub(r"[ -](?:[mbtk]|mm)$", "", match[0])  # "5 m" may be metres
     exponent = int((match["power"] or match["raised"] or "0").translate(_EXPONENT))
     below, above = (1 if hedge == "under" else 0.5), (1 if hedge == "over" else 0.5)
-    ranges, digits = [], []
-    for decimal in list(readings(match["digits"]))[: 1 if has_points else None]:
-        # 12,300 may be 12,345 rounded. It takes "about" to make 12,000 that.
-        kept = max(len(decimal.rstrip("0")), 1 if hedge else STRONG_DIGITS)
-        short = decimal if "." in decimal else decimal[:kept]
-        digits.append(significant_digits(short))
-        for power in sorted(powers):
-            low, high = rounding_range(short, exponent + power + len(decimal) - len(short), below, above)
-            ranges += [(low, high) if sign > 0 else (-high, -low) for sign in signs]
-    return min(digits), tuple(ranges)
+
+    def with_digits(least: int, rough: Figure | None = None) -> Figure:
+        """The figure if the zeros at its end, after at least so many digits, come from rounding."""
+        kept = [each if "." in each else each[: max(len(each.rstrip("0")), least)] for each in decimals]
+        # Code may have scaled the number already, so 41.5% is 0.415 or 41.5.
+        sizes = [
+            rounding_range(short, exponent + power + len(decimal) - len(short), below, above)
+            for decimal, short in zip(decimals, kept, strict=True)
+            for power in sorted({0, SCALES.get(scale.lower(), 0)})
+        ]
+        ranges = [(low, high) if sign > 0 else (-high, -low) for low, high in sizes for sign in signs]
+        finite = tuple(each for each in ranges if math.isfinite(sum(each)))
+        return Figure(text, match.start(), significant_digits(kept[0]), finite, rough)
+
+    may_be_rough = decimals[0].isdigit() and decimals[0].endswith("0") and (hedge or len(decimals[0]) > 3)
+    return with_digits(STRONG_DIGITS, with_digits(1 if hedge else 2) if may_be_rough else None)
 
 
 def _signs(match: re.Match[str], before: str, after: str, heading: str) -> tuple[int, ...]:
@@ -206,14 +223,13 @@ def _signs(match: re.Match[str], before: str, after: str, heading: str) -> tuple
     return (1, -1) if sign or is_bracketed or _SIGN_WORDS.search(sentence) else (1,)
 
 
-def _is_a_name(match: re.Match[str], before: str, after: str, heading: str) -> bool:
+def _is_a_name(digits: str, before: str, after: str, heading: str) -> bool:
     """Whether a bare whole number is a year, a code or a row's label."""
-    digits = match[0]
     if not digits.isdigit():
         return False
     if _NAMING_LABEL.search(heading) or (len(digits) > 1 and digits.startswith("0")):
         return True
-    if len(digits) != 4 or _COUNTED.match(after) or _AMOUNT.search(before):
+    if len(digits) != 4 or _COUNTED.match(after) or _AMOUNT.search(heading or before):
         return False
     return "1900" <= digits < "2100" or (digits < "1900" and bool(_YEAR_WORD.search(before)))
 

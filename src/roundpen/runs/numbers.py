@@ -3,11 +3,13 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from os.path import commonprefix
 from typing import NamedTuple
 
 from roundpen.runs.figures import (
     CURRENCY,
     DATE_OR_TIME,
+    GROUPED,
     SCALES,
     Figure,
     readings,
@@ -15,15 +17,15 @@ from roundpen.runs.figures import (
     significant_digits,
 )
 
-_PLAIN = r"(?:\d++(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_END = r"(?:[eE][-+]?\d{1,3}(?!\d))?+(?![A-Za-z]{1,40}\d|_\w)"
+_PLAIN = rf"(?:\d++(?:\.\d++)?+|\.\d++){_END}"
 _NUMBER = re.compile(
     rf"""
     (?=[-\u2212\d.])
     (?:(?<![\w%)\]-])(?P<minus>[-\u2212]){CURRENCY}?)?
     (?<![A-Za-z\d_])(?<!\d\.)
     (?: (?:{DATE_OR_TIME})
-      | (?P<digits>{_PLAIN}(?:[,.'\u2019\xa0\u2009\u202f]\d++(?:[eE][-+]?\d{{1,3}}(?!\d))?)*+)
-        (?![A-Za-z]{{1,40}}\d|_\w)
+      | (?P<digits>{_PLAIN}(?:[,.'\u2019\xa0\u2009\u202f]\d++{_END})*+)
         (?P<scale>[ ]?(?:%|thousand|million|billion|trillion)|(?:[kKMB]|bn)\b)?
     )
     """,
@@ -51,16 +53,19 @@ class Number(NamedTuple):
         return rounding_range(mantissa, int(exponent or 0) + self.power)
 
 
-def numbers_in(text: str) -> Iterator[Number]:
+def numbers_in(text: str, *, is_csv: bool = False) -> Iterator[Number]:
     """Each number in an output or in code. One that can be read in two ways, as "12%" can, comes once for each."""
+    before_a_field = (",", "[", "\n") if is_csv else (",", "[")
     for match in _NUMBER.finditer(text):
         minus, digits, scale = match.groups()
         if digits is None:
             continue
-        start = match.start("digits")
-        for offset, decimal in _decimals(
-            digits, text[start - 1 : start], text[match.end() : match.end() + 2]
-        ):
+        start, end = match.span("digits")
+        decimals = [(0, digits)]
+        if not digits.replace(".", "", 1).isdecimal():
+            is_field = text[start - 1 : start] in before_a_field or re.fullmatch(r",\S", text[end : end + 2])
+            decimals = _decimals(digits, bool(is_field))
+        for offset, decimal in decimals:
             value = -float(decimal) if minus and not offset else float(decimal)
             yield Number(value, start + offset, decimal)
             if scale:
@@ -68,13 +73,26 @@ def numbers_in(text: str) -> Iterator[Number]:
                 yield Number(value * 10.0**power, start + offset, decimal, power)
 
 
-def _decimals(digits: str, before: str, after: str) -> list[tuple[int, str]]:
+def has_csv_header(text: str) -> bool:
+    """Under one, a line such as "1,234.5" may be two fields."""
+    return bool(re.search(r'^[\w "]*+,[A-Za-z_"]', text, re.MULTILINE))
+
+
+def leading_digits(figures: Iterable[Figure]) -> re.Pattern[str]:
+    """A pattern that any text with one of the figures matches. It is far quicker than reading all the numbers."""
+    starts = set()
+    for low, high in (each for figure in figures for each in figure.ranges):
+        (first, _, power), (last, _, same) = (f"{abs(end):.15e}".partition("e") for end in (low, high))
+        is_narrow = power == same and low * high > 0
+        shared = commonprefix([first, last]) if is_narrow else ""  # noqa: RUF071
+        starts.add(shared.replace(".", "")[:5].rstrip("0"))
+    return re.compile("|".join(r"\W?".join(start) or r"\d" for start in sorted(starts)))
+
+
+def _decimals(digits: str, is_field: bool) -> list[tuple[int, str]]:
     """Commas may group digits, mark decimals, or separate the fields of a CSV file or the items of a list."""
-    if digits.replace(".", "", 1).isdecimal() or re.fullmatch(_PLAIN, digits):
-        return [(0, digits)]
     whole = [(0, decimal) for decimal in readings(digits)][:1]
-    is_field = before in (",", "[") or re.fullmatch(r",\S", after)
-    if whole and not is_field and not re.fullmatch(r"\d+,(?:\d\d?|\d{4,})|\d{4,},\d+", digits):
+    if whole and not is_field and re.fullmatch(GROUPED, digits):
         return whole
     return whole + [(field.start(), field[0]) for field in _FIELD.finditer(digits)]
 

@@ -17,11 +17,17 @@ PROSE = (".md", ".markdown", ".txt", ".rst", ".html", ".htm")
 
 _WORD = re.compile(r"[^\W_]+(?:\.\d+)?")
 _ESCAPE = re.compile(r"\\[nrt]")
-#: What stands before a number that steers a computation: an operand, an index, an option or a format.
+_BRACKETS = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
+#: What stands before a number that steers code and is not printed by it, once closed brackets are taken out.
 _PARAMETER = re.compile(
-    r"(?:[\w)\]] ?(?:\*\*?|//?|[<>]=?|[=!]=) ?|[\w)\]]\[-?|[(,] ?\w+=\(?|\s-[a-z]? ?|\bseed\(|\brange\((?:\d+, ?)?"
-    r"|\.(?:head|tail|sample|round|nlargest|nsmallest|quantile|rolling|shift|most_common)\("
-    r"|\{[^{}]*:[<>^+,]*\d*|(?i:limit) )$"
+    r"""
+      \w[ ]?(?:\*\*?|//?|[<>]=?|[=!+-]=)[ ]?$ | \w[ ][-+][ ]$    # an operand
+    | \b(?!(?:print|display|write|dumps|append|dict|str|int|float|Series|array)\d*\()
+      \w++(?:=?[(\[])[^()\[\]]*$                               # an argument or an index
+    | \{[^{}"']*:[<>^+,]*\d*$                                  # a format
+    | (?:\b(?:head|tail)[ ]-n?|(?i:limit))[ ]?$ | ^\s*\#         # a number of lines, or a comment
+    """,
+    re.VERBOSE,
 )
 
 
@@ -53,7 +59,7 @@ class Echoes:
 
     def has_line(self, line: str, position: int) -> bool:
         """Whether the line quotes a call, as a traceback does."""
-        return self._lines.get(line.strip(), position) < position and not line.strip().isdigit()
+        return self._lines.get(line.strip(), position) < position
 
     def has_number(self, number: Number, position: int) -> bool:
         """Whether the number was typed, or is a typed one that has been rounded for printing."""
@@ -65,17 +71,22 @@ class Echoes:
 
 
 def _literals(text: str, *, is_code: bool) -> Iterator[float]:
-    """The sizes of a text's numbers, in every reading.
-
-    Round parameters, as in `head(10)` and `* 100`, are left out. Code is full of them, and does not print them.
-    """
+    """The sizes of a text's numbers, in every reading, less the round parameters that all code is full of."""
     text = re.sub(r"(?<=\d)_(?=\d{3})", "", _ESCAPE.sub("  ", text))
-    for number in (*numbers_in(text), *numbers_in(text.replace(",", " "))):
-        is_round = len(number.decimal.replace(".", "").strip("0")) < STRONG_DIGITS
-        if not (is_code and is_round and _PARAMETER.search(text[max(0, number.start - 30) : number.start])):
-            yield abs(number.value)
-            if not is_round and 0 < (size := abs(number.value)) < 1:
-                yield size * 100
+    for number in {*numbers_in(text), *numbers_in(text.replace(",", " "))}:
+        size, is_round = abs(number.value), len(number.decimal.replace(".", "").strip("0")) < STRONG_DIGITS
+        if not (is_code and is_round and _is_parameter(number, text)):
+            yield size
+        if not is_round and size < 1:  # it may be printed as a percentage
+            yield size * 100
+
+
+def _is_parameter(number: Number, code: str) -> bool:
+    """As in `head(10)`, `round(x, 2)`, `* 100` and `count = 0`."""
+    before = code[max(0, number.start - 120) : number.start].rpartition("\n")[2].removesuffix("-")
+    if number.value == 0 and before.rstrip().endswith("="):
+        return True
+    return bool(_PARAMETER.search(_BRACKETS.sub("_", _BRACKETS.sub("_", before))))
 
 
 class TypedText:
