@@ -21,6 +21,7 @@ async def figures():
         ("MB of a file, in and out", round_trip, 10),
         ("MB printed by a command", command_output, 1),
         ("MB printed by a cell", cell_output, 1),
+        ("MB of numbers searched for a source", source_search, 1),
         ("turns", turns, 100),
         ("turns, with a run bundle", partial(turns, recorded=True), 30),
     ):
@@ -77,6 +78,17 @@ async def cell_output(megabytes, folder):
         await sandbox.run_python("pass")
         result, taken = await timed(sandbox.run_python(f"for _ in range({megabytes}0000): print('x' * 99)"))
     assert len(result.stdout) == megabytes * 10**6
+    return taken
+
+
+async def source_search(megabytes, folder):
+    """The last turn of a run. No number is the answer's figure, but all begin like it, so all are read."""
+    code = f"for n in range({megabytes}00000): print(f'97.{{n % 100_000:06}}')"
+    agent = Agent(ScriptedClient([call("python", code=code), "97.3"]), "guesser", tools=[SANDBOX])
+    async with agent.session(output_dir=folder) as session:
+        await session.step("Go.")
+        result, taken = await timed(session.step())
+    assert [claim.source for claim in result.claims] == [None]
     return taken
 
 
