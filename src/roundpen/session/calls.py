@@ -22,7 +22,7 @@ from roundpen.session.state import AgentState
 from roundpen.session.storing import store_files
 from roundpen.session.typed_output import with_output
 from roundpen.tools.base import ResultWithFiles, Tool, ToolResult
-from roundpen.tools.long_results import cut_to_size, uncut_text
+from roundpen.tools.long_results import cut_to_size
 
 
 @dataclass
@@ -35,6 +35,8 @@ class PendingCall:
     failed_before: ToolCall | None = None
     started: float | None = None
     result: ToolResult | None = None
+    #: All the text of a result that was cut to size.
+    uncut: str | None = None
     message: ToolMessage | None = None
     ending: Ending | None = None
     #: For a cell, what answers the calls of its code.
@@ -119,7 +121,8 @@ async def _run(state: AgentState, pending: PendingCall) -> None:
         _settle(state, pending, result, outcome)
         return
     pending.ending = ending if outcome == "ok" else None
-    result = await cut_to_size(result, state.sandbox)
+    whole, result = result, await cut_to_size(result, state.sandbox)
+    pending.uncut = None if result is whole else whole.text
     stored = await store_files(state, result.files) if isinstance(result, ResultWithFiles) else None
     _settle(state, pending, result, outcome, stored)
     await state.shared.hooks.after_call(state, pending.call, result)
@@ -167,7 +170,7 @@ def _settle(
         outcome=outcome,
         duration=duration,
         stored_files=stored_files,
-        uncut=uncut_text(result),
+        uncut=pending.uncut,
     )
 
 
