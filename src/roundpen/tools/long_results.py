@@ -1,7 +1,7 @@
 """Keeping a tool's result short enough for a model to read. Every result is cut here and nowhere else."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from roundpen.core.errors import SandboxLostError
 from roundpen.core.text import clip, well_formed
@@ -15,27 +15,13 @@ class UncutResult(ToolResult):
     """A result that its tool has already bounded and that must be read whole, such as one page of a file."""
 
 
-@dataclass(frozen=True)
-class CutResult(ToolResult):
-    """Both ends of a long result. The figures of an answer are looked for in all of it, which is `uncut`."""
-
-    uncut: str = field(default="", kw_only=True, repr=False)
-
-
 async def cut_to_size(result: ToolResult, sandbox: Sandbox | None) -> ToolResult:
     """Keep both ends of a long result, and save all of it in the sandbox, where code can read it."""
     text = result.text
     if len(text) <= MAX_SHOWN or isinstance(result, UncutResult):
         return result
     where = await _save(text, sandbox) if sandbox else ""
-    ends = clip(text, MAX_SHOWN, note=f" (truncated{where})")
-    return CutResult(
-        [ends, *result.images], result.metadata, is_error=result.is_error, value=result.value, uncut=text
-    )
-
-
-def uncut_text(result: ToolResult) -> str | None:
-    return result.uncut if isinstance(result, CutResult) else None
+    return replace(result, content=[clip(text, MAX_SHOWN, note=f" (truncated{where})"), *result.images])
 
 
 async def _save(text: str, sandbox: Sandbox) -> str:
