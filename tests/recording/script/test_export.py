@@ -13,6 +13,7 @@ import pytest
 
 from roundpen import RoundpenError, SetupError, load_run
 from roundpen.testing import call
+from tests.recording.test_recorded_calls import EXPECTED, Office
 from tests.report.recorded import SALES, agent, edit_manifest, python, record, shell
 from tests.support.cli import roundpen
 
@@ -293,6 +294,16 @@ def test_a_conversation_keeps_its_variables_cells_and_files_but_not_what_was_und
     }
     assert "rate = 2" in script.steps
     assert not re.search("undone|Three", script.text)
+
+
+def test_code_that_called_tools_gets_their_recorded_results(tmp_path):
+    (tmp_path / "names.txt").write_text("ann ann bob")
+    result = Office().lead.run_sync("Book.", input_files=tmp_path / "names.txt", runs_dir=tmp_path / "runs")
+    script = Script(result.run_dir)
+    assert "results of book, clerk, page, save, sweeper, which will not follow new data" in script.notes
+    assert script.outputs(tmp_path, "names.txt")["report.txt"] == EXPECTED.decode()
+    ran = script.run(tmp_path, "others.txt", files={"others.txt": "cy"})
+    assert (ran.returncode, "its arguments differ" in ran.stderr) == (1, True)
 
 
 def test_the_words_of_the_model_and_the_user_stay_text(tmp_path):

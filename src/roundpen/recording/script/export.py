@@ -184,6 +184,13 @@ class ScriptExport:
             kept = {each.text for each in literals_in(code)}
             if not step.old.typed and (copied := [each for each in step.old.figures if each in kept]):
                 yield f"{step.title} has {_some(copied)} copied from an earlier result, which will not follow new data."
+        steps = (step for step in self._steps.all if step.results_of and selection.of(step))
+        calls = (each for step in steps if (call := step.call) for each in call.cell_calls or [call])
+        if tools := sorted({call.request.name for call in calls} - {"python"}):
+            yield (
+                f"The script has the recorded results of {_some(tools)}, which will not follow new data. "
+                "A call with other arguments fails."
+            )
         if self._root.start.settings.keys() & {"mounts", "env"}:
             yield "The run's sandbox had mounted folders or environment variables, which the script does not set up."
         yield from self._steps.notes

@@ -156,6 +156,13 @@ class Workspace:
             return importlib.import_module("pandas").read_parquet(self.sources[name])
         return importlib.import_module("pickle").loads(self.sources[name].read_bytes())
 
+    def load_recorded_tools(self) -> None:
+        """Define `tools` and `recorded_calls`, whose code is in the comments at the end of this file."""
+        lines = (
+            pathlib.Path(self.start, __file__).read_text(encoding="utf-8").rpartition("\n\n")[2].split("\n")
+        )
+        exec("\n".join(line[3:] for line in lines[1:]), {})
+
     def flush_files(self) -> None:
         """Write out the files that a step has left open."""
         for each in gc.get_objects():

@@ -13,12 +13,14 @@ from roundpen.core.text import printable
 from roundpen.recording.script.selection import Selection
 from roundpen.recording.script.steps import Statement, Step, Steps
 from roundpen.recording.script.trial import Requirements
+from roundpen.report.recorded_tools import RecordedTools
 
 WIDTH = 100
 MAX_REMARK = 200
 #: The files that helpers are copied from. Those of the guest are the kernel's own code.
 HELPER_FILES = ("guest/magics.py", "guest/libraries.py", "guest/figures.py", "recording/script/runtime.py")
 FUTURE = "from __future__ import annotations"
+APPENDIX = "\n\n# The rest is what load_recorded_tools runs: the results that the tools gave, and the code to read them."
 EXITS = re.compile(r"\b(exit|quit)\(|SystemExit")
 
 
@@ -46,10 +48,13 @@ def program(steps: Steps, selection: Selection, arguments: Sequence[str], output
         opening.append(f"{name}.figures = show_as_in_the_run({name}.folder, {_libraries(kept, selection)})")
     elif any(step.save_figures in selection.statements for step in kept) or any(map(_calls_show, nodes)):
         opening.append(f"{name}.figures = OpenFigures({name}.folder)")
+    if any(step.results_of for step in kept):
+        opening.append(f"{name}.load_recorded_tools()")
+    recorded = RecordedTools(steps.bundle)
     intermediate = {path for step in kept for path in (*step.written, *step.figures)} - {*outputs}
     lists = [_list(outputs), *([f"intermediate={_list(sorted(intermediate))}"] if intermediate else [])]
     body = "\n".join(
-        [*opening, *_Body(name, selection, kept), "", f"{name}.save_outputs({', '.join(lists)})"]
+        [*opening, *_Body(name, selection, kept, recorded), "", f"{name}.save_outputs({', '.join(lists)})"]
     )
 
     own = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -57,13 +62,19 @@ def program(steps: Steps, selection: Selection, arguments: Sequence[str], output
     used |= {*re.findall(r"\b(display|run_line_magic|run_cell_magic)\(", body)} - own
     futures = {FUTURE, *(ast.unparse(node) for node in nodes if _is_future(node))}
     helpers = _helpers({each for each in used if not (selection.is_exact and each == "display")})
-    return "\n".join([*sorted(futures), "", helpers, "", "", body]) + "\n"
+    parts = [*sorted(futures), "", helpers, "", "", body]
+    if tools := recorded.source():
+        parts += [APPENDIX, *(f"#| {line}".rstrip() for line in tools.split("\n"))]
+    return "\n".join(parts) + "\n"
 
 
 class _Body:
     """The lines of the steps, with what the kernel did between them."""
 
-    def __init__(self, name: str, selection: Selection, steps: Sequence[Step]) -> None:
+    def __init__(
+        self, name: str, selection: Selection, steps: Sequence[Step], recorded: RecordedTools
+    ) -> None:
+        self._recorded = recorded
         self._name, self._selection, self._steps = name, selection, steps
         self._figure_number = 0
         self._has_open_files = False
@@ -72,13 +83,16 @@ class _Body:
     def __iter__(self) -> Iterator[str]:
         imports: list[str] = []
         for index, step in enumerate(self._steps):
-            if all(each.is_import for each in self._selection.of(step)) and step is not self._steps[-1]:
+            only_imports = all(each.is_import for each in self._selection.of(step))
+            if only_imports and not step.results_of and step is not self._steps[-1]:
                 imports.append(self._code(step))  # they go with the next step, which has a use for them
                 continue
             if step.title or step.kind == "start":
                 yield from ("", "", *_heading(step))
             yield from filter(None, dict.fromkeys(imports))
             imports.clear()
+            if step.results_of and step.call:
+                yield self._recorded.line_for(step.results_of, step.call, f"{self._name}.folder")
             saves_figures = step.save_figures in self._selection.statements
             if saves_figures:
                 yield from self._number_figures(step)

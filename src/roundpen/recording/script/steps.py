@@ -36,7 +36,7 @@ CHANGES_FOLDER = re.compile(r"""chdir\((?!["']/workspace/?["']\))|%cd|cwd=""")
 #: A line and a column in a cell.
 Place = tuple[float, float]
 UNKNOWN: Place = math.inf, math.inf
-Kind = Literal["python", "shell", "write", "edit", "start", "end", "setup"]
+Kind = Literal["python", "shell", "write", "edit", "tool", "start", "end", "setup"]
 
 
 @dataclass(eq=False)
@@ -78,6 +78,8 @@ class Step:
     written: tuple[str, ...] = ()
     figures: tuple[str, ...] = ()
     save_figures: Statement | None = None
+    #: The agent whose recorded results of tools the step needs, if it needs any.
+    results_of: Transcript | None = None
     #: What the call holds of the recorded data, and so cannot work out again for other data.
     old: OldContent = field(default_factory=lambda: OldContent([], {}))
 
@@ -97,7 +99,7 @@ class Steps:
     """
 
     def __init__(self, bundle: RunBundle, root: Transcript, inputs: ScriptInputs) -> None:
-        self._bundle, self._root, self._inputs = bundle, root, inputs
+        self.bundle, self._root, self._inputs = bundle, root, inputs
         cells = [call.text("code") for agent in root.walk() for call in agent.calls]
         code = "\n".join(filter(None, [*cells, *(each.action.code for each in root.actions)]))
         self.name = "workspace"
@@ -124,7 +126,7 @@ class Steps:
                 yield self._helper("setup", "add", *map(repr, names))
             for action in (each.action for each in root.actions if each.after_turns == number):
                 yield from self._of_action(action)
-        if typed := sorted(self._resolved & {file.path for file in self._bundle.manifest.outputs}):
+        if typed := sorted(self._resolved & {file.path for file in self.bundle.manifest.outputs}):
             yield self._helper("setup", "unresolve", *map(repr, typed), paths=tuple(typed))
 
     def _keep_outputs(self, turn: Turn) -> Iterator[Step]:
@@ -133,7 +135,7 @@ class Steps:
             return
         paths = [path for path in turn.end.named if path.startswith("/") and not WORKSPACE.match(path)]
         if turn is not self._root.turns[-1]:
-            outputs = self._bundle.manifest.outputs
+            outputs = self.bundle.manifest.outputs
             paths += [
                 file.path for file in outputs if file.run == turn.task and file.path not in self._resolved
             ]
@@ -153,7 +155,10 @@ class Steps:
                 outcome="error" if action.result.is_error else "ok",
                 duration=0,
             )
-            if step := self._of_call(Call(request, end=end, is_altered=action.is_altered)):
+            calls = self._root.user_cells.get(action.result.call_id, [])
+            if step := self._of_call(
+                self._root, Call(request, end=end, is_altered=action.is_altered, cell_calls=calls)
+            ):
                 step.title = "A cell of the user's"
                 yield step
 
@@ -167,7 +172,7 @@ class Steps:
             if call.child:
                 yield from self._of_sub_agent(call, call.child)
                 self._seen.figures.add(call.output, text_of(call.request))
-            elif call.request.name not in agent.finish_tools and (step := self._of_call(call)):
+            elif call.request.name not in agent.finish_tools and (step := self._of_call(agent, call)):
                 step.title, step.remark = title, turn.reply.message.content
                 step.written = self._written[agent.path, turn.number, call.request.id]
                 yield step
@@ -188,7 +193,7 @@ class Steps:
             arguments = [repr(folder), *([repr(list(dict.fromkeys(named)))] if named else [])]
         yield self._helper("end", "end_sub_agent", *arguments)
 
-    def _of_call(self, call: Call) -> Step | None:
+    def _of_call(self, agent: Transcript, call: Call) -> Step | None:
         name, step = call.request.name, None
         if name in ("read_file", "view_image"):
             pass
@@ -200,10 +205,14 @@ class Steps:
             pass
         elif name == "python":
             step = self._of_cell(call)
+            uses_tools = call.cell_calls or re.search(r"\btools\b", call.text("code") or "")
+            step.results_of = agent if agent.stubs and uses_tools else None
         elif name == "shell":
             step = self._of_command(call)
         elif name in ("write_file", "edit_file"):
             step = self._of_file_tool(call) if call.outcome == "ok" else None
+        elif call.end and call.end.stored_files:
+            step = Step("tool", [Statement("")], results_of=agent)
         else:
             self._note(f"The script does not call {name} again. What the model took from it stays as it was.")
         if step:

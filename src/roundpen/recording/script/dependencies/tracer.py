@@ -1,6 +1,7 @@
 """Following a run from step to step, and from agent to agent."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 from roundpen.recording.script.dependencies.commands import run_command
 from roundpen.recording.script.dependencies.interpreter import Interpreter
@@ -51,6 +52,8 @@ class _Tracer(State):
             case "edit":
                 self.read([self.file(step.text)])
                 self.change([self.file(step.text)])
+            case "tool":
+                self.change(map(self.file, step.written) if step.written else [self.any_file])
             case "start":
                 self.read(self.all_files if step.paths else ())
                 self._parents.append((statement, self.variables))
@@ -65,6 +68,10 @@ class _Tracer(State):
                 self.change([self.any_file])
 
     def _end_cell(self, step: Step) -> None:
+        calls = [each.start and each.start.fingerprint for each in step.call.cell_calls] if step.call else []
+        if len({*calls}) < len(calls):  # equal calls of a tool get their recorded results in turn
+            for earlier, later in pairwise(step.statements):
+                later.needs.add(earlier)
         if step.save_figures:
             self.begin(step.save_figures)
             self.statement.needs.update(
