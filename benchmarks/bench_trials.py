@@ -47,7 +47,7 @@ async def docker_rate(client, scratch):
         assert job.summary().passed == batch
     name = f"Bench: {DOCKER_TRIALS} trivial Docker trials, {CONCURRENCY} at once"
     rates = DOCKER_TRIALS / ours, DOCKER_TRIALS / floor
-    return Figure(name, rates[0], "bare create, start and remove", rates[1], at_least=0.6, unit="a second")
+    return Figure(name, rates[0], "bare create, start and remove", rates[1], at_least=0.8, unit="a second")
 
 
 def trivial_task(folder):

@@ -129,7 +129,9 @@ class JobResults:
         Raises:
             SetupError: The job has no agent of that name.
         """
-        return self._summarise(self._trials_of(agent), len(self.plan.tasks), agent)
+        if agent not in self._summaries:
+            self._summaries[agent] = self._summarise(self._trials_of(agent), len(self.plan.tasks), agent)
+        return self._summaries[agent]
 
     def summary_by(self, key: str, agent: str | None = None) -> dict[str, Summary]:
         """Compute the statistics for each value of a key of the tasks' metadata.
@@ -154,6 +156,11 @@ class JobResults:
             value: self._summarise([trial for task in tasks for trial in by_task[task]], len(tasks), agent)
             for value, tasks in groups.items()
         }
+
+    @cached_property
+    def _summaries(self) -> dict[str | None, Summary]:
+        """The views ask for each many times, and a large job's takes a noticeable while."""
+        return {}
 
     def _trials_of(self, agent: str | None) -> list[Trial]:
         if agent is not None and agent not in self.plan.agents:

@@ -71,7 +71,8 @@ async def run_job(
         tasks: One or several tasks, or files and folders as `load_tasks` takes them.
         agents: One or several agents, each with a name of its own. An agent is an `Agent`, a `CommandAgent`, a
             config as `load_config` takes it, "oracle" or "nop". The oracle runs each task's reference solution
-            and should score 1. "nop" does nothing and should score 0. An agent's budget holds for each attempt.
+            and should score 1. "nop" does nothing and should score 0. An agent's budget holds for each attempt, and
+            in a task with steps for each step.
         job_dir: The job's folder: a new or empty one, or that of a job to go on with.
         epochs: How many trials each agent gets at each task.
         sample: Run only this many of the tasks, drawn at random. A larger sample holds a smaller one.

@@ -4,7 +4,6 @@ import logging
 import shutil
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import anyio
@@ -92,8 +91,10 @@ class Scheduler:
         bundle = self.writer.path / stored.path
         await run_sync(lambda: shutil.copytree(bundle, folder, symlinks=True, dirs_exist_ok=True))
         result = await self.execute(spec, folder)
-        self.limits.count_attempt(stored.agent, result.usage)
-        return await self._store(partial(self.writer.keep, result.trial, folder))
+        with anyio.CancelScope(shield=True):
+            trial = await run_sync(self.writer.keep, result.trial, folder)
+        self.limits.count_attempt(trial.agent, result.usage)
+        return trial
 
     async def _run_attempts(self, spec: TrialSpec) -> Trial:
         """Each attempt is stored as it ends, so that a job that is killed between two loses neither it nor its cost."""
@@ -101,8 +102,9 @@ class Scheduler:
         while True:
             folder = await run_sync(self.writer.new_folder)
             result = await self.execute(spec, folder)
-            self.limits.count_attempt(spec.solver.name, result.usage)
-            trial = await self._store(partial(self.writer.add_attempt, result.trial, folder, earlier))
+            with anyio.CancelScope(shield=True):
+                trial = await run_sync(self.writer.add_attempt, result.trial, folder, earlier)
+            self.limits.count_attempt(trial.agent, result.usage)
             if result.final or spec.retries >= spec.options.retries or not self.limits.allow(trial.agent):
                 return trial
             logger.info(
@@ -110,12 +112,6 @@ class Scheduler:
             )
             await anyio.sleep(min(FIRST_PAUSE * 2**spec.retries, LONGEST_PAUSE))
             spec, earlier = replace(spec, retries=spec.retries + 1), trial
-
-    async def _store(self, write: Callable[[], Trial]) -> Trial:
-        """Store a result that is paid for, even if the job is being stopped."""
-        with anyio.CancelScope(shield=True):
-            return await run_sync(write)
-        raise AssertionError("Nothing cancels the scope.")
 
     def _report(self, trial: Trial) -> None:
         try:

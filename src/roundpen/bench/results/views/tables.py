@@ -48,6 +48,11 @@ def as_json(job: JobResults) -> dict[str, Any]:
 
     return statistics(None) | {
         "agents": {agent: statistics(agent) for agent in job.agents},
+        "not_graded": [
+            trial.model_dump(include={"task", "agent", "epoch", "cause", "error"})
+            for trial in job.trials
+            if trial.status == "error"
+        ],
         "partial": job.missing > 0,
         "stopped": job.stopped,
         "sample": job.plan.sample,
