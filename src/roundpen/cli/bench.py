@@ -104,7 +104,7 @@ def bench(
     if interrupted and not (job_dir.expanduser() / PLAN).exists():
         raise typer.Exit(INTERRUPTED)
     print_results(job := load_job(job_dir), as_json=as_json)
-    is_complete = not (job.missing or job.summary().errors)
+    is_complete = not (job.missing or job.stopped or job.summary().errors)
     raise typer.Exit(INTERRUPTED if interrupted else FINISHED if is_complete else DID_NOT_FINISH)
 
 
