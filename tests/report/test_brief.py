@@ -1,12 +1,13 @@
 """The page for the person who asked."""
 
+import re
 import shutil
 
 import pytest
 
 from roundpen import SetupError, load_run, tool
 from roundpen.testing import call
-from tests.report.recorded import Page, agent, edit_manifest, killed, record
+from tests.report.recorded import Page, agent, edit_manifest, killed, python, record
 
 
 def brief(bundle, folder):
@@ -67,6 +68,15 @@ def test_a_run_at_its_limit_says_so_and_code_is_only_listed(tmp_path):
     assert "reached its limit of steps" in text
     assert ("tidy.py" in text, "secret_code" in text) == (True, False)
     assert "may also have come from the tool rates" in text
+
+
+def test_a_figure_with_no_source_is_marked_and_another_leads_to_its_line(tmp_path):
+    text = "It is 41.5, up from 97.3."
+    lines = [python("print('mean', 83 / 2)"), call("write_file", path="note.md", content=text), text]
+    page = brief(record(tmp_path, agent(lines)), tmp_path)
+    for part in page.html.split("<h2>")[1:3]:  # the answer, and the document
+        assert re.search(r'href="#source-1"[^>]*>41\.5</a>, up from <mark[^>]*>97\.3<', part)
+    assert re.search(r'id="source-1">mean 41\.5<', page.html)
 
 
 def test_data_is_named_as_the_user_knows_it(analysis, tmp_path):

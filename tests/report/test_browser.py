@@ -22,6 +22,7 @@ FLAGS = (
 INSPECTOR = """<!doctype html><link rel="icon" href="data:,">
 <iframe id="light" src="page.html" style="width: 1100px; color-scheme: light"></iframe>
 <iframe id="dark" src="page.html" style="width: 360px; color-scheme: dark"></iframe>
+<iframe id="brief" src="brief.html" style="width: 360px; color-scheme: dark"></iframe>
 <iframe id="tampered" src="tampered.html"></iframe>
 <iframe id="unguarded" src="unguarded.html"></iframe>
 <script>
@@ -86,7 +87,9 @@ def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Site, directory=folder)) as server:
         server.requests, url = set(), f"http://127.0.0.1:{server.server_port}"
-        page = Page(record_hostile_run(folder, url), folder).html
+        bundle = record_hostile_run(folder, url)
+        Page(bundle, folder, "--brief").path.rename(folder / "brief.html")
+        page = Page(bundle, folder).html
         (folder / "tampered.html").write_text(page.replace("<main>", f"<main>{hostile(url)}"))
         (folder / "unguarded.html").write_text(hostile(f"{url}/unguarded"))
         (folder / "index.html").write_text(INSPECTOR)
@@ -111,12 +114,19 @@ def test_hostile_text_stays_text(seen):
     assert page["pictures"] == [9]
 
 
+def test_hostile_text_stays_text_in_a_brief(seen):
+    page = seen["brief"]
+    assert "<script>ran=true</script>" in page["text"]
+    assert not {"script", "link", "i", "onerror", "style"} & {*page["tags"], *page["attributes"]}
+    assert (page["ran"], page["pictures"]) == (False, [9])
+
+
 def test_no_script_runs_even_if_one_gets_into_the_page(seen):
     assert [seen[frame]["ran"] for frame in ("light", "tampered", "unguarded")] == [False, False, True]
 
 
 def test_nothing_is_fetched_even_if_markup_gets_into_the_page(seen):
-    pages = {"/", "/page.html", "/tampered.html", "/unguarded.html"}
+    pages = {"/", "/page.html", "/brief.html", "/tampered.html", "/unguarded.html"}
     assert seen["requests"] - pages == {"/unguarded/img", "/unguarded/css"}
 
 
@@ -126,4 +136,4 @@ def test_the_page_is_light_or_dark_as_the_reader_prefers(seen):
 
 
 def test_the_page_fits_a_phone(seen):
-    assert seen["dark"]["overflow"] == 0
+    assert (seen["dark"]["overflow"], seen["brief"]["overflow"]) == (0, 0)

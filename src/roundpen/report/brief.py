@@ -4,12 +4,14 @@ import posixpath
 from collections import defaultdict
 from dataclasses import dataclass
 
+from roundpen.report.marks import Marks
 from roundpen.report.markup import Pictures
 from roundpen.report.pages import render_page
 from roundpen.report.previews import TEXTS, Previews
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.input_names import given_names
 from roundpen.runs.manifest import InputFile, Manifest
+from roundpen.runs.recorded_claims import events_with_claims
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.tools.code import CODE_TOOLS
 
@@ -30,7 +32,8 @@ class Source:
 
 def render_brief(bundle: RunBundle) -> str:
     bundle.check_is_complete("shown as a brief")
-    manifest, root, pictures = bundle.manifest, read_transcript(bundle.events()), Pictures()
+    manifest, root, pictures = bundle.manifest, read_transcript(events_with_claims(bundle)), Pictures()
+    marks = Marks(root, manifest)
     outputs = list({output.path: output for output in manifest.outputs}.values())
     shown = [output.path for output in outputs if not output.path.lower().endswith(CODE)]
     return render_page(
@@ -38,7 +41,8 @@ def render_brief(bundle: RunBundle) -> str:
         manifest=manifest,
         runs=root.runs if root else [],
         outputs=outputs,
-        previews=Previews.of_bundle(bundle, pictures).of(shown),
+        previews=Previews.of_bundle(bundle, pictures).of(shown, marks),
+        marks=marks,
         pictures_after=lambda task: Previews.of_bundle(bundle, pictures, task).picture,
         sources=_sources(manifest),
         variables=_variables(root) if root else [],

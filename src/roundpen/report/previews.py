@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from markupsafe import Markup
 
 from roundpen.core.encodings import encoding_of
+from roundpen.report.marks import Marks
 from roundpen.report.markup import Pictures, highlight, markdown
 from roundpen.report.tables import Table, read_delimited, read_workbook
 from roundpen.runs.bundle import ARTIFACTS, RunBundle
@@ -69,11 +70,11 @@ class Previews:
         named = {os.path.relpath(path, top): path for path in files if path.is_file()}
         return cls(named.get, Pictures()), named
 
-    def of(self, names: list[str]) -> dict[str, Preview]:
-        """The previews of the first outputs that have one."""
+    def of(self, names: list[str], marks: Marks | None = None) -> dict[str, Preview]:
+        """The previews of the first outputs that have one. With `marks`, a Markdown text has its figures marked."""
         found: dict[str, Preview] = {}
         for name in names:
-            if len(found) < MAX_PREVIEWS and (preview := self._preview(name)) != Preview():
+            if len(found) < MAX_PREVIEWS and (preview := self._preview(name, marks)) != Preview():
                 found[name] = preview
         return found
 
@@ -85,7 +86,7 @@ class Previews:
     def tables(self, name: str) -> tuple[Table, ...]:
         return self._preview(name).tables if _suffix(name) in ("csv", "tsv", "xlsx") else ()
 
-    def _preview(self, name: str) -> Preview:
+    def _preview(self, name: str, marks: Marks | None = None) -> Preview:
         match suffix := _suffix(name):
             case "csv" | "tsv":
                 text, is_cut = self._text(name, TABLE_BYTES)
@@ -96,7 +97,10 @@ class Previews:
                 return Preview(tables=() if is_cut else tuple(read_workbook(data)))
             case "md" | "markdown":
                 text, is_cut = self._text(name, TEXT_BYTES)
-                prose = markdown(text, partial(self.picture, folder=posixpath.dirname(name)))
+                find = partial(self.picture, folder=posixpath.dirname(name))
+                prose = (
+                    marks.prose(text, marks.by_file.get(name, ()), find) if marks else markdown(text, find)
+                )
                 return Preview(prose=prose or None, is_cut=is_cut)
             case _ if suffix in TEXTS:
                 text, is_cut = self._text(name, TEXT_BYTES)

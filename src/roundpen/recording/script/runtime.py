@@ -158,10 +158,9 @@ class Workspace:
 
     def load_recorded_tools(self) -> None:
         """Define `tools` and `recorded_calls`, whose code is in the comments at the end of this file."""
-        lines = (
-            pathlib.Path(self.start, __file__).read_text(encoding="utf-8").rpartition("\n\n")[2].split("\n")
-        )
-        exec("\n".join(line[3:] for line in lines[1:]), {})
+        text = pathlib.Path(self.start, __file__).read_text(encoding="utf-8")
+        _, *lines = text.rstrip().rpartition("\n\n")[2].split("\n")
+        exec("\n".join(line[3:] for line in lines), {})
 
     def flush_files(self) -> None:
         """Write out the files that a step has left open."""

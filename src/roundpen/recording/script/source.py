@@ -20,7 +20,7 @@ MAX_REMARK = 200
 #: The files that helpers are copied from. Those of the guest are the kernel's own code.
 HELPER_FILES = ("guest/magics.py", "guest/libraries.py", "guest/figures.py", "recording/script/runtime.py")
 FUTURE = "from __future__ import annotations"
-APPENDIX = "\n\n# The rest is what load_recorded_tools runs: the results that the tools gave, and the code to read them."
+APPENDIX = "\n\n# The rest is what load_recorded_tools runs: the tools' results, and the code to read them."
 EXITS = re.compile(r"\b(exit|quit)\(|SystemExit")
 
 
