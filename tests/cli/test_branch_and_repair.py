@@ -1,12 +1,16 @@
 """One analysis from the command line: run on May's file, branched, and repaired on June's with a renamed column."""
 
 import json
+from pathlib import Path
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
+from roundpen import load_run
+from roundpen.cli.app import app
 from tests.support.agents import tree_of
 from tests.support.cli import roundpen
 from tests.support.model_server import ModelServer, call
@@ -74,9 +78,10 @@ def test_the_branch_pays_only_for_its_own_turns_and_is_listed_with_its_parent(st
     assert (branch.answer, branch.usage["calls"]) == ("It is 20.25.", 3)
     assert "statistics.mean" not in branch.last_request
     assert branch.files == [f"{branch.run_dir}/artifacts/{name}" for name in ("note.md", "typical.txt")]
-    repair, second, first = roundpen("runs", cwd=story.folder).stdout.splitlines()
-    assert second.endswith(f"(branch at turn 2 of {first.split()[0].removeprefix('runs/')})")
-    assert repair.endswith(f"(repair of {second.split()[0].removeprefix('runs/')})")
+    listed = CliRunner().invoke(app, ["runs", "--runs-dir", str(story.folder / "runs")])
+    repair, second, first = listed.stdout.splitlines()
+    assert second.endswith(f"(branch at turn 2 of {Path(first.split()[0]).name})")
+    assert repair.endswith(f"(repair of {Path(second.split()[0]).name})")
 
 
 def test_the_repair_mends_the_renamed_column(story):
@@ -91,7 +96,7 @@ def test_the_repair_mends_the_renamed_column(story):
     ):
         assert told in repair.last_request.replace("\\'", "'")
     assert "20.25" not in repair.last_request
-    assert roundpen("replay", repair.run_dir, cwd=story.folder).returncode == 0
+    assert load_run(repair.run_dir).replay_sync().is_identical
 
 
 def test_without_a_model_stale_results_fail_the_replay(story):
@@ -101,7 +106,8 @@ def test_without_a_model_stale_results_fail_the_replay(story):
     assert done.stdout.startswith("may.csv has new contents, with the same columns and types.")
     assert "stale      note.md\ndifferent  typical.txt" in done.stdout
     assert "The recorded answer is stale" in done.stdout.splitlines()[-1]
-    assert "Add --repair" in roundpen("replay", "last", "-m", "mock", cwd=story.folder).stderr
+    refused = CliRunner().invoke(app, ["replay", story.branch.run_dir, "-m", "mock"])
+    assert "Add --repair" in str(refused.exception)
 
 
 def test_a_run_that_a_program_started_is_repaired_with_its_recorded_instructions(server, tmp_path):

@@ -177,3 +177,10 @@ def test_the_first_task_of_a_sample_of_the_first_release_is_branched():
     options = {"resume": samples / "runs/finished", "input_files": samples / "sales.csv", "runs_dir": "runs"}
     result = program["analyst"]().run_sync(at_turn=1, **options)
     assert (result.status, result.finish_params.result.total) == ("finished", 10)
+
+
+def test_a_branch_finds_a_figure_in_the_part_of_an_earlier_result_that_was_cut():
+    script = python("print('x ' * 50_000, 8123 / 8, 'y ' * 50_000)"), "It is 1015.375."
+    run_dir = agent_of(*script, usage=None).run_sync(TASK, runs_dir="runs").run_dir
+    [claim] = agent_of(*script, usage=None).run_sync(resume=run_dir, at_turn=1).claims
+    assert claim.source is not None

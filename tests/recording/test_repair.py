@@ -130,6 +130,7 @@ def test_tasks_sub_agents_and_what_the_user_did_are_done_again_but_no_outside_ca
         session.run("First.")
         session.add_files("rates.txt")
         session.run_cell("rate = int(open('rates.txt').read())")
+        session.send("Be exact.")
         session.run("Second.")
 
     lead, helper = team(["New one.", "New two."], ["Copied anew."])
@@ -142,6 +143,7 @@ def test_tasks_sub_agents_and_what_the_user_did_are_done_again_but_no_outside_ca
     assert (sent, result.not_run) == ([1], ["send"])
     assert (len(lead.client.requests), len(helper.client.requests)) == (2, 1)
     new = result.repaired.run_dir
+    assert events_of(new, "run_started")[-1].task == "Second.\n\nBe exact."
     answers = [each.answer for each in events_of(new, "run_finished")]
     assert (answers, new.parent) == (["Copied anew.", "New one.", "New two."], session.run_dir.parent)
     assert load_run(new).replay_sync().is_identical

@@ -125,6 +125,10 @@ def test_on_new_data_cells_with_a_copied_figure_are_stale_with_all_that_comes_of
         python("open('fresh', 'w').write(str(max(values))); open('redone', 'w').write(str(values))"),
         call("write_file", path="count.py", content="print(open('may').read())"),
         shell("python3 count.py > by-program"),
+        python(
+            "print(f'Of {len(values)}, three times the mean is 124.65', file=open('derived', 'w'), flush=True)"
+        ),
+        python("print(f'Over the last 30 days: {max(values)}', file=open('label', 'w'), flush=True)"),
         call("child", task="Add.", input_files=["may"]),
         "The mean is 41.55.",
         tools=[child.to_tool()],
@@ -132,8 +136,8 @@ def test_on_new_data_cells_with_a_copied_figure_are_stale_with_all_that_comes_of
     run = load_run(recorded.run_dir)
     result = run.replay_sync(input_files="june")
     assert result.outputs == {
-        **dict.fromkeys(["direct", "by-variable", "by-file", "child-1/sum"], "stale"),
-        **dict.fromkeys(["fresh", "redone", "by-program"], "different"),
+        **dict.fromkeys(["direct", "by-variable", "by-file", "derived", "child-1/sum"], "stale"),
+        **dict.fromkeys(["fresh", "redone", "by-program", "label"], "different"),
         "count.py": "identical",
     }
     assert [(call.agent, call.turn) for call in result.stale_calls] == [

@@ -24,6 +24,7 @@ from roundpen.runs.artifacts import INCOMING, add_outputs
 from roundpen.runs.bundle import JOURNAL, VARIABLES, RunBundle, sha256_of
 from roundpen.runs.checkpoints import CheckpointStore
 from roundpen.runs.manifest import InputFile, OutputFile, new_run_id
+from roundpen.runs.recorded_claims import uncut_files
 from roundpen.runs.tracing import Tracer
 from roundpen.runs.transcript import Transcript, read_transcript
 from roundpen.runs.writer import BundleWriter, as_record, cannot_write
@@ -66,7 +67,7 @@ class BranchingRecorder(ResumingRecorder):
                 self._writer.append(JOURNAL, as_record(event))
             if failure := self._writer.flush():
                 raise failure
-            self._copy_variables()
+            self._copy_named_files()
             self._copy_outputs(past)
             later = {file.path for file in parent.inputs if not self._was_there(file)}
             CheckpointStore(self.folder, root.path).copy_from(self.parent, past.position, without=later)
@@ -86,10 +87,11 @@ class BranchingRecorder(ResumingRecorder):
     def _was_there(self, file: InputFile) -> bool:
         return file.after_turns < max(self.at_turn, 1)
 
-    def _copy_variables(self) -> None:
-        """Copy the stored values that the inherited events name."""
-        for digest in set(re.findall(rb"[0-9a-f]{64}", (self.folder / JOURNAL).read_bytes())):
-            if source := self.parent.file(name := f"{VARIABLES}/{digest.decode()}"):
+    def _copy_named_files(self) -> None:
+        """Copy the stored values that the inherited events name, and the whole texts of their long results."""
+        digests = set(re.findall(rb"[0-9a-f]{64}", (self.folder / JOURNAL).read_bytes()))
+        for name in (*(f"{VARIABLES}/{each.decode()}" for each in digests), *uncut_files(self._inherited)):
+            if source := self.parent.file(name):
                 _copy(source, self.folder / name)
 
     def _copy_outputs(self, past: Transcript) -> None:

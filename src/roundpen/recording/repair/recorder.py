@@ -3,12 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import anyio
 
 from roundpen.core.client import Reply
 from roundpen.core.errors import SetupError
-from roundpen.core.events import AgentStarted, Event, FilesWritten, MessageAdded, RunStarted, ToolFinished
+from roundpen.core.events import AgentStarted, Event, FilesWritten, ToolFinished
 from roundpen.core.messages import AssistantMessage, Message, UserMessage
 from roundpen.core.usage import Usage
 from roundpen.recording.comparison import compare_outputs
@@ -19,7 +20,7 @@ from roundpen.recording.repair.briefing import briefing
 from roundpen.recording.repair.steps import Reason, Step, Steps, step_of, steps_of
 from roundpen.recording.replay import Replay, transcript_to_replay
 from roundpen.recording.rerun import TOOLS, Redone
-from roundpen.recording.stale.tracker import OldResults
+from roundpen.recording.stale.tracker import OldResults, messages_from_user
 from roundpen.runs.bundle import VARIABLES, RunBundle
 from roundpen.runs.transcript import Action, TaskRun, Transcript
 from roundpen.sandbox.files.plans import TransferPlan
@@ -187,14 +188,13 @@ def _tasks(root: Transcript) -> Iterator[list[TaskRun]]:
 
 
 def _task_of(runs: Sequence[TaskRun], root: Transcript) -> list[Message]:
-    messages: list[Message] = []
-    is_wanted = False
-    for item in root.timeline:
-        if isinstance(item, RunStarted):
-            is_wanted = any(item is run.start for run in runs)
-        elif is_wanted and isinstance(item, MessageAdded) and item.is_task:
-            messages.append(item.message)
-    if len(runs) == 1 and messages:
+    """All that the user said for these tasks, in one message, after any history that came with the task."""
+    messages = [message for run in runs for message in messages_from_user(root, run)]
+    said = list(takewhile(lambda each: each.role == "user", reversed(messages)))[::-1]
+    if len(said) < 2:
         return messages
-    images = tuple(image for each in messages for image in getattr(each, "images", ()))
-    return [UserMessage(content="\n\n".join(run.start.task for run in runs), images=images)]
+    images = tuple(image for each in said for image in getattr(each, "images", ()))
+    return [
+        *messages[: -len(said)],
+        UserMessage(content="\n\n".join(each.content for each in said), images=images),
+    ]

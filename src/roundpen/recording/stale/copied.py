@@ -52,6 +52,12 @@ class OldFigures:
         literals = _literals(call) if self._outputs else ()
         return list(dict.fromkeys(each.text for each in literals if self._is_old(each)))
 
+    def may_be_a_result(self, figure: Figure) -> bool:
+        """Whether a typed figure is too exact for a label, and is not the user's."""
+        return any(
+            _digits(each) > 2 and float(each.text) not in self._given for each in literals_in(figure.text)
+        )
+
     def masked(self, text: str, also: Collection[str]) -> str:
         """A text without the decimals `also`, and without any long figure that is old, as in a comment."""
         values, pieces, done = set(map(float, also)), [], 0

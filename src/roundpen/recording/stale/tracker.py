@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from roundpen.core.events import MessageAdded
-from roundpen.core.messages import ToolCall
+from roundpen.core.events import MessageAdded, RunStarted
+from roundpen.core.messages import Message, ToolCall, UserMessage
 from roundpen.recording.stale.copied import OldFigures
 from roundpen.recording.stale.effects import FILE_TOOLS, Effects, effects_of, names_any, text_of
 from roundpen.runs.bundle import RunBundle
-from roundpen.runs.transcript import Transcript
+from roundpen.runs.transcript import TaskRun, Transcript
+from roundpen.runs.typed import TypedText
 
 #: No model types more than this into one file.
 MAX_TYPED = 1024**2
@@ -33,11 +34,8 @@ class OldResults:
     """What the model of a recorded run has seen of its data so far. Making one blocks."""
 
     def __init__(self, bundle: RunBundle, root: Transcript) -> None:
-        tasks = (each for each in root.timeline if isinstance(each, MessageAdded) and each.is_task)
-        given = [
-            *(each.message.content for each in tasks),
-            *(each.instructions or "" for each in root.walk()),
-        ]
+        given = [each.content for run in root.runs for each in messages_from_user(root, run)]
+        given += [each.instructions or "" for each in root.walk()]
         self.figures = OldFigures("\n".join(given))
         self._texts: list[tuple[str, str]] = []
         for output in (*bundle.manifest.earlier_outputs, *bundle.manifest.outputs):
@@ -51,17 +49,20 @@ class OldResults:
         return OldContent(self.figures.copied_into(call), typed)
 
     def _typed_by(self, call: ToolCall) -> dict[str, str]:
-        """A file tool types its file. So does a call that names an output and spells out each of its lines."""
+        """A file tool types its file. So does a call that names an output, and spells out a figure or all of it."""
         text = text_of(call)
         if call.name in FILE_TOOLS:
             return {str(call.arguments.get("path")): text}
-        named, spelled = [each for each in self._texts if posixpath.basename(each[0]) in text], _words(text)
+        typed, spelled = TypedText([call]), _words(text)
 
-        def is_spelled_out(content: str) -> bool:
+        def is_typed(path: str, content: str) -> bool:
             lines = [line for line in content.splitlines() if re.search(r"\w", line)]
-            return bool(lines) and all(_words(line) in spelled for line in lines)
+            if lines and all(_words(line) in spelled for line in lines):
+                return True
+            return any(map(self.figures.may_be_a_result, typed.figures_in(path, content)))
 
-        return {path: content for path, content in named if is_spelled_out(content)}
+        named = (each for each in self._texts if posixpath.basename(each[0]) in text)
+        return {path: content for path, content in named if is_typed(path, content)}
 
 
 @dataclass
@@ -100,6 +101,17 @@ class Dependencies:
         """A call has run, so the variables that it binds no longer have their earlier values."""
         self.variables -= effects.binds | effects.imports
         self._modules |= effects.imports
+
+
+def messages_from_user(root: Transcript, run: TaskRun) -> list[Message]:
+    """A task's own messages, and those that were sent while it ran."""
+    messages, is_within = [], False
+    for item in root.timeline:
+        if isinstance(item, RunStarted):
+            is_within = item is run.start
+        elif is_within and isinstance(item, MessageAdded) and (item.is_task or item.is_sent):
+            messages.append(item.message)
+    return messages or [UserMessage(content=run.start.task)]
 
 
 def _words(text: str) -> str:
