@@ -76,11 +76,11 @@ def test_a_hidden_dockerfile_is_kept_from_buildkit_only_where_it_could_be_copied
 
 
 @pytest.mark.docker
-async def test_a_dockerfile_is_built_with_buildkit_and_needs_no_frontend_from_a_registry(tmp_path, output_of):
+async def test_a_dockerfile_is_built_with_buildkit_from_an_images_id_with_no_registry(tmp_path, output_of):
     (tmp_path / "a").write_text("")
     os.chown(tmp_path / "a", os.getuid() or 1234, -1)
     dockerfile = f"""# syntax=docker/dockerfile:1
-        FROM {base_image()}
+FROM {await DockerCodeExecToolProvider(base_image()).prepare()}
         ARG TARGETARCH
         RUN --mount=type=tmpfs,target=/cache echo $TARGETARCH >/arch
         COPY --chmod=741 a /a"""

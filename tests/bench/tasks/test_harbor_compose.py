@@ -221,15 +221,21 @@ async def test_an_agent_works_beside_sidecars_whose_files_reach_a_separate_verif
 
 
 @docker
+async def test_the_agent_waits_for_the_entrypoint_of_main(compose_task, tmp_path):
+    entrypoint = """[sh, -c, 'sleep 1; touch /tmp/entered; exec "$$@"', sh]"""
+    task = compose_task(f"services: {{main: {{network_mode: none, entrypoint: {entrypoint}}}}}")
+    [trial] = (await run_job(task, CommandAgent("ls /tmp/entered"), tmp_path / "job", retries=0)).trials
+    assert (trial.error, trial.answer) == (None, "/tmp/entered")
+
+
+@docker
 async def test_a_start_that_fails_says_why_and_leaves_nothing(compose_task, tmp_path):
     label = f"test={secrets.token_hex(4)}"
     sick = f"""services:
       main: {{depends_on: {{db: {{condition: service_healthy}}}}}}
       db: {{image: BASE, labels: [{label}], command: sleep 600, healthcheck: {{test: 'false', interval: 10ms}}}}
     """
-    ended = (
-        f"services: {{main: {{labels: [{label}], command: 'ls /absent', healthcheck: {{test: 'false'}}}}}}"
-    )
+    ended = f"services: {{main: {{labels: [{label}], command: 'ls /absent'}}}}"
     tasks = [compose_task(sick, name="sick"), compose_task(ended, name="ended", image=no_python_image)]
     job = await run_job(tasks, "nop", tmp_path / "job", retries=0)
     errors = {trial.task: trial.error for trial in job.trials}

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 #: The space between two words of an instruction, which may go on in the next line.
 GAP = r"(?:[ \t]|\\[ \t]*\n\n*)+"
 FLAGS = rf"^[ \t]*(?:ONBUILD{GAP})?(?:RUN|COPY|ADD|HEALTHCHECK){GAP}(?:--[^\s\\]+{GAP})*"
-DIRECTIVES = re.compile(r"(?:[ \t]*#[ \t]*(?:syntax|escape|check)[ \t]*=.*\n)*", re.IGNORECASE)
+DIRECTIVES = re.compile(r"(?:[ \t]*#[ \t]*(?:syntax|escape|check)[ \t]*=.*\n)+", re.IGNORECASE)
 STABLE_SYNTAX = re.compile(
     r"(?i).*syntax[ \t]*=[ \t]*(docker\.io/)?docker/dockerfile(:[\d.]+|:latest)?\s*?\n"
 )
@@ -38,6 +38,7 @@ FEATURES = (
     Feature(rf"{FLAGS}--(?:link|network)\b", "23", "1.42"),
     Feature(rf"{FLAGS}--(?:checksum|keep-git-dir|start-interval)\b", "25", "1.44"),
     Feature(rf"""{FLAGS}--chmod=(?!["']?[0-7])""", "28", "1.48"),  # an older one may ignore the flag
+    Feature(rf"{FLAGS}--(?:exclude|parents)\b", "29", "1.52"),
     Feature(rf"{FLAGS}--(?:mount|chmod)\b"),
     Feature(r"^[ \t]*(?:ARG|FROM)\b.*\b(?:TARGET|BUILD)(?:PLATFORM|OS|ARCH|VARIANT)\b"),
 )
@@ -53,7 +54,7 @@ class Dockerfile:
 
     def for_engine(self) -> bytes:
         """The text without a `# syntax` line for Docker's stable frontend. The engine's own needs no registry."""
-        head = DIRECTIVES.match(self.text)[0]  # type: ignore[index]
+        head = self._directives()
         kept, dropped = STABLE_SYNTAX.subn("", head)
         return (kept + "#\n" * dropped + self.text[len(head) :]).encode(errors="surrogateescape")
 
@@ -74,11 +75,19 @@ class Dockerfile:
                     "Dockerfile too. Copy files by name, or keep the Dockerfile in the context and out of "
                     ".dockerignore."
                 )
+            if self._has_own_frontend():
+                return
             if version_lt(api.api_version, feature.api) and "Podman" not in str(engine := api.version()):
                 raise SetupError(
                     f"{self.path}, {line} needs Docker {feature.docker} or later, and this engine is "
                     f"{engine['Version']}. Upgrade it, rewrite the line, or build the image elsewhere and name it."
                 )
+
+    def _has_own_frontend(self) -> bool:
+        return "syntax" in STABLE_SYNTAX.sub("", self._directives()).lower()
+
+    def _directives(self) -> str:
+        return found[0] if (found := DIRECTIVES.match(self.text)) else ""
 
     def _line_with(self, pattern: str) -> str | None:
         code = re.sub(r"(?m)^[ \t]*#.*|\r", "", self.text)

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 SHIPPED_IMAGES = ("roundpen-minimal", "roundpen-data")
 BASE_LABEL = "roundpen.base"
 PROGRESS_INTERVAL = 2.0
+IMAGE_ID = r"(?:sha256:)?[0-9a-f]{12,64}"
+BY_ID = "roundpen-by-id"
 #: What BuildKit says on an engine that was started with `--bridge none`, whose containers have no network.
 NO_BRIDGE = "network bridge not found"
 #: A task's Dockerfile that declares this argument is built on Roundpen's minimal image.
@@ -76,6 +78,7 @@ class Images:
     async def _build_with_bases(self, context: BuildContext, tag: str, job: "_Job") -> None:
         """BuildKit pulls through a session with the `docker` program. So we pull what it lacks, and try again."""
         buildkit = not context.dockerfile.needs_classic_builder()
+        context = await in_own_thread(self._with_ids_named, context)
         while True:
             try:
                 return await _build(context, tag, {}, job, buildkit=buildkit)
@@ -88,6 +91,21 @@ class Images:
                     raise SandboxStartError(str(error)) from None
             for name in missing:
                 await self._get(name, f"pull {name}", partial(_pull, name))
+
+    def _with_ids_named(self, context: BuildContext) -> BuildContext:
+        """BuildKit would take an image's id for a name in a registry, so each one is given a tag."""
+
+        def named(word: str) -> str:
+            if not (re.fullmatch(IMAGE_ID, word) and (image := self._find(word))):
+                return word
+            self.api.tag(image.id, BY_ID, tag := image.id.removeprefix("sha256:")[:16])
+            return f"{BY_ID}:{tag}"
+
+        text = re.sub(
+            rf"(?im)(?<=^FROM ){IMAGE_ID}(?!\S)", lambda found: named(found[0]), context.dockerfile.text
+        )
+        build = replace(context.build, args=tuple((name, named(value)) for name, value in context.build.args))
+        return replace(context, build=build, dockerfile=replace(context.dockerfile, text=text))
 
     async def generated(
         self, tag: str, what: str, write_context: Callable[[Path], Awaitable[Mapping[str, str]]]
@@ -240,7 +258,7 @@ class _BuildError(SandboxStartError):
 async def _build(
     context: BuildContext, tag: str, labels: Mapping[str, str], job: _Job, *, buildkit: bool = False
 ) -> None:
-    """Roundpen's own Dockerfiles need no BuildKit, and some start from an image's id, which it does not take."""
+    """Roundpen's own Dockerfiles are written for the classic builder, which every engine has."""
 
     def request(api: "APIClient") -> Iterator[Message]:
         api.params = {"version": "2"} if buildkit else {}  # the SDK has no argument for it

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 PROJECT_LABEL = "com.docker.compose.project"
 #: How long a Compose that outlives us may take to create one more thing. It ends at its next line of output.
-LINGERING = 3.0
+LINGERING = 10.0
+EXIT_WAIT = 3.0
 PAUSE = 0.1
 
 log = logging.getLogger("roundpen")
@@ -43,7 +44,7 @@ async def temporary_project(api: "APIClient") -> AsyncIterator[str]:
             if await in_own_thread(remove_project, api, name):
                 await watcher.stdin.send(b"gone\n")
         await watcher.stdin.aclose()
-        with anyio.move_on_after(LINGERING):
+        with anyio.move_on_after(EXIT_WAIT):
             await watcher.wait()
 
     command = ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", sys.executable, "-P", "-m", __name__, name]

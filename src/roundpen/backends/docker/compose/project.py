@@ -6,7 +6,7 @@ agent started. It then runs the service's own entrypoint and command.
 
 import os
 import shlex
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -20,12 +20,14 @@ from roundpen.backends.docker.compose.config import as_file
 from roundpen.backends.docker.compose.program import Config, find_compose, last_lines, run_compose
 from roundpen.backends.docker.container import Container, attach_container
 from roundpen.backends.docker.engine import is_remote, open_engine, starting
+from roundpen.backends.docker.images import ContainerImage
 from roundpen.backends.docker.launcher import launcher_command, lent_python_mount, read_report
 from roundpen.backends.docker.ownership import OWNER_LABEL, sweep_projects, this_process
 from roundpen.backends.docker.provider import GUEST_CAPABILITIES, DockerCodeExecToolProvider
-from roundpen.core.concurrency import in_background, in_own_thread
+from roundpen.core.concurrency import in_background, in_own_thread, uninterrupted
 from roundpen.core.errors import RoundpenError, SandboxStartError, SetupError
 from roundpen.sandbox.boot import start_guest
+from roundpen.sandbox.channel import STREAM_ERRORS
 from roundpen.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
@@ -35,6 +37,11 @@ SERVICE_LABEL = "com.docker.compose.service"
 #: A service's command needs some timeout.
 LONGEST_COMMAND = 7 * 24 * 3600.0
 POLL = 0.05
+#: The command of a service that only has to stay up.
+IDLE = ["sh", "-c", "sleep infinity"]
+SIGNAL = "/dev/shm/.roundpen-entered"
+SIGNAL_THEN_IDLE = ["sh", "-c", f"touch {SIGNAL}; sleep infinity"]
+COMMAND_WAIT, ENTRYPOINT_WAIT = 1.0, 30.0
 
 
 @dataclass(frozen=True)
@@ -53,8 +60,10 @@ class Project:
         await in_own_thread(partial(self.api.exec_start, created, detach=True))
         code: int | None = None
         with anyio.move_on_after(timeout):
-            while (code := (await in_own_thread(self.api.exec_inspect, created))["ExitCode"]) is None:  # noqa: ASYNC110
+            while code is None:
                 await anyio.sleep(POLL)
+                state = await in_own_thread(self.api.exec_inspect, created)
+                code = None if state["Running"] else state["ExitCode"]
         return code
 
     @asynccontextmanager
@@ -76,97 +85,117 @@ class Project:
         return str(min(found, key=lambda each: each["Names"])["Id"])
 
 
-@asynccontextmanager
-async def run_project(
-    config: Config, main: str, provider: DockerCodeExecToolProvider, command: "Command", timeout: float
-) -> AsyncIterator[tuple[Sandbox, Project]]:
-    """Start a confined config whose images are all on the engine, and wait until every service is healthy.
-
-    The service `main` gets the image of `provider`, and holds a sandbox with its user, folder, variables and proxy.
-    """
-    compose = await in_own_thread(find_compose)
-    # This lends the image a Python if it has none, and sweeps up after processes that were killed.
-    async with replace(provider, network="none").launch() as trial:
-        details = dict(trial.details)
-    async with open_engine() as api, temporary_project(api) as name, AsyncExitStack() as stack:
-        await in_own_thread(sweep_projects, api)
-        _check_mounts(config, api)
-        file = as_file(_with_guest(config, main, details["image_id"], provider))
-        flags = (f"--project-name={name}", "--project-directory=/", f"--env-file={os.devnull}", "--file=-")
-        await run_compose([*compose, *flags, "create"], file, timeout)
-        project = Project(api, name)
-        with starting("attach to a container"):
-            container = await stack.enter_async_context(
-                attach_container(api, await project.container_of(main))
-            )
-        connection = replace(
-            trial,
-            stream=container.stream,
-            explain_loss=container.explain_loss,
-            details=details | {"container_id": container.id},
-        )
-        # Compose may wait for the health of `main`, which may need the command that only the guest can start.
-        start = _Start(container)
-        up = partial(run_compose, [*compose, *flags, "up", "--detach", "--wait"], file, timeout)
-        await stack.enter_async_context(in_background(partial(start.watch, up, is_last=True)))
-        try:
-            container.stream.unread(await container.stream.receive())  # which waits for its dependencies
-            await read_report(container, details["image"])
-            sandbox = await stack.enter_async_context(start_guest(provider, connection))
-            await sandbox.prepare_for_tests()
-        except (
-            RoundpenError,
-            anyio.ClosedResourceError,
-            anyio.EndOfStream,
-            anyio.BrokenResourceError,
-        ) as error:
-            await start.ended.wait()
-            raise start.failure or error from None
-        await stack.enter_async_context(in_background(partial(start.watch, partial(command.run, sandbox))))
-        await start.ended.wait()
-        if start.failure:
-            raise start.failure
-        yield sandbox, project
-
-
 @dataclass(frozen=True)
 class Command:
-    """The entrypoint and command of the service that holds the sandbox."""
+    """What the service that holds the sandbox runs. The guest starts it, since Compose starts the guest."""
 
-    words: Sequence[str]
-    user: str
-    folder: str
+    image: ContainerImage
+
+    @property
+    def _is_idle(self) -> bool:
+        return list(self.image.command) == IDLE
 
     async def run(self, sandbox: Sandbox) -> None:
-        if not self.words:
+        image = self.image
+        if self._is_idle and not image.entrypoint:
             return
-        line = shlex.join(self.words)
+        line = shlex.join([*image.entrypoint, *(SIGNAL_THEN_IDLE if self._is_idle else image.command)])
         result = await sandbox.run_command(
-            f"exec {line} 2>&1", cwd=self.folder, user=self.user or "0", timeout=LONGEST_COMMAND
+            f"exec {line} 2>&1", cwd=image.workdir, user=image.user or "0", timeout=LONGEST_COMMAND
         )
         if result.exit_code:
             raise SandboxStartError(
                 f"`{line[:200]}` exited with {result.exit_code}. {last_lines(result.stdout)}"
             )
 
+    async def settle(self, sandbox: Sandbox) -> None:
+        """Give an entrypoint the time to do its work, and any other command the time to fail."""
+        if not self._is_idle:
+            await anyio.sleep(COMMAND_WAIT)
+        elif self.image.entrypoint:  # which may never run its arguments
+            wait = f"until rm {SIGNAL}; do sleep 0.1; done 2>/dev/null"
+            await sandbox.run_command(wait, user="0", timeout=ENTRYPOINT_WAIT)
+
+
+@asynccontextmanager
+async def run_project(
+    config: Config, main: str, provider: DockerCodeExecToolProvider, command: Command, timeout: float
+) -> AsyncIterator[tuple[Sandbox, Project]]:
+    """Start a confined config whose images are all on the engine, and wait until every service is healthy.
+
+    The service `main` gets the image of `provider`, and holds a sandbox with its user, folder, variables and proxy.
+    """
+    compose = await in_own_thread(find_compose)
+    # A start without Compose lends the image a Python if it has none, and removes abandoned containers.
+    async with replace(provider, network="none").launch() as alone:
+        file = as_file(_with_guest(config, main, alone.details["image_id"], provider))
+    async with open_engine() as api, temporary_project(api) as name, AsyncExitStack() as stack:
+        await in_own_thread(sweep_projects, api)
+        check_mounts(config, api)
+        compose = [
+            *compose,
+            f"--project-name={name}",
+            "--project-directory=/",
+            f"--env-file={os.devnull}",
+            "--file=-",
+        ]
+        # The engine would finish a creation that was cut short, and only after the project's removal.
+        await uninterrupted(run_compose([*compose, "create"], file, timeout))
+        project = Project(api, name)
+        with starting("attach to a container"):
+            container = await stack.enter_async_context(
+                attach_container(api, await project.container_of(main))
+            )
+        details = {**alone.details, "container_id": container.id}
+        connection = replace(
+            alone, stream=container.stream, explain_loss=container.explain_loss, details=details
+        )
+        # Compose may wait for the health of `main`, which may need the command that only the guest can start.
+        start = _Start(container)
+        up = partial(run_compose, [*compose, "up", "--detach", "--wait"], file, timeout)
+        await stack.enter_async_context(in_background(partial(start.watch, up, is_compose=True)))
+        async with start.waiting():
+            container.stream.unread(await container.stream.receive())  # its dependencies may take long
+            await read_report(container, details["image"])
+            sandbox = await stack.enter_async_context(start_guest(provider, connection))
+            await sandbox.prepare_for_tests()
+            await stack.enter_async_context(
+                in_background(partial(start.watch, partial(command.run, sandbox)))
+            )
+            await command.settle(sandbox)
+        yield sandbox, project
+
 
 class _Start:
-    """Follows the jobs that run during a start. It has `ended` when one fails, or when the last one is done."""
+    """Watches the jobs that run beside a start. The first to fail ends the start, and is reported as its cause."""
 
     def __init__(self, container: Container) -> None:
-        self.ended = anyio.Event()
-        self.failure: SandboxStartError | None = None
         self._container = container
+        self._may_end, self._is_over = anyio.Event(), False
+        self._failure: Exception | None = None
 
-    async def watch(self, job: Callable[[], Awaitable[None]], *, is_last: bool = False) -> None:
+    async def watch(self, job: Callable[[], Awaitable[None]], *, is_compose: bool = False) -> None:
         try:
             await job()
         except (RoundpenError, OSError) as error:
-            if not self.ended.is_set():
-                self.failure = SandboxStartError(str(error))
+            if not (self._is_over or self._failure):
+                self._failure = error
                 await self._container.stream.aclose()
-        if is_last or self.failure:
-            self.ended.set()
+        if is_compose or self._failure:
+            self._may_end.set()
+
+    @asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        """Run the block, and then wait for Compose."""
+        own = None
+        try:
+            yield
+        except (RoundpenError, *STREAM_ERRORS) as error:
+            own = error
+        await self._may_end.wait()
+        self._is_over = True
+        if failure := self._failure or own:
+            raise SandboxStartError(str(failure) or await self._container.explain_loss())
 
 
 def _with_guest(config: Config, main: str, image: str, provider: DockerCodeExecToolProvider) -> Config:
@@ -197,7 +226,7 @@ def _with_guest(config: Config, main: str, image: str, provider: DockerCodeExecT
     return config
 
 
-def _check_mounts(config: Config, api: "APIClient") -> None:
+def check_mounts(config: Config, api: "APIClient") -> None:
     """An engine mounts an empty folder in place of one that it does not find."""
     volumes = [volume for service in config["services"].values() for volume in service.get("volumes", ())]
     files = [each for kind in ("secrets", "configs") for each in config.get(kind, {}).values()]

@@ -8,7 +8,7 @@ from roundpen.backends.docker.compose.config import resolve
 from roundpen.backends.docker.compose.confine import confine, limits_of
 from roundpen.backends.docker.compose.consent import Consent
 from roundpen.backends.docker.compose.program import Config
-from roundpen.backends.docker.compose.project import Command
+from roundpen.backends.docker.compose.project import IDLE
 from roundpen.backends.docker.images import ContainerImage
 from roundpen.backends.docker.provider import CPU_PERIOD, cpu_quota
 from roundpen.bench.tasks.harbor.config import MAIN, MAX_PROCESSES, Environment, Network
@@ -16,7 +16,6 @@ from roundpen.core.errors import SetupError
 
 COMPOSE_FILE = "docker-compose.yaml"
 MAIN_IMAGE = "roundpen-main"
-IDLE = ["sh", "-c", "sleep infinity"]
 #: Harbor mounts these from the host, and gives both paths in variables. Here a volume stands in for the host's.
 LOG_FOLDERS = {"VERIFIER_LOGS": "/logs/verifier", "AGENT_LOGS": "/logs/agent", "ARTIFACTS": "/logs/artifacts"}
 
@@ -63,11 +62,6 @@ def as_configured(image: ContainerImage, service: Config) -> ContainerImage:
         entrypoint=image.entrypoint if entrypoint is None else entrypoint,
         command=command,
     )
-
-
-def command_of(image: ContainerImage) -> Command:
-    words = [*image.entrypoint, *image.command]
-    return Command(() if words == IDLE else words, image.user, image.workdir)
 
 
 def _share_logs(config: Config, volumes: Mapping[str, str]) -> None:

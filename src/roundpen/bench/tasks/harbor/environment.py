@@ -13,13 +13,13 @@ from roundpen.backends.docker.compose.config import image_sources
 from roundpen.backends.docker.compose.confine import host_names
 from roundpen.backends.docker.compose.consent import Consent
 from roundpen.backends.docker.compose.program import Config
-from roundpen.backends.docker.compose.project import Project, run_project
+from roundpen.backends.docker.compose.project import Command, Project, check_mounts, run_project
 from roundpen.backends.docker.context import Build
 from roundpen.backends.docker.engine import connect
 from roundpen.backends.docker.images import ContainerImage
 from roundpen.backends.docker.provider import DockerCodeExecToolProvider
 from roundpen.bench.base import JobOptions, TrialContext, TrialError
-from roundpen.bench.tasks.harbor.compose import COMPOSE_FILE, as_configured, command_of, read_compose
+from roundpen.bench.tasks.harbor.compose import COMPOSE_FILE, as_configured, read_compose
 from roundpen.bench.tasks.harbor.config import (
     FOLDERS,
     MAIN,
@@ -111,10 +111,12 @@ class EnvironmentSpec:
 
     def check_machine(self, options: JobOptions) -> set[str]:
         """Raise `SetupError` if it cannot run here, and return the names of its services. It blocks."""
-        _, sources = self.resolve(options)
-        for build in (each for each in sources.values() if isinstance(each, Build)):
-            with closing(connect()) as api:
+        compose, sources = self.resolve(options)
+        with closing(connect()) as api:
+            for build in (each for each in sources.values() if isinstance(each, Build)):
                 build.read_dockerfile().check(api)
+            if compose:
+                check_mounts(compose, api)
         return set(sources)
 
     async def prepare(self, context: TrialContext, *, for_agent: bool = False) -> "PreparedEnvironment":
@@ -172,7 +174,7 @@ class PreparedEnvironment:
         async with AsyncExitStack() as stack:
             if self.compose:
                 timeout = spec.config.build_timeout_sec * self.timeout_factor
-                running = run_project(self.compose, MAIN, self.provider, command_of(self.image), timeout)
+                running = run_project(self.compose, MAIN, self.provider, Command(self.image), timeout)
                 sandbox, project = await stack.enter_async_context(running)
             else:
                 sandbox = await stack.enter_async_context(self.provider.open())
