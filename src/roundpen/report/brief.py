@@ -31,7 +31,7 @@ class Source:
 
 
 def render_brief(bundle: RunBundle) -> str:
-    bundle.check_is_complete("shown as a brief")
+    bundle.check_is_complete("shown as a brief", runs_calls=False)
     manifest, root, pictures = bundle.manifest, read_transcript(events_with_claims(bundle)), Pictures()
     marks = Marks(root, manifest)
     outputs = list({output.path: output for output in manifest.outputs}.values())

@@ -69,6 +69,7 @@ def export(bundle: RunBundle, name: ExportFormat, output: Path | None, render_sc
     if (form := FORMATS.get(name)) is None:
         raise SetupError(f"There is no export format {name!r}. Use {' or '.join(FORMATS)}.")
     root = _exportable(bundle)
+    bundle.check_is_complete(f"exported as a {name}", runs_calls=name != "atif")
     path = destination(output or Path(), bundle.path.name + form.suffix)
     made = (form.render or render_script)(bundle, root, path)
     if form.is_edited and output is None and path.exists() and path.read_bytes() != made.content:

@@ -61,11 +61,16 @@ class RunBundle:
         folder = folder.parent if folder.name in (MANIFEST, JOURNAL) and folder.is_file() else folder
         return cls(folder, _read_manifest(folder))
 
-    def check_is_complete(self, use: str) -> None:
+    def check_is_complete(self, use: str, *, runs_calls: bool = True) -> None:
+        """Refuse a use that needs more than the record has. Most uses run its calls again, or go on from them."""
         if (mode := self.manifest.redaction) != "none":
             raise SetupError(
                 f"This run cannot be {use}: it was recorded with redaction={mode!r}, so its messages and its "
                 "code were never written down."
+            )
+        if runs_calls and getattr(next(self.events(), None), "command", None):
+            raise SetupError(
+                f"This run cannot be {use}: it is of another project's agent, whose tools Roundpen does not have."
             )
 
     def events(self) -> Iterator[Event]:
