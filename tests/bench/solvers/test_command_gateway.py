@@ -73,6 +73,8 @@ def test_the_command_line_runs_each_command_with_each_model(tmp_path):
     assert [step["source"] for step in trajectory["steps"]] == ["user", "agent", "agent"]
     assert "ROUNDPEN_MODEL=gpt-4o" in trajectory["steps"][1]["observation"]["results"][0]["content"]
     assert trajectory["final_metrics"]["total_completion_tokens"] == 40
+    with pytest.raises(SetupError, match="another project's agent"):
+        load_run(bundle).export("notebook", tmp_path / "notebook")
 
 
 @pytest.mark.parametrize("network", ["open", ["files.example"], ["127.0.0.1"]])
