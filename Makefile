@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-EXTRAS := data,e2b,litellm,aisuite,local,mcp,web,otel,db,dask
+EXTRAS := data,e2b,litellm,aisuite,local,mcp,web,otel,db,dask,kubernetes
 
-.PHONY: demo test interop check format docs bench soak images bubblewrap constraints
+.PHONY: demo test interop platforms check format docs bench soak images bubblewrap constraints
 
 demo: $(VENV)/.demo bubblewrap
 	$(BIN)/roundpen demo $(ARGS)
@@ -17,6 +17,10 @@ interop: bubblewrap
 	$(MAKE) VENV=$(VENV)-interop $(VENV)-interop/.dev
 	$(VENV)-interop/bin/python -m pip install --quiet inspect-ai==0.3.298
 	$(VENV)-interop/bin/pytest -m interop $(ARGS)
+
+# Needs root and micromamba. ARGS names engines, as in ARGS=kubernetes.
+platforms: $(VENV)/.dev bubblewrap
+	PYTHON=$(BIN)/python scripts/platforms/run test $(ARGS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
