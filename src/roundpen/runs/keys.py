@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from roundpen.runs.bundle import ARTIFACTS, MANIFEST, sha256_of
@@ -51,9 +51,9 @@ def keys_on_host() -> set[str]:
     )
 
 
-def mask_keys(command: str, more: Iterable[str] = ()) -> str:
-    """A shell command with `[key]` in the place of each key in it, and of each of `more`."""
-    for key in sorted({*keys_in_command(command), *more}, key=len, reverse=True):
+def mask_keys(command: str) -> str:
+    """A shell command with `[key]` in the place of each key in it."""
+    for key in sorted({*keys_in_command(command), *keys_on_host()}, key=len, reverse=True):
         command = command.replace(key, KEY_MARK)
     return command
 

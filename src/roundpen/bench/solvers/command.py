@@ -76,7 +76,7 @@ class CommandAgent(ScriptSolver):
     setup: str | None = None
 
     _metered: MeteredModel | None = field(default=None, init=False, repr=False, compare=False)
-    #: Host variables' keys that the user's shell has put into the command.
+    #: The keys that the user's shell has put into the command. A worker's variables may not have them.
     _expanded_keys: frozenset[str] = field(default=frozenset(), init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -85,13 +85,12 @@ class CommandAgent(ScriptSolver):
             raise SetupError("The agent's command is empty.")
         if self.model is None and (self.max_turns or self.budget):
             raise SetupError("max_turns and budget need a model, since only the gateway can count its calls.")
-        on_host = keys_on_host()
-        if self.setup and mask_keys(self.setup, on_host) != self.setup:
+        if self.setup and mask_keys(self.setup) != self.setup:
             raise SetupError("The set-up step holds a key, which would stay in the image. Take it out.")
         set_field = partial(object.__setattr__, self)
         set_field("env", (self.env,) if isinstance(self.env, str) else tuple(self.env))
         set_field("packages", SandboxSettings(packages=self.packages).packages)
-        set_field("_expanded_keys", frozenset(key for key in on_host if key in self.command))
+        set_field("_expanded_keys", frozenset(key for key in keys_on_host() if key in self.command))
         if self.model is not None:
             set_field("_metered", MeteredModel(self.model, self.budget or Budget(), self.max_turns))
 
@@ -104,7 +103,7 @@ class CommandAgent(ScriptSolver):
         more = {"packages": sorted(self.packages), "setup": self.setup}
         return {
             "kind": "command",
-            "command": mask_keys(self.command, self._expanded_keys),
+            "command": mask_keys(self.command),
             "env": sorted(self.env),
             **{name: value for name, value in more.items() if value},
             **(self._metered.describe() if self._metered else {}),

@@ -104,7 +104,7 @@ class MeteredModel:
                 solved = await run(seconds, env)
         finally:
             context.usage = gateway.usage
-            context.warnings += gateway.warnings
+            context.warnings += context.redactor.without_keys(gateway.warnings)
         if gateway.error:
             return SolverResult.from_model_error(gateway.error, has_replied=True)
         if gateway.limit:
