@@ -66,7 +66,7 @@ class JobProgress:
             if trial.error:
                 self._errors_shown.add(trial.headline)
             line = Text.assemble(place, (f"{trial.status:6}", STYLES[trial.status]), " ", text)
-            self._console.print(line, Text(f"[{score}]", "dim"), soft_wrap=True)
+            self._console.print(line, Text(score and f"[{score}]", "dim"), soft_wrap=True)
 
 
 def render_summary(job: JobResults) -> Iterator[RenderableType]:
