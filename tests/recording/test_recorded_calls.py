@@ -1,14 +1,16 @@
 """The record of calls from code: nothing that has finished is done again."""
 
+import json
+import re
 import shutil
 from itertools import count
 
 import pytest
 
-from roundpen import Tool, load_run, tool
+from roundpen import Agent, Tool, ToolContext, load_run, tool
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import read_transcript
-from roundpen.testing import call
+from roundpen.testing import ScriptedClient, call
 from roundpen.tools.base import ResultWithFiles
 from tests.report.test_notebook import export
 from tests.support.agents import tree_of
@@ -158,6 +160,10 @@ def test_the_audit_log_the_spans_and_the_report_nest_the_calls(recorded, tmp_pat
     assert below == {each["span_id"] for each in nested}
     assert {span["parentSpanId"] for span in spans if span["name"] == "invoke_agent clerk"} < below
 
+    steps = json.loads(load_run(recorded[0]).export("atif", tmp_path).read_text())["steps"]
+    (of_cell,) = [step for step in steps if "observation" in step][1]["observation"]["results"]
+    assert (of_cell["extra"]["calls_from_code"], len(of_cell["subagent_trajectory_ref"])) == (9, 3)
+
     page = load_run(recorded[0]).write_report(tmp_path).read_text()
     assert "<b>9 calls from code</b>" in page
     assert "<b>clerk-2</b>" in page
@@ -176,6 +182,22 @@ def killed_after_one_call(agent, folder):
     run_dir = agent.run_sync(TASK, runs_dir=folder, checkpoints=False).run_dir
     cut_journal(run_dir, "tool_finished")
     return run_dir
+
+
+def test_sub_agents_that_had_not_started_keep_their_numbers(tmp_path):
+    child = Agent(ScriptedClient([lambda request: request.messages[-1].content]), "child", tools=[])
+    code = "[each.answer for each in tools.map(tools.child, ['a', 'b', 'c'])]"
+    agent = agent_of(python(code), "Done.", tools=[child.to_tool()], call_from_code=True)
+    run_dir = agent.run_sync(TASK, runs_dir=tmp_path, checkpoints=False).run_dir
+    cut_journal(run_dir, "run_started", agent="lead/child-2")
+    journal = run_dir / "events.jsonl"  # as if the second had been the quickest to start
+    journal.write_text(
+        "".join(each for each in journal.read_text().splitlines(True) if not re.search("child-[13]", each))
+    )
+
+    assert results_of(agent.run_sync(resume=run_dir)) == ["['a', 'b', 'c']"]
+    tasks = {each.agent: each.task for each in events_of(run_dir, "run_started")}
+    assert tasks == {"lead": TASK, "lead/child-1": "a", "lead/child-2": "b", "lead/child-3": "c"}
 
 
 def test_a_resumed_cell_that_asks_for_something_else_is_stopped(tmp_path):
@@ -205,6 +227,17 @@ def test_redaction_stores_no_argument_and_no_result(mode, tmp_path):
     assert not any(b"privatewords" in content for content in tree_of(run_dir).values())
     assert not (run_dir / "variables").exists()
     assert len(read_transcript(RunBundle.open(run_dir).events()).calls[0].cell_calls) == 1
+
+
+def test_a_replay_names_a_tool_that_changed_the_sandbox_by_itself(tmp_path):
+    @tool
+    async def fetch(context: ToolContext) -> None:
+        await context.sandbox.write_file_bytes("page.txt", b"text")
+
+    agent = agent_of(python("tools.fetch()"), "Done.", tools=[fetch], call_from_code=True)
+    assert load_run(agent.run_sync(TASK, runs_dir=tmp_path).run_dir).replay_sync().problems == [
+        "In turn 1 of lead: fetch was not called again, so what it did in the sandbox may be missing."
+    ]
 
 
 def test_the_calls_of_a_users_cell_are_on_record_too(tmp_path):

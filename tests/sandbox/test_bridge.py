@@ -86,6 +86,13 @@ def test_a_part_cannot_be_used_twice():
         )
 
 
+def test_a_small_request_cannot_hold_a_huge_table():
+    pyarrow = pytest.importorskip("pyarrow")
+    column = pyarrow.Array.from_buffers(pyarrow.null(), 2 * 10**9, [None])
+    with pytest.raises(ValueError, match="more cells than its size allows"):
+        decode_arguments(b"".join(values.encode({"table": pyarrow.table({"a": column})})))
+
+
 @FEW
 @given(json_with(["a", "b"]))
 def test_a_small_value_comes_back_from_its_text(value):

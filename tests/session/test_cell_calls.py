@@ -139,6 +139,7 @@ async def test_code_gets_the_tools_own_value(cell, code, shown):
         ("tools.price()", "product: Field required"),
         ("tools.price('hay', 1, 2)", "Too many arguments for tools.price(product: str, count: int = 1)"),
         ("tools.echo(print)", "is not data"),
+        ("tools.echo('x' * 34_000_000)", "over 32 MiB of text and numbers"),
         ("tools.odd_one('object')", "odd-one ran, but its result cannot be passed to code"),
         ("tools.peek()", "The Python kernel is busy with the cell that made this call"),
         ("tools.map(len, ['hay'])", "takes one of the tools first"),

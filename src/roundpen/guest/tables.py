@@ -14,6 +14,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+SPARE_CELLS = 50_000_000
+
 
 def encode(encoder: Any, library: str, value: Any) -> Any:
     """Return the tree of a value from one of these libraries, or None if it is not data."""
@@ -210,6 +212,9 @@ def _read_arrow(decoder: Any, place: Any) -> Any:
     import pyarrow
 
     table = pyarrow.ipc.open_stream(pyarrow.py_buffer(decoder.part(place))).read_all()
+    # A column of nulls takes no room here, whatever its length, and much room in pandas.
+    if not decoder.is_trusted and table.num_rows * table.num_columns > 8 * place[1] + SPARE_CELLS:
+        raise ValueError("a table has more cells than its size allows")
     table.validate(
         full=not decoder.is_trusted
     )  # a wrong offset would otherwise be read from the host's memory

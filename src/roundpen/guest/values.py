@@ -183,7 +183,7 @@ SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 @functools.lru_cache(maxsize=256)
-def _library_of(kind: type) -> str | None:
+def _library_of(kind: Any) -> str | None:
     return next((name for name in LIBRARIES if any(_is_from(each, name) for each in kind.__mro__)), None)
 
 

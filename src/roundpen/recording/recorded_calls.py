@@ -45,7 +45,7 @@ class RecordedCalls(Bridge):
         #: For each tool, how many calls that ran the cell has yet to make again.
         self._not_repeated = Counter(call.request.name for call in calls if call.has_run)
         for call in calls:
-            self._unused[call.start and call.start.fingerprint].append(call)
+            self._unused[call.start.fingerprint if call.start else None].append(call)
 
     def accept(self, requests: Sequence[Request]) -> list[Job]:
         found = [self._take(request) for request in requests]
@@ -62,7 +62,7 @@ class RecordedCalls(Bridge):
 
     def _job_for_new(self, request: Request, unfinished: Call | None) -> Job:
         if self._live:
-            return partial(self._live.run, request)
+            return self._live.job_for(request)
         if unfinished:
             return partial(_error, INTERRUPTED)
         return self._refusal(
@@ -124,13 +124,13 @@ class InterruptedCalls(RecordedCalls):
                 f"A call of {request.name} was not made. The cell was interrupted and is being run again, and "
                 "before that it had called this tool with other arguments, so this might do the same thing twice."
             )
-        return partial(self._live.run, request, unfinished.request.id if unfinished else None)
+        return self._live.job_for(request, unfinished.request.id if unfinished else None)
 
 
 async def put_files_back(bundle: RunBundle, call: Call, sandbox: Sandbox) -> list[str]:
     """Write the recorded files of a call to the sandbox. Returns a sentence if that fails."""
     name = call.child.name if call.child else call.request.name
-    files = await anyio.to_thread.run_sync(load_files, bundle, call.end and call.end.stored_files)
+    files = await anyio.to_thread.run_sync(load_files, bundle, call.end.stored_files if call.end else None)
     if files is None:
         return [f"The files of {name} are not on record. {WHY_NOT_STORED}"]
     try:

@@ -52,7 +52,7 @@ class RecordedTools:
 
     def _result_of(self, call: Call) -> dict[str, Any]:
         result = {"fingerprint": call.start and call.start.fingerprint, "files": self._files_of(call)}
-        if (value := load_value(self._bundle, call.end and call.end.stored_value)) is not None:
+        if (value := load_value(self._bundle, call.end.stored_value if call.end else None)) is not None:
             return result | {"value": _as_text(value)}
         lost = f"The result of this call of {call.request.name} is not on record."
         return result | {"error": call.output if call.end and call.outcome != "ok" else lost}

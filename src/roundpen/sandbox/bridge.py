@@ -39,7 +39,9 @@ class KernelCopy(Record):
 
 class Header(Record):
     name: Annotated[str, StringConstraints(max_length=128)]
-    calls: Annotated[list[tuple[Fingerprint, Annotated[int, Field(ge=0)]]], Field(min_length=1)]
+    calls: Annotated[
+        list[tuple[Fingerprint, Annotated[int, Field(ge=0)]]], Field(min_length=1, fail_fast=True)
+    ]
     is_main_thread: bool
     kernel: KernelCopy | None = None
 
@@ -214,5 +216,7 @@ class Server:
         size = sum(map(len, pieces))
         head = wire.FRAME.pack(number, wire.ANSWER.size + size) + wire.ANSWER.pack(index, answer.kind, size)
         async with self._sending:
-            for piece in [b"".join([head, *pieces])] if size < wire.MAX_PAYLOAD else [head, *pieces]:
+            is_small = size < wire.MAX_PAYLOAD
+            await self._call.send(b"".join([head, *pieces]) if is_small else head)
+            for piece in () if is_small else pieces:
                 await self._call.send(piece)

@@ -157,10 +157,14 @@ def is_flat(value: object) -> bool:
     )
 
 
+def json_size(start: bytes | memoryview) -> int:
+    """The size of the JSON in the encoded value that starts like this."""
+    return int.from_bytes(start[: values.LENGTH.size], "little")
+
+
 def is_small(pieces: Sequence[Any]) -> bool:
     """Whether an encoded value is short, and all JSON."""
-    data = bytes(pieces[0]) if _size_of(pieces) <= SMALL and len(pieces) == 1 else b""
-    return values.LENGTH.size + int.from_bytes(data[: values.LENGTH.size], "little") == len(data)
+    return len(pieces) == 1 and values.LENGTH.size + json_size(pieces[0]) == len(pieces[0]) <= SMALL
 
 
 def small_as_text(pieces: Sequence[Any]) -> str:

@@ -34,6 +34,8 @@ T = TypeVar("T")
 #: Characters of a result in its event. The code gets all of it.
 MAX_SUMMARY = 500
 ARGUMENTS_SHOWN = 50
+#: JSON takes many times its size in memory.
+MAX_JSON = 32 * 1024**2
 MAX_STORED_FILES = 256 * 1024**2
 INTERRUPTED = "Interrupted: this call was cancelled as it ran."
 
@@ -72,8 +74,7 @@ def offer_tools(state: AgentState) -> None:
         names = [name for name in names if name in chosen]
     state.offered = {new: state.tools[name].for_code() for new, name in python_names(names, RESERVED).items()}
     state.stubs = tuple(
-        stub_for(name, tool, is_fork=getattr(tool, "mode", None) == "fork")
-        for name, tool in state.offered.items()
+        stub_for(name, tool, is_fork=_mode_of(tool) == "fork") for name, tool in state.offered.items()
     )
 
 
@@ -97,17 +98,22 @@ class CellCalls(Bridge):
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
 
     def accept(self, requests: Sequence[Request]) -> list[Job]:
-        return [partial(self.run, request) for request in requests]
+        return [self.job_for(request) for request in requests]
 
     def tool_name(self, request: Request) -> str:
         """The tool's own name, which Python code may not be able to use."""
         tool = self._state.offered.get(request.name)
         return tool.name if tool else request.name
 
-    async def run(self, request: Request, call_id: str | None = None) -> Answer:
+    def job_for(self, request: Request, call_id: str | None = None) -> Job:
         """`call_id` is given for a call that was under way when its run was interrupted."""
-        tool = self._state.offered.get(request.name)
+        tool, labels = self._state.offered.get(request.name), self._state.run.labels
         call = ToolCall(name=self.tool_name(request), id=call_id or f"call_{secrets.token_hex(8)}")
+        if _mode_of(tool) and call.id not in labels:  # the sub-agents of a map are numbered in its order
+            labels[call.id] = self._state.new_label(call.name)
+        return partial(self._run, call, tool, request)
+
+    async def _run(self, call: ToolCall, tool: Tool | None, request: Request) -> Answer:
         async with self._one_at_a_time if tool and not tool.parallel else nullcontext():
             try:
                 await self._hooks.before_calls(self._state, [call])
@@ -126,7 +132,8 @@ class CellCalls(Bridge):
                 raise
             keep_metadata(self._state, call.name, result)
             with anyio.CancelScope(shield=True):  # the call has had its effect, so it has to be on record
-                return await self._conclude(running, result, outcome)
+                answer = await self._conclude(running, result, outcome)
+        return answer
 
     def _context(self, running: RunningCall, request: Request) -> CellContext:
         state = self._state
@@ -146,6 +153,11 @@ class CellCalls(Bridge):
             names = ", ".join(self._state.offered)
             raise NotRun(
                 "invalid", f"There is no tool {request.name!r} for code to call. The tools are: {names}."
+            )
+        if values.json_size(request.arguments) > MAX_JSON:
+            raise NotRun(
+                "invalid",
+                f"The arguments hold over {MAX_JSON >> 20} MiB of text and numbers. Pass bytes, an array or a table.",
             )
         if tool.name not in self._parameters:
             self._parameters[tool.name] = parameters_of(tool)
@@ -257,6 +269,11 @@ def _value_of(result: ToolResult) -> Any:
         return result.value
     parts: list[str | Image] = [*filter(None, [result.text]), *result.images]
     return parts if len(parts) > 1 else next(iter(parts), "")
+
+
+def _mode_of(tool: Tool | None) -> str | None:
+    """How a sub-agent gets its sandbox, or None for any other tool."""
+    return getattr(tool, "mode", None)
 
 
 def _guess(name: str, known: Sequence[str] | Mapping[str, str]) -> str:

@@ -47,7 +47,9 @@ def stub_for(name: str, tool: Tool, *, is_fork: bool = False) -> Stub:
         notes += [f"{python_name}: {about['description']}"] if about.get("description") else []
     parameters.sort(key=lambda each: each[2] is not None)
     doc = "\n\n".join(filter(None, [tool.description, "\n".join(notes)]))
-    return Stub(name=name, doc=doc, parameters=parameters, returns=returned_by(tool.returns), is_fork=is_fork)
+    return Stub(
+        name=name, doc=doc, parameters=tuple(parameters), returns=returned_by(tool.returns), is_fork=is_fork
+    )
 
 
 def instructions_for(stubs: Sequence[Stub]) -> str:

@@ -107,9 +107,7 @@ async def _delegate(
 ) -> ToolResult:
     assert isinstance(context, CallContext)
     parent = context.state
-    if (label := parent.run.labels.pop(context.call.id if context.call else "", None)) is None:
-        parent.delegations[name] += 1
-        label = f"{name}-{parent.delegations[name]}"
+    label = parent.run.labels.pop(context.call.id if context.call else "", None) or parent.new_label(name)
     kernel = context.kernel if isinstance(context, CellContext) else None
     io = io_for(mode, agent.sandbox, parent.sandbox, assignment.input_files, label, kernel)
     async with parent.shared.slots[parent.depth]:

@@ -5,7 +5,7 @@ from roundpen.sandbox.bridge import Answer, Bridge
 from roundpen.sandbox.values import decode_arguments, encode_result
 from roundpen.testing.conformance.support import value_of
 
-ECHO = Stub(name="echo", doc="Return the value.", parameters=[("value", "", None)], returns="")
+ECHO = Stub(name="echo", doc="Return the value.", parameters=(("value", "", None),), returns="")
 
 
 class Echo(Bridge):
