@@ -104,12 +104,16 @@ class Trajectory:
         )
 
     def _result(self, call: Call) -> Json:
-        child = call.child if call.child and call.child.turns else None
+        children = [each.child for each in (call, *call.cell_calls) if each.child and each.child.turns]
         return _given(
             source_call_id=call.request.id,
             content=call.end and self._content(call.output, call.images),
-            subagent_trajectory_ref=child and [{"trajectory_id": self._id(child)}],
-            extra=_given(outcome=call.outcome, duration=call.end and call.end.duration),
+            subagent_trajectory_ref=[{"trajectory_id": self._id(child)} for child in children] or None,
+            extra=_given(
+                outcome=call.outcome,
+                duration=call.end and call.end.duration,
+                calls_from_code=len(call.cell_calls) or None,
+            ),
         )
 
     def _content(self, text: str, images: Iterable[Image]) -> str | list[Json]:

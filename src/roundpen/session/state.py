@@ -182,6 +182,8 @@ class AgentState:
     conversation: Conversation = field(default_factory=Conversation)
     #: How often each sub-agent has been called.
     delegations: Counter[str] = field(default_factory=Counter)
+    #: After a resume, the names of the sub-agents that the interrupted turn had started.
+    labels_taken: set[str] = field(default_factory=set)
     #: After a resume, what the model is told of its new sandbox before its next task or turn.
     briefing: str | None = None
     #: What the user has sent that the model has yet to read. Any thread may add to it.
@@ -203,6 +205,13 @@ class AgentState:
         own = [self.agent.approve] if self.agent.approve else []
         above = self.parent.approvers if self.parent else []
         return above + [each for each in own if each not in above]
+
+    def new_label(self, tool: str) -> str:
+        """The name for the next sub-agent that this tool starts."""
+        while True:
+            self.delegations[tool] += 1
+            if (label := f"{tool}-{self.delegations[tool]}") not in self.labels_taken:
+                return label
 
     def new_conversation(self) -> Conversation:
         return Conversation(

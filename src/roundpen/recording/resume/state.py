@@ -175,8 +175,8 @@ def _labels(state: AgentState, turn: Turn) -> dict[str, str]:
         if _is_child(call.name, state) and call.id not in labels:
             names = (f"{call.name}-{number}" for number in count(state.delegations[call.name] + 1))
             labels[call.id] = next(name for name in names if name not in labels.values())
-    for label in labels.values():
-        _count_up_to(label, state)
+    # They are not counted, so that a cell's sub-agents that had not yet started get the numbers in between.
+    state.labels_taken = set(labels.values())
     return labels
 
 
