@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from roundpen import Agent, ChatCompletionsClient, SetupError
+from roundpen import Agent, ChatCompletionsClient, Database, SetupError
 from roundpen.bench import CommandAgent, Question, load_tasks, run_job
 from roundpen.bench.base import JobOptions
 from roundpen.bench.run import dask
@@ -136,6 +136,8 @@ def test_a_key_in_an_agent_is_not_sent():
         pickle_without_keys(
             Agent(ChatCompletionsClient("m", base_url="http://127.0.0.1/v1", api_key=KEY), "a")
         )
+    with pytest.raises(SetupError, match="workers' environment"):
+        pickle_without_keys(Database(f"postgresql://reader:{KEY}@127.0.0.1/shop"))
 
 
 async def test_a_stored_answer_is_graded_again_on_a_worker(cluster, tmp_path):

@@ -33,6 +33,7 @@ from roundpen.clients.endpoint import Endpoint
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenError, SetupError, describe, missing_extra
 from roundpen.core.text import format_size, well_formed
+from roundpen.tools.database.provider import Database
 
 CONNECT_WAIT = 10.0
 CANCEL_POLL = 0.5
@@ -236,6 +237,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise SetupError(
                 "An api_key would be sent through the cluster. Set it in the workers' environment instead, "
                 "and name the variable with api_key_env."
+            )
+        if isinstance(value, Database) and value.password:
+            raise SetupError(
+                "A database's password would be sent through the cluster. Give the agent as a config, write the "
+                "password as ${VARIABLE}, and set that in the workers' environment."
             )
         if (isinstance(value, Endpoint) and value.headers) or (
             isinstance(value, AgentConfig) and any(written_headers(value.given()))
