@@ -1,10 +1,12 @@
-# A cluster of one node, with no route to anything else.
+# A cluster of one node, with no route to anything else. Its kubeconfig has two contexts: "admin", and the current
+# one, "roundpen", which has only the rights of deploy/kubernetes.yaml.
 
 CGROUPS+=(k8s.io)
 
 fetch() {
     from_conda kubernetes-server kubernetes-client etcd cni-plugins runc
     from_debian forky containerd
+    command -v nft >/dev/null || fail "The cluster needs nftables: apt-get install nftables"
 }
 
 # The API server listens only in the cluster's network.
@@ -12,6 +14,7 @@ enter() { nsenter --net --target "$ROUNDPEN_PLATFORM_PID" "$@"; }
 
 start() {
     configure
+    cp "$HERE/network_policies.py" .
     # The kubelet rewrites settings under vm and kernel. Never start it without the first line, which hands it copies.
     own '
         for d in vm kernel; do cp -r /proc/sys/$d /run 2>/dev/null || :; mount --bind /run/$d /proc/sys/$d; done
@@ -27,6 +30,7 @@ start() {
             --service-account-key-file private/sa.key --service-account-signing-key-file private/sa.key \
             --kubelet-preferred-address-types InternalIP &
         until [ -e api-is-up ]; do sleep .2; done
+        python3 network_policies.py https://10.88.1.1 certs/apiserver.crt private/tokens &
         alone="--kubeconfig $KUBECONFIG --leader-elect=false --secure-port 0"
         kube-scheduler $alone &
         kube-controller-manager $alone --root-ca-file certs/apiserver.crt &
@@ -41,7 +45,13 @@ start() {
     await enter kubectl get --raw /readyz
     touch api-is-up
     await enter kubectl wait --for condition=Ready node/node
-    await enter kubectl get serviceaccount default
+    enter kubectl apply --filename "$HERE/../../deploy/kubernetes.yaml" >/dev/null
+    await enter kubectl get serviceaccount default --namespace roundpen
+    {
+        kubectl config set-credentials roundpen --token "$(enter kubectl create token roundpen -n roundpen --duration 24h)"
+        kubectl config set-context roundpen --cluster test --user roundpen --namespace roundpen
+        kubectl config use-context roundpen
+    } >/dev/null
 }
 
 load_images() { nsenter --mount --target $DAEMON ctr --namespace k8s.io images import - >/dev/null; }

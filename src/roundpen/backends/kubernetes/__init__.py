@@ -1,0 +1,1 @@
+"""The Kubernetes backend: one pod for each sandbox."""
