@@ -13,6 +13,7 @@ from .agent.step_agent import StepTrace as StepTrace
 from .agent.sync import SyncSession as SyncSession
 from .backends.docker.provider import DockerCodeExecToolProvider as DockerCodeExecToolProvider
 from .backends.e2b.provider import E2BCodeExecToolProvider as E2BCodeExecToolProvider
+from .backends.kubernetes.provider import KubernetesCodeExecToolProvider as KubernetesCodeExecToolProvider
 from .backends.local.provider import LocalCodeExecToolProvider as LocalCodeExecToolProvider
 from .backends.profiles import load_sandbox as load_sandbox
 from .backends.provider import CodeExecToolProvider as CodeExecToolProvider

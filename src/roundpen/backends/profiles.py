@@ -24,6 +24,7 @@ BACKENDS = {
     "local": "roundpen:LocalCodeExecToolProvider",
     "docker": "roundpen:DockerCodeExecToolProvider",
     "e2b": "roundpen:E2BCodeExecToolProvider",
+    "kubernetes": "roundpen:KubernetesCodeExecToolProvider",
 }
 IMPLIED_BACKENDS = {"image": "docker", "dockerfile": "docker", "template": "e2b"}
 LIMITS = ("memory_mb", "cpus", "max_processes")

@@ -67,6 +67,7 @@ PACKAGES = (
     "aisuite",
     "docker",
     "e2b",
+    "kubernetes",
     "mcp",
 )
 SETTINGS = (
