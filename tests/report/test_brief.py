@@ -79,6 +79,16 @@ def test_a_figure_with_no_source_is_marked_and_another_leads_to_its_line(tmp_pat
     assert re.search(r'id="source-1">mean 41\.5<', page.html)
 
 
+def test_a_table_too_wide_for_paper_goes_on_below_with_its_first_column(tmp_path):
+    amounts = [str(10**12 + month) for month in range(8)]
+    content = f"region,{','.join('abcdefgh')}\nNorth,{','.join(amounts)}\n"
+    lines = [call("write_file", path="wide.csv", content=content), "Done."]
+    text = brief(record(tmp_path, agent(lines)), tmp_path).text
+    assert (
+        f"region a b c d e North {' '.join(amounts[:5])} region f g h North {' '.join(amounts[5:])}" in text
+    )
+
+
 def test_data_is_named_as_the_user_knows_it(analysis, tmp_path):
     copy = shutil.copytree(analysis, tmp_path / "copy")
     sources = {"may.csv": "/home/me/june.csv", "logs/a": "/x/logs/a", "logs/b/c": "/x/logs/b/c"}

@@ -36,6 +36,7 @@ onload = () => {
       text: page.body.innerText,
       tags: all.map(each => each.localName),
       attributes: all.flatMap(each => each.getAttributeNames()),
+      links: [...page.links].map(each => each.getAttribute("href")),
       pictures: [...page.images].map(each => each.naturalWidth),
       background: view.getComputedStyle(page.body).backgroundColor,
       overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
@@ -109,8 +110,9 @@ def test_hostile_text_stays_text(seen):
     assert page["text"].count("<script>ran=true</script>") > 10
     assert "{{ 7 * 7 }}" in page["text"]
     assert not {"\x1b", "\u202e"} & set(page["text"])
-    assert not {"script", "link", "a", "i"} & set(page["tags"])
-    assert not {"onerror", "href", "style"} & set(page["attributes"])
+    assert not {"script", "link", "i"} & set(page["tags"])
+    assert not {"onerror", "style"} & set(page["attributes"])
+    assert all(link.startswith("#") for link in (*page["links"], *seen["brief"]["links"]))
     assert page["pictures"] == [9]
 
 

@@ -68,11 +68,12 @@ def _sources(manifest: Manifest) -> list[Source]:
 def _other_sources(root: Transcript) -> list[str]:
     """What else the run could take data from: mounted folders, the network, and the tools that it called."""
     own = {tool.name for tool in CODE_TOOLS}
-    calls = ((call, agent) for agent in root.walk() for call in agent.calls if call.outcome == "ok")
     names = {
         call.request.name
-        for call, agent in calls
-        if not (call.child or call.request.name in agent.finish_tools)
+        for agent in root.walk()
+        for turn in agent.turns
+        for call in turn.all_calls
+        if call.outcome == "ok" and not call.child and call.request.name not in agent.finish_tools
     }
     settings = root.start.settings
     return [

@@ -15,6 +15,8 @@ MAX_CELL = 120
 MAX_SHEETS = 4
 MAX_UNZIPPED = 32 * 1024**2
 ROWS_READ = 60
+#: The characters that fit across a printed table, and the width that a column of long texts is given in it.
+PRINTED_WIDTH, WRAPS_AT = 90, 30
 DELIMITERS = "\t;,|"
 NUMBER = re.compile(r"[-+−(]?[$€£]?\d[\d.,' ]*([eE][-+]?\d+)? ?[%€)]?")  # noqa: RUF001
 
@@ -34,6 +36,18 @@ class Table:
     def numeric(self) -> list[bool]:
         columns = ([row[index] for row in self.rows if row[index]] for index in range(len(self.header)))
         return [2 * sum(bool(NUMBER.fullmatch(cell)) for cell in cells) > len(cells) for cells in columns]
+
+    @property
+    def printed_columns(self) -> list[list[int]]:
+        """The columns in groups that each fit across a sheet of paper. The first column starts every group."""
+        lines = zip(self.header, *self.rows, strict=True)
+        widths = [min(max(map(len, cells)), WRAPS_AT) + 2 for cells in lines]
+        groups = [[0]]
+        for index, width in enumerate(widths[1:], 1):
+            if sum(widths[each] for each in groups[-1]) + width > PRINTED_WIDTH:
+                groups.append([0])
+            groups[-1].append(index)
+        return groups
 
 
 def read_delimited(text: str) -> list[Table]:

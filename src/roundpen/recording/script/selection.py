@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from roundpen.recording.script.dependencies.state import closure
 from roundpen.recording.script.dependencies.tracer import find_needs
 from roundpen.recording.script.steps import Statement, Step
 from roundpen.runs.figures import Figure, figures_in
@@ -118,9 +119,4 @@ def _inspects(statement: Statement) -> bool:
 
 
 def _with_needs(statements: Iterable[Statement]) -> frozenset[Statement]:
-    found, pending = set(), list(statements)
-    while pending:
-        if (statement := pending.pop()) not in found:
-            found.add(statement)
-            pending += statement.needs
-    return frozenset(found)
+    return closure(statements, lambda statement: statement.needs)

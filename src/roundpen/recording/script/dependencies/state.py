@@ -4,14 +4,15 @@ import ast
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from roundpen.recording.script.steps import Statement, Step
 
 FILE_NAME = re.compile(r"(?<![\w*.-])[\w.-]*\w\.[A-Za-z]\w{0,7}\b")
 
+T = TypeVar("T")
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
@@ -106,13 +107,18 @@ def of_kind(values: Iterable[Value], *kinds: str) -> Values:
     return frozenset(value for value in values if value.kind in kinds)
 
 
-def reachable(values: Iterable[Value]) -> Values:
-    found, pending = set(), list(values)
+def closure(items: Iterable[T], links: Callable[[T], Iterable[T]]) -> frozenset[T]:
+    """These items, and all that their links lead to."""
+    found, pending = set(), list(items)
     while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += value.parts
+        if (item := pending.pop()) not in found:
+            found.add(item)
+            pending += links(item)
     return frozenset(found)
+
+
+def reachable(values: Iterable[Value]) -> Values:
+    return closure(values, lambda value: value.parts)
 
 
 def items_of(values: Values) -> Values:
