@@ -117,7 +117,9 @@ async def test_a_commit_past_head_is_warned_of():
 
 
 @docker
-async def test_failures_of_infrastructure_are_errors_by_phase_and_no_zeros(harbor_task, tmp_path):
+async def test_failures_of_infrastructure_are_errors_by_phase_and_only_the_tests_count_as_zero(
+    harbor_task, tmp_path
+):
     harbor_task("a-pass")
     harbor_task("b-wrong", test="fail; echo PASSED; exit 0")
     harbor_task("c-build", image=None, files={"environment/Dockerfile": f"FROM {base_image()}\nNONSENSE"})
@@ -131,7 +133,8 @@ async def test_failures_of_infrastructure_are_errors_by_phase_and_no_zeros(harbo
         ["passed", "failed", "build", "agent", "verify", "setup", "verify"]
     )
     assert "wrote no reward to /logs/verifier. 1 passed" in job.trials[4].error
-    assert (job.summary().mean_reward, job.summary().tasks, job.summary().errors) == (0.5, 2, 5)
+    assert [trial.task for trial in job.trials if trial.counts_as == 0] == ["e-silent", "g-slow"]
+    assert (job.summary().mean_reward, job.summary().tasks, job.summary().errors) == (0.25, 4, 5)
 
 
 @docker
