@@ -53,7 +53,7 @@ class WrongArguments(Error, TypeError):
 
 
 for _kind in (Error, NoSuchTool, WrongArguments):  # a traceback shows the name that code can catch
-    _kind.__module__, _kind.__qualname__ = "builtins", "tools.Error"
+    _kind.__module__, _kind.__name__, _kind.__qualname__ = "builtins", "Error", "tools.Error"
 
 
 def rebuild_error(message: str) -> Error:

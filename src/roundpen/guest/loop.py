@@ -9,10 +9,11 @@ import math
 import os
 import selectors
 import time
+from contextlib import contextmanager
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Coroutine, Generator
+    from typing import Any, Callable, Coroutine, Generator, Iterator
 
 READ_SIZE = 1 << 18
 
@@ -41,6 +42,16 @@ class Loop:
 
     def start(self, task: Coroutine[Any, None, object]) -> None:
         self._waiting[task] = sleep(0)
+
+    @contextmanager
+    def watching(self, file: Any, event: int) -> Iterator[Callable[[], object]]:
+        """Yield a condition that holds once a socket is ready to be read, or to be written."""
+        events: list[int] = []
+        self.selector.register(file, event, lambda: events.append(event))
+        try:
+            yield lambda: events
+        finally:
+            self.selector.unregister(file)
 
     def run(self, main: Coroutine[Any, None, object]) -> None:
         """Run every task until `main` has ended."""

@@ -106,12 +106,8 @@ class Relay:
                 return
 
     async def _ready(self, end: _socket.socket, event: int) -> None:
-        events: list[int] = []
-        self._loop.selector.register(end, event, lambda: events.append(event))
-        try:
-            await self._wait(lambda: events)
-        finally:
-            self._loop.selector.unregister(end)
+        with self._loop.watching(end, event) as is_ready:
+            await self._wait(is_ready)
 
     async def _wait(self, condition: Callable[[], object]) -> None:
         await until(lambda: not self._is_open or condition())
