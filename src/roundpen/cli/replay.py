@@ -100,7 +100,7 @@ def replay(
         if anyio.run(until_interrupted, work, view):
             raise typer.Exit(INTERRUPTED)
     result = results[0]
-    print(json.dumps(_summary(result)) if as_json else printable(_describe(result)))
+    print(json.dumps(_summary(result)) if as_json else printable(_describe(result, may_call=call_tools)))
     are_outputs_fresh = {"missing", "stale"}.isdisjoint(result.outputs.values())
     is_wrong = result.first_failure or result.problems or result.stale_calls or not are_outputs_fresh
     raise typer.Exit(DID_NOT_FINISH if (is_wrong if given.inputs else not result.is_identical) else FINISHED)
@@ -168,7 +168,7 @@ def _verdicts(result: "Replay") -> list[str]:
     return [f"{verdict:<10} {path}" for path, verdict in result.outputs.items()]
 
 
-def _describe(result: "Replay") -> str:
+def _describe(result: "Replay", *, may_call: bool) -> str:
     lines = [*result.input_changes, *_verdicts(result)]
     lines += [f"Saved {path}" for path in result.files] + result.problems
     lines += [
@@ -178,7 +178,8 @@ def _describe(result: "Replay") -> str:
     if any("the record has no result for it" in problem for problem in result.problems):
         lines.append("To really make the calls that are not on record, add --call-tools.")
     if result.not_run:
-        lines.append(f"Not called again, as they act outside the sandbox: {', '.join(result.not_run)}")
+        how = "Called only where the record had no result" if may_call else "Not called again"
+        lines.append(f"{how}, as they act outside the sandbox: {', '.join(result.not_run)}")
     if call := result.first_difference:
         then, now = call.recorded.content.splitlines(), call.result.text.splitlines()
         diff = list(difflib.unified_diff(then, now, "recorded", "now", n=1, lineterm=""))

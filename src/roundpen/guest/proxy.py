@@ -108,9 +108,5 @@ async def _to_client(loop: Loop, call: Call, client: socket.socket) -> None:
 
 
 async def _ready(loop: Loop, call: Call, end: socket.socket, event: int) -> None:
-    events: list[int] = []
-    loop.selector.register(end, event, lambda: events.append(event))
-    try:
-        await call.wait(lambda: events)
-    finally:
-        loop.selector.unregister(end)
+    with loop.watching(end, event) as is_ready:
+        await call.wait(is_ready)
