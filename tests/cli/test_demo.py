@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -29,6 +30,12 @@ def test_the_demo_says_that_its_turns_are_stored_and_computes_its_report(tmp_pat
     done = roundpen("demo", cwd=tmp_path)
     assert (done.returncode, done.stdout[:18]) == (0, "South grew fastest")
     assert "stored model turns" in done.stderr
+    assert "No source for 12.5%." in done.stderr
+    (page,) = (path.read_text() for path in tmp_path.glob("runs/*/report.html"))
+    assert re.findall(r'<span class="source" id="source-\d">(.*?)</span>', page)[:2] == [
+        "144 rows",
+        "4 regions",
+    ]
     assert (tmp_path / "demo-output/chart.png").read_bytes().startswith(b"\x89PNG")
     check_report(tmp_path)
 

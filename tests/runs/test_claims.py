@@ -86,6 +86,10 @@ def test_notes_and_numbers_that_a_cut_has_split_are_no_source():
     assert turns("97.3, 34.5, 4,572, 120", f"{cut}\n[Timed out: the timeout was 120 s.]") == [None] * 4
 
 
+def test_the_name_of_a_saved_chart_is_no_source():
+    assert turns("1", "[Figures saved: figures/figure-1.png]") == [None]
+
+
 def test_a_match_on_few_digits_is_weak():
     claims = find_claims(
         "41, 41.2, 0.041, 4,800, 1,200, about 50, 77", {}, entries_of("41.2 .041 4812 1200 47")

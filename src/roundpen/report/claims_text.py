@@ -13,7 +13,7 @@ FIGURES_NAMED = 20
 def describe_claims(claims: Sequence[Claim]) -> Iterator[Text]:
     """A line for the figures with no source, one for those with a source, and one for weak matches."""
     if missing := unverified(claims):
-        advice = f". Nothing in this run shows {'them' if missing[1:] else 'it'} but the model's own words."
+        advice = ". The model typed {0}, and no result shows {0}.".format("them" if missing[1:] else "it")
         yield Text.assemble("No source for ", _listed(missing, "bold reverse"), advice, style="yellow")
     if sourced := [claim for claim in claims if claim.source and not claim.is_weak]:
         advice = ". A source shows where a figure came from, not that it is right."

@@ -31,15 +31,16 @@ def render_report(bundle: RunBundle) -> str:
     is_redacted, previews = manifest.redaction != "none", Previews.of_bundle(bundle, pictures)
     outputs = list({output.path: output for output in manifest.outputs}.values())
     names = [] if is_redacted else [output.path for output in outputs[:FILES_LISTED]]
+    marks = Marks(root, manifest)
     return render_page(
         "run.html",
         manifest=manifest,
         root=root,
-        marks=Marks(root, manifest),
+        marks=marks,
         is_redacted=is_redacted,
         stretches=list(_stretches(root)) if root else [],
         outputs=outputs,
-        previews=previews.of(names),
+        previews=previews.of(names, marks),
         earlier_outputs=[
             (output, None if is_redacted else _place_of(output, bundle))
             for output in manifest.earlier_outputs[:FILES_LISTED]

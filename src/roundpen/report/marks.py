@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 from roundpen.core.claims import Claim, Source
 from roundpen.core.text import printable
 from roundpen.report.markup import PictureFinder, markdown, plain
+from roundpen.runs.claims import MAX_FIGURES
 from roundpen.runs.figures import figures_in
 from roundpen.runs.manifest import Manifest
 from roundpen.runs.transcript import Call, Transcript
@@ -43,7 +44,7 @@ class Marks:
         for claim in claims:
             waiting[claim.text].append(claim)
         text, marked, pieces, done = _STAND_IN.sub("\ufffd", text), list[Claim](), [], 0
-        for figure in figures_in(text) if waiting else ():
+        for figure in figures_in(text, MAX_FIGURES) if waiting else ():
             if waiting[figure.text]:
                 pieces += [text[done : figure.start], chr(FIRST_STAND_IN + len(marked))]
                 marked.append(waiting[figure.text].popleft())

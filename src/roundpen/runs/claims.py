@@ -21,7 +21,7 @@ PIECE = 64 * 1024
 _PIECE = re.compile(rf"(?s:.{{1,{PIECE}}})(?:[^\n]{{0,1000}}\n|[\d.,]{{0,100}})")
 #: Roundpen's notes on a result, the numbers that a cut has split, and the places in a traceback.
 _NO_DATA = re.compile(
-    r"\n\[\.\.\. [^\n]{1,300} \.\.\.\](?:\n[\d.,]*)?|\n\[[A-Z][a-z]+ [^\n]{1,500}\.\]$|, line \d+",
+    r"\n\[\.\.\. [^\n]{1,300} \.\.\.\](?:\n[\d.,]*)?|\n\[(?:Figures .*|[A-Z][a-z]+:? .*\.)\]$|, line \d+",
     re.MULTILINE,
 )
 _BEFORE_CUT = re.compile(r"[\d.,]{1,40}(?=\n\[\.\.\. [\d,]+ \w+ left out)")

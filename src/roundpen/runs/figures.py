@@ -26,7 +26,7 @@ SCALES = {
     **dict.fromkeys(["b", "bn", "mrd", "billion", "milliard", "milliarden"], 9),
     **dict.fromkeys(["t", "tn", "trillion"], 12),
 }
-SCALE = "(?i:{})".format("|".join(sorted(SCALES, key=len, reverse=True)))
+SCALE = "(?i:{})".format("|".join(map(re.escape, sorted(SCALES, key=len, reverse=True))))
 CURRENCY = "[$€£¥₹]"
 #: Digits in groups, as in 1,234.5 or 12,34,567 or 1'234.5, and with a decimal comma, as in 1.234,5 or 41,5.
 GROUPED = (
@@ -81,7 +81,7 @@ _FIGURE = re.compile(
     )
     (?:[eE](?P<power>[-+\u2212]?\d{{1,3}})(?!\d)
       | \s?(?:[x\xd7*\xb7]|\\times)\s?10(?P<raised>(?:\^|\*\*)[{{(]?[-+\u2212]?\d{{1,3}}[}})]?|⁻?[⁰¹²³⁴-⁹]{{1,3}}))?
-    (?:[ \xa0\u202f\\-]?(?P<scale>{SCALE})(?:(?<=[a-z]{{2}})s)?(?:(?<!\w)|(?![\w-])))?
+    (?:[ \xa0\u202f\\-]?(?P<scale>{SCALE})(?:(?<=[a-z]{{2}})s)?(?:(?<!\w)|(?!\w))(?!(?<![a-z]{{3}})(?<=\w)-[a-z]))?
     (?![A-Za-z]{{1,40}}\d|_[A-Za-z\d])
     """,
     re.VERBOSE,
@@ -96,9 +96,15 @@ _HEDGE = re.compile(
 )
 #: Words that give a figure's sign, or say that it has none.
 _SIGN_WORDS = re.compile(
-    r"\b(?:minus|negativ|f[ae]ll|drop|decl[i]n|decreas|reduc|down|los[set]|lower|less|fewer|below|behind|under"
+    r"[▼▽↓↘]|\b(?:minus|negativ|f[ae]ll|drop|declin|decreas|reduc|down|los[set]|lower|less|fewer|below|behind|under"
     r"|shr[aiu]nk|short|deficit|dip|slip|slid|s[au]nk|plung|contract|cut|cheaper|smaller|younger|slower|worse"
     r"|weaker|earlier|invers|differ|gap|absolute|magnitude|refund|ow[ei]|outflow|sav[ei]|trail|west|south\b)",
+    re.IGNORECASE,
+)
+#: There are too many verbs for a fall to list, so "tumbled 5%" and "eased by 5" count unless they speak of a rise.
+_MOVED = re.compile(r"(?:[a-z]ed|\bby) (?:about |around |roughly )?[*_]{0,3}$")
+_NO_FALL = re.compile(
+    r"\b(?:r[io]se|gr[eo]w|increas|climb|gain|improv|jump|surg|soar|expand|up\b|higher|exceed|reach|averag|total)",
     re.IGNORECASE,
 )
 _LABEL_SCALE = re.compile(
@@ -110,10 +116,11 @@ _NAMING_LABEL = re.compile(
 )
 _YEAR_WORD = re.compile(r"\b(?:in|since|until|year|during)\W{1,4}$", re.IGNORECASE)
 _COUNTED = re.compile(
-    r"\W{1,3}(?:rows|records|observations|entries|samples|values|units|items|people|times)\b"
+    r"[a-z]|\W{1,3}(?:rows|records|observations|entries|samples|values|units|items|people|times)\b"
 )
 _AMOUNT = re.compile(
-    r"(?:\bn|count|total|sum|mean|median|average|rows)(?:_(?!year)[a-z]+)?(?: is| was)?[\"*:= \[]{0,5}$", re.I
+    r"(?:\bn|count|total|sum|mean|median|average|value|rows)(?:_(?!year)[a-z]+)?(?: is| was)?[\"*:= \[]{0,5}$",
+    re.I,
 )
 _JSON_TEXT_OR_COMMA = re.compile(r'"(?:[^"\\]|\\.)*+"?|,')
 
@@ -220,7 +227,8 @@ def _signs(match: re.Match[str], before: str, after: str, heading: str) -> tuple
         return (1,) if sign == "+" else (-1,)
     is_bracketed = re.search(rf"\({CURRENCY}?$", before) and after.startswith(")")
     sentence = f"{heading} {before.rpartition('. ')[2]} {after.partition('. ')[0]}".replace("_", " ")
-    return (1, -1) if sign or is_bracketed or _SIGN_WORDS.search(sentence) else (1,)
+    may_have_fallen = _MOVED.search(before) and not _NO_FALL.search(before[-30:])
+    return (1, -1) if sign or is_bracketed or may_have_fallen or _SIGN_WORDS.search(sentence) else (1,)
 
 
 def _is_a_name(digits: str, before: str, after: str, heading: str) -> bool:
