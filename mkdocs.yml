@@ -65,6 +65,7 @@ nav:
       - guides/network.md
       - guides/packages.md
   - Work with runs:
+      - guides/sources.md
       - guides/events.md
       - guides/resume.md
       - guides/replay.md

@@ -39,6 +39,10 @@ SCRIPTS = {
         call("python", code=TOTALS),
         finish("North earned most: 261,000.", "totals.csv"),
     ],
+    "What did each region earn?": [
+        call("python", code=f"{LOAD}\nprint(sales.groupby('region').revenue.sum().to_dict())"),
+        "North earned 261,000, which is 41.5% of the total.",
+    ],
     "Name the region that grew fastest.": [
         call("python", code=GROWTH),
         call("submit", region="South", growth=0.68),
