@@ -203,7 +203,7 @@ async def test_a_group_is_removed_when_its_janitor_was_killed_and_a_process_is_s
 
 TIDY_AS_A_USER = """
 import os, pathlib, tempfile
-from roundpen.backends.local import cgroups, provider
+from roundpen.backends.local import cgroups, process
 
 if os.getuid() == 0:
     os.setuid(65534)
@@ -212,7 +212,7 @@ folder, outside = (pathlib.Path(tempfile.mkdtemp(dir="/tmp")) for _ in range(2))
 (folder / "locked/link").symlink_to(outside)
 (folder / "locked").chmod(0)
 outside.chmod(0o500)
-provider._remove(folder, cgroups.Groups())
+process._remove(folder, cgroups.Groups())
 print(folder.exists(), oct(outside.stat().st_mode))
 outside.rmdir()
 """

@@ -28,6 +28,8 @@ OWN_SETTINGS = {
     "group": f"agent:x:{UID}:\n",
     "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
 }
+#: For a new mount namespace. A sandbox cannot make a device read-only, but it keeps one so that already is.
+PROTECT_DEVICES = ("/bin/sh", "-c", 'command -p mount -o remount,bind,ro /dev && exec "$@"', "sh")
 INSTALL = {
     "apt-get": "sudo apt-get install bubblewrap",
     "dnf": "sudo dnf install bubblewrap",
@@ -79,7 +81,7 @@ def local_problem() -> str | None:
 
 def missing_bubblewrap() -> str | None:
     if sys.platform != "linux":
-        return "Local isolation needs Linux. Use the Docker backend here."
+        return "The local sandbox needs Linux. Use Docker here: --sandbox docker, or DockerCodeExecToolProvider()."
     if shutil.which("bwrap"):
         return None
     command = next((line for manager, line in INSTALL.items() if shutil.which(manager)), INSTALL["apt-get"])
@@ -115,11 +117,9 @@ def _namespaces() -> list[str]:
     ]
     if os.geteuid() != 0:
         return command
-    # Even without capabilities, root's processes own /proc/sys and the host's device nodes. bubblewrap cannot
-    # make a device read-only, but it keeps one so that already is.
-    protect_devices = ["/bin/sh", "-c", 'command -p mount -o remount,bind,ro /dev && exec "$@"', "sh"]
+    # Even without capabilities, root's processes own /proc/sys and the host's device nodes.
     unshare = [shutil.which("unshare") or "unshare", "--map-root-user", "--mount"]
-    return [*unshare, *protect_devices, *command, "--remount-ro", "/proc"]
+    return [*unshare, *PROTECT_DEVICES, *command, "--remount-ro", "/proc"]
 
 
 @cache

@@ -1,12 +1,15 @@
-"""Limits that Linux enforces. Groups are only ever made below our own, and no other group is changed."""
+"""Limits that Linux enforces. Groups are made below our own or in a new systemd scope, and no other is changed."""
 
+import errno
 import os
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
+from roundpen.backends.local import scopes
 from roundpen.core.errors import SandboxStartError
 from roundpen.guest.tree import is_within
 
@@ -21,10 +24,11 @@ INNER = "sandbox"
 
 @dataclass(frozen=True)
 class Parent:
-    """A group of ours in which we may make others."""
+    """A group of ours in which we may make others, or in which systemd makes a scope for us."""
 
     path: Path
     version: int
+    by_systemd: bool = False
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Groups:
     paths: list[Path] = field(default_factory=list)
     #: What the sandbox gets to read, where a container would have it. The guest learns of breaches there.
     mounts: dict[str, Path] = field(default_factory=dict)
+    scope: scopes.Scope | None = None
 
     def create(self, limits: Mapping[str, float]) -> None:
         """Make groups for those of the limits that a cgroup can enforce here."""
@@ -41,14 +46,18 @@ class Groups:
         for setting, parent in own_groups().items():
             if setting not in limits:
                 continue
+            values = _settings(setting, limits[setting], parent.version)
+            if parent.by_systemd:
+                self.scope = self.scope or scopes.Scope(parent.path)
+                self.scope.values |= values
+                self.mounts = {"/sys/fs/cgroup": self.scope.group}
+                continue
             group = parent.path / name
             try:
                 if group not in self.paths:
                     self.paths.append(group)
                     (group / INNER).mkdir(parents=True)
-                for file, value in _settings(setting, limits[setting], parent.version).items():
-                    if "sw" not in file or (group / file).exists():  # swap is not counted everywhere
-                        (group / file).write_text(str(value))
+                _write(group, values)
             except OSError as error:
                 raise SandboxStartError(
                     f"Cannot set {setting}={limits[setting]:g} on the cgroup {group}: {error.strerror}."
@@ -57,6 +66,10 @@ class Groups:
                 self.mounts[f"/sys/fs/cgroup/{CONTROLLERS[setting]}"] = group / INNER
             else:
                 self.mounts = {"/sys/fs/cgroup": group} if len(self.paths) == 1 else self.mounts
+
+    def in_scope(self, command: list[str], folder: Path) -> list[str]:
+        """The command, made to run in the scope if there is one. `folder` is out of the sandbox's reach."""
+        return self.scope.run(command, folder) if self.scope else command
 
     def remove(self) -> None:
         for group in self.paths:
@@ -68,7 +81,8 @@ class Groups:
 def own_groups() -> dict[str, Parent]:
     """For each setting that a cgroup can enforce here, where to make that group."""
     try:
-        return find_parents(Path("/proc/self/cgroup").read_text(), Path("/proc/self/mounts").read_text())
+        memberships = Path("/proc/self/cgroup").read_text()
+        return find_parents(memberships, Path("/proc/self/mounts").read_text()) or _from_systemd(memberships)
     except OSError:
         return {}
 
@@ -98,6 +112,25 @@ def describe_limits() -> str:
         f"{setting}: {f'cgroup v{parents[setting].version}' if setting in parents else fallback}"
         for setting, fallback in otherwise.items()
     )
+
+
+@cache
+def _from_systemd(memberships: str) -> dict[str, Parent]:
+    """The settings that a trial scope could hold. Many systems delegate memory and processes, but not the CPU."""
+    if not (parent := scopes.find_slice(memberships)):
+        return {}
+    delegated = (parent.parent / "cgroup.controllers").read_text().split()
+    settings = [setting for setting, controller in CONTROLLERS.items() if controller in delegated]
+    trial = scopes.Scope(parent, {k: v for each in settings for k, v in _settings(each, 64, 2).items()})
+    return dict.fromkeys(settings, Parent(parent, 2, by_systemd=True)) if settings and trial.works() else {}
+
+
+def _write(group: Path, values: Mapping[str, object]) -> None:
+    for name, value in values.items():
+        if "sw" not in name or (group / name).exists():  # swap is not counted everywhere
+            (group / name).write_text(str(value))
+            if (found := (group / name).read_text().strip()) != str(value):
+                raise OSError(errno.EINVAL, f"{name} reads {found!r} and not {value}")
 
 
 def _is_ours_to_use(parent: Parent, controller: str) -> bool:

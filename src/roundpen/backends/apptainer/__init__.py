@@ -1,0 +1,1 @@
+"""Sandboxes in Apptainer containers, which need neither root nor a daemon."""
