@@ -11,6 +11,7 @@ from .agent.saved_run import load_run as load_run
 from .agent.step_agent import StepAgent as StepAgent
 from .agent.step_agent import StepTrace as StepTrace
 from .agent.sync import SyncSession as SyncSession
+from .backends.apptainer.provider import ApptainerCodeExecToolProvider as ApptainerCodeExecToolProvider
 from .backends.docker.provider import DockerCodeExecToolProvider as DockerCodeExecToolProvider
 from .backends.e2b.provider import E2BCodeExecToolProvider as E2BCodeExecToolProvider
 from .backends.kubernetes.provider import KubernetesCodeExecToolProvider as KubernetesCodeExecToolProvider

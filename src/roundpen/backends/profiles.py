@@ -23,6 +23,7 @@ PLUGIN_GROUP = "roundpen.sandboxes"
 BACKENDS = {
     "local": "roundpen:LocalCodeExecToolProvider",
     "docker": "roundpen:DockerCodeExecToolProvider",
+    "apptainer": "roundpen:ApptainerCodeExecToolProvider",
     "e2b": "roundpen:E2BCodeExecToolProvider",
     "kubernetes": "roundpen:KubernetesCodeExecToolProvider",
 }
@@ -101,7 +102,8 @@ def _build(profile: Settings, overrides: Settings, folder: Path) -> CodeExecTool
     settings |= overrides
     settings |= {limit: None for limit in LIMITS if settings.get(limit) == "unlimited"}
     _check(settings, backend, name)
-    for key in {"dockerfile", "mounts"} & (settings.keys() - overrides.keys()):
+    paths = {"dockerfile", "mounts", *(["image"] if name == "apptainer" else [])}
+    for key in paths & (settings.keys() - overrides.keys()):
         settings[key] = _anchor(settings[key], folder)
     if not isinstance(provider := backend(**settings), CodeExecToolProvider):
         raise SetupError(
@@ -182,6 +184,8 @@ def _check_type(key: str, value: object, expected: Any) -> None:
 
 def _anchor(paths: Any, folder: Path) -> Any:
     """A profile's relative paths start at its own folder."""
+    if isinstance(paths, str) and "://" in paths:  # no path, and refused as it was typed
+        return paths
     if isinstance(paths, str | os.PathLike):
         return folder / Path(paths).expanduser()
     if isinstance(paths, Mapping):

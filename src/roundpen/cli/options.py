@@ -54,10 +54,12 @@ SandboxName = Annotated[
     Option(
         "--sandbox",
         metavar="NAME",
-        help="local, docker, e2b or a profile. The default is local, else Docker.",
+        help="local, docker, e2b, kubernetes, apptainer or a profile. The default is local, else Docker.",
     ),
 ]
-ImageName = Annotated[str | None, Option("--image", metavar="NAME", help="A Docker image.")]
+ImageName = Annotated[
+    str | None, Option("--image", metavar="NAME", help="An image, or an Apptainer SIF file.")
+]
 Network = Annotated[
     Literal["none", "open"] | None, Option(help="The sandbox's network. The default is none.")
 ]
