@@ -1,9 +1,9 @@
 """One analysis from the command line: run on May's file, branched, and repaired on June's with a renamed column."""
 
 import json
-from pathlib import Path
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest

@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 # The command arrives on descriptor 3, so it is in no process's arguments and may be of any length. On 9
 # leave a sign that it has begun, and at its end the directory and the exports: from a trap too, in case it
 # exits. This stays on one line so that the line numbers in error messages are the command's own.
+# The bash 3.2 of macOS sources only what a pipe already holds, so there the slower `read` takes the script.
 WRAPPER = (
     "{ echo 500 >/proc/self/oom_score_adj; } 2>/dev/null; "
     "__save() { [ -p /dev/fd/9 ] && { printf '%s\\0' \"$PWD\"; export -p; printf '\\0'; } >&9; }; "
-    ". /dev/fd/3; exec 3<&-; printf '\\0' >&9; SECONDS=0; "
+    "case ${BASH_VERSION-} in [23].*) ;; *) . /dev/fd/3; esac; "
+    '[ "${__command+set}" ] || { IFS= read -rd "" __command <&3; eval "$__command"; }; '
+    "exec 3<&-; printf '\\0' >&9; SECONDS=0; "
     "trap '{ __save || :; } 2>/dev/null' EXIT; "
     'eval "$__command" 9>&-; '
     '{ __status=$?; set +aeux; unset __command; __save; exec 9>&-; exit "$__status"; } 2>/dev/null'
