@@ -1,16 +1,15 @@
 """The real mini-swe-agent, from pip's index, on the starter suite in containers that have no network."""
 
 import json
-import re
-import shutil
+import subprocess
+import sys
+from dataclasses import replace
 
-import anyio
 import pytest
 
-from roundpen import DockerCodeExecToolProvider, load_run
-from roundpen.bench import CommandAgent, load_job, load_tasks
-from tests.support.cli import roundpen
-from tests.support.docker import base_image
+from roundpen import load_run
+from roundpen.bench import CommandAgent, load_tasks, run_job
+from tests.support.docker import base_image, engine
 from tests.support.model_server import ModelServer, call
 
 pytestmark = [pytest.mark.interop, pytest.mark.docker, pytest.mark.timeout(1800)]
@@ -18,30 +17,39 @@ pytestmark = [pytest.mark.interop, pytest.mark.docker, pytest.mark.timeout(1800)
 KEY = "sk-real-0123456789abcdef"
 COMMAND = (
     "MSWEA_CONFIGURED=true MSWEA_COST_TRACKING=ignore_errors LITELLM_LOCAL_MODEL_COST_MAP=True "
-    '/opt/venv/bin/mini --yolo --exit-immediately --model "openai/$ROUNDPEN_MODEL" --task "$ROUNDPEN_TASK"'
+    "PYTHONPATH=/mnt/mini python3 /mnt/mini/bin/mini --yolo --exit-immediately "
+    '--model "openai/$ROUNDPEN_MODEL" --task "$ROUNDPEN_TASK"'
 )
 INTERFACES = "echo interfaces: $(tail -n +3 /proc/net/dev | cut -d: -f1); env"
 
 
 @pytest.fixture
-def starter(tmp_path):
-    """The starter suite on a base that has the agent, which saves installing it in each of the ten images."""
-    base_image()
-    agent = CommandAgent(COMMAND, packages=["mini-swe-agent==2.4.6"])
-    image = anyio.run(
-        anyio.run(agent.prepare_sandbox, DockerCodeExecToolProvider("roundpen-minimal")).prepare
-    )
-    for task in load_tasks("starter"):
-        dockerfile = (
-            shutil.copytree(task.folder, tmp_path / "starter" / task.folder.name) / "environment/Dockerfile"
-        )
-        dockerfile.write_text(re.sub(r"(?m)^FROM .*", f"FROM {image}", dockerfile.read_text()))
-    return tmp_path / "starter"
+def installed(tmp_path):
+    """The agent's folder. It holds 900 MB, so it is mounted, and not installed in each of the ten images."""
+    with engine() as client:
+        version = client.containers.run(base_image(), "python3 -V", network_mode="none", remove=True).split()[
+            1
+        ]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
+    target = ["--python-version", version.decode(), "--target", tmp_path / "mini"]
+    subprocess.run([*pip, *target, "mini-swe-agent==2.4.6"], check=True)
+    # A mount is read-only, so the modules that it needs are compiled here. That fails under another Python.
+    env = {
+        "PYTHONPATH": str(tmp_path / "mini"),
+        "HOME": str(tmp_path),
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    }
+    imports = "import minisweagent.run.mini, minisweagent.models.litellm_model, openai.resources"
+    subprocess.run([sys.executable, "-S", "-c", imports], env=env, cwd=tmp_path, check=False)
+    return tmp_path / "mini"
 
 
-def test_it_solves_the_starter_suite_and_gets_tokens_cost_a_report_and_a_trajectory(starter, tmp_path):
-    tasks = load_tasks("starter")
-    solutions = {task.prompt.strip(): (task.folder / "solution/solve.sh").read_text() for task in tasks}
+async def test_it_solves_the_starter_suite_and_gets_tokens_cost_a_report_and_a_trajectory(
+    installed, tmp_path, monkeypatch
+):
+    class Mini(CommandAgent):
+        async def prepare_sandbox(self, provider):
+            return replace(provider, mounts=[installed])
 
     def answer(body):
         [solution] = [text for prompt, text in solutions.items() if prompt in body["messages"][1]["content"]]
@@ -49,22 +57,21 @@ def test_it_solves_the_starter_suite_and_gets_tokens_cost_a_report_and_a_traject
         commands = [INTERFACES, script, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
         return call("bash", command=commands[sum(each["role"] == "tool" for each in body["messages"])])
 
+    monkeypatch.setenv("UPSTREAM_KEY", KEY)
+    tasks = load_tasks("starter")
+    solutions = {task.prompt.strip(): (task.folder / "solution/solve.sh").read_text() for task in tasks}
     with ModelServer(default=answer) as server:
-        flags = ["--command", COMMAND, "--command-name", "mini"]
-        flags += ["--gateway", "-m", "gpt-4o", "--base-url", server.url, "--api-key-env", "UPSTREAM_KEY"]
-        flags += ["--concurrency", "4", "--timeout", "600", "-o", "job"]
-        done = roundpen("bench", starter, *flags, cwd=tmp_path, env={"UPSTREAM_KEY": KEY})
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert {headers["Authorization"] for headers in server.headers} == {f"Bearer {KEY}"}
-    assert KEY not in json.dumps(server.requests)
-
-    trials = load_job(tmp_path / "job").trials
-    assert len(trials) == len(tasks)
-    for number, trial in enumerate(trials):
+        model = {"name": "gpt-4o", "base_url": server.url, "api_key_env": "UPSTREAM_KEY"}
+        agent = Mini(COMMAND, name="mini", model=model)
+        job = await run_job(tasks, agent, tmp_path / "job", timeout=600, concurrency=5)
+    assert len(job.trials) == len(tasks)
+    for number, trial in enumerate(job.trials):
         assert (trial.status, trial.ending, trial.warnings) == ("passed", "finished", ()), trial
         assert (trial.usage.total_tokens, trial.usage.cost) == (300, pytest.approx(0.0012))
-        run = load_run(tmp_path / "job" / trial.path)
+        run = load_run(job.path / trial.path)
         assert "END_OF_SOLUTION" in run.write_report().read_text()
-        steps = json.loads(run.export("atif", tmp_path / f"atif-{number}").read_text())["steps"]
+        steps = json.loads(run.export("atif", tmp_path / f"{number}.atif.json").read_text())["steps"]
         assert [step["source"] for step in steps] == ["system", "user", "agent", "agent", "agent"]
         assert "interfaces: lo\\n" in steps[2]["observation"]["results"][0]["content"]
+    assert {headers["Authorization"] for headers in server.headers} == {f"Bearer {KEY}"}
+    assert KEY not in json.dumps(server.requests)
