@@ -168,7 +168,7 @@ def _verdicts(result: "Replay") -> list[str]:
     return [f"{verdict:<10} {path}" for path, verdict in result.outputs.items()]
 
 
-def _describe(result: "Replay", *, may_call: bool) -> str:
+def _describe(result: "Replay", *, may_call: bool = False) -> str:
     lines = [*result.input_changes, *_verdicts(result)]
     lines += [f"Saved {path}" for path in result.files] + result.problems
     lines += [
