@@ -33,7 +33,9 @@ from roundpen.bench.scoring.scorers import matcher
             ["12", "12.34", "-12.3456", "12.3456 or 9"],
         ),
         ("dabstep", "0.120132", None, ["0.1201", "0.12"], ["0", "0.1", "0.1203"]),
-        ("dabstep", "138236", None, ["138,236", "138236.0"], ["138237", "138236.4"]),
+        ("dabstep", "138236", None, ["138,236", "138236.0", "138240"], ["138260"]),
+        ("numeric", "1234", None, [r"\boxed{1,\!234}", r"1234\text{ cm}^2", "USD1,234", "Rs.1234"], []),
+        ("numeric", "234", None, [], [r"\boxed{1,\!234}"]),
         ("dabstep", "9, 10, 384", None, ["[384; 10; 9]", "10,9,384"], ["9, 10", "9, 10, 384, 5", "384"]),
         ("dabstep", "E:13.57", None, ["e: 13.571"], ["D:13.57", "13.57"]),
         ("regex", r"(?i)\bnorth\b", None, ["The North."], ["northern"]),
@@ -154,6 +156,8 @@ CITIES = ["Rome", "Paris", "A city in Spain", "Both A and B"]
         ("A is right.", "A"),
         ("The answer is A because of vitamin B.", "A"),
         ("(b) Paris", "B"),
+        ("If the answer is A, it is in Italy. If the answer is C, in Spain.\n**Answer: B**\n", "B"),
+        ("Answer: D (Both A and B)", "D"),
         *(
             (text, None)
             for text in (

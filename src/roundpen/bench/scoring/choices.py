@@ -21,6 +21,7 @@ _STATEMENT = re.compile(
 #: A capital letter that stands alone, unless it is the word "A" or "I".
 _LETTER = re.compile(r"(?<![\w'\u2019])(?![AI](?:['\u2019]| (?!(?:is|or|and|seems)\b)[a-z]))[A-Z](?!\w)")
 _DENIED = re.compile(r"(?i:\bnot|n't(?: be)?) \(?[A-Z]\b|\b[A-Z]\)? is(?: not|n't| wrong| incorrect)\b")
+_ANSWER_LINE = re.compile(r"^\W{0,8}(?i:(?:final )?answer): ?\(?([A-Z])[^\w\n]*$", re.MULTILINE)
 _LONE_LETTER = re.compile(r"^[^\w\n]*([A-Z])[^\w\n]*$", re.MULTILINE)
 _LIST_OF_LETTERS = re.compile(r"((?:^|:)[^\w\n]{0,8}[A-Z])\W{0,8}\n\W{0,8}(?=[A-Z][^\w\n]*$)", re.MULTILINE)
 
@@ -32,13 +33,16 @@ def lettered(choices: Sequence[str]) -> str:
 def picked(answer: str, choices: Sequence[str]) -> str | None:
     """Return the letter that an answer picks. Without `choices`, any letter counts as one."""
     texts = {letter: _MARKUP.sub("", text).strip() for letter, text in zip(LETTERS, choices, strict=False)}
-    answer = _MARKUP.sub("", answer)
+    answer = _MARKUP.sub("", answer).strip()
     for letter, text in texts.items():  # a choice's own text may name others, as in "D) Both A and B"
         answer = re.sub(
-            rf"\b(?:{letter}|{letter.lower()}(?=\)))[).:\s-]{{1,4}}{re.escape(text)}(?!\w)",
+            rf"\b(?:{letter}|{letter.lower()}(?=\)))[().:\s-]{{1,4}}{re.escape(text)}(?!\w)",
             f"{letter})",
             answer,
         )
+    lines = list(_ANSWER_LINE.finditer(answer))
+    if len(lines) == 1 and lines[0].end() == len(answer):  # as the prompt asks, whatever it weighed before
+        answer = lines[0][1]
     statements = [] if _is(answer, texts) else _STATEMENT.findall(_LIST_OF_LETTERS.sub(r"\1, ", answer))
     stated = [named for each in statements if (named := _named(each, texts, is_statement=True))]
     if not stated:
