@@ -231,3 +231,8 @@ def test_a_dry_run_shows_the_prompts_and_needs_no_model_or_folder(questions, rou
         "Columns of set.jsonl that the model will not see: solution, hint",
     ], done.stderr
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_choice_in_mmlus_own_csv_is_not_taken_for_a_header(tmp_path):
+    (tmp_path / "set.csv").write_text("First?,w,x,y,z,A\nWhat is a cue?,Prompt,x,y,z,A\nLast?,w,x,y,z,D\n")
+    assert [each.answer for each in load_tasks(tmp_path / "set.csv")] == ["A", "A", "D"]

@@ -205,14 +205,14 @@ def _table(path: Path, text: str, header_has: Collection[str]) -> Iterator[Row]:
 
 def _find_header(path: Path, lines: list[str], header_has: Collection[str]) -> tuple[int, str, list[str]]:
     """Return the header's index and the delimiter. For a file with no header, return the columns' names too."""
+    with suppress(csv.Error):  # this comes first, since a choice may read like a header
+        shapes = {(len(cells), cells[-1]) for cells in csv.reader(lines) if cells}
+        if shapes and shapes <= {(len(MMLU_COLUMNS), letter) for letter in "ABCD"}:
+            return 0, ",", MMLU_COLUMNS
     for index, line in enumerate(lines[:100]):
         for delimiter in DELIMITERS:
             if any(column_name(cell.strip().strip('"')) in header_has for cell in line.split(delimiter)):
                 return index, delimiter, []
-    with suppress(csv.Error):
-        shapes = {(len(cells), cells[-1]) for cells in csv.reader(lines) if cells}
-        if shapes and shapes <= {(len(MMLU_COLUMNS), letter) for letter in "ABCD"}:
-            return 0, ",", MMLU_COLUMNS
     wanted = " or ".join(map(repr, header_has))
     raise _error(
         path, "line 1", f"no header has a column {wanted}. Name the prompt's with --map prompt=COLUMN."
