@@ -1,6 +1,7 @@
 """Limits, samples, reruns and shared failures. No test here needs a sandbox."""
 
 import json
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -46,6 +47,13 @@ async def test_tasks_that_always_fail_alike_do_not_hold_the_others_up_for_ever(t
 async def test_a_server_that_stays_down_stops_its_agent_too(tmp_path):
     job = await run_job(MANY, talker(ModelError("503")), tmp_path, concurrency=1, retries=0)
     assert (job.summary().errors, job.missing) == (10, 2)
+
+
+@pytest.mark.parametrize(("first", "missing"), [("seven", 2), ("7", 0)])
+async def test_a_scorer_that_has_never_worked_stops_the_job(tmp_path, first, missing):
+    tasks = [replace(each, scorer=lambda answer, _: float(answer)) for each in MANY]
+    agent = talker(by_task(a=first, **dict.fromkeys("bcdefghijkl", "seven")))
+    assert (await run_job(tasks, agent, tmp_path, concurrency=1)).missing == missing
 
 
 async def test_the_cost_limit_counts_retries_judges_and_earlier_calls(tmp_path):

@@ -5,7 +5,7 @@ Attempts that are under way are left to end. Cancelling them would drop the slow
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from roundpen.bench.base import Solver
@@ -29,6 +29,7 @@ class JobLimits:
     stops: dict[str | None, str] = field(default_factory=dict)
     _spent: float = 0.0
     _errors: int = 0
+    _graded: set[str] = field(default_factory=set)
     _streaks: dict[str, tuple[str | None, int]] = field(default_factory=dict)
 
     def allow(self, agent: str) -> bool:
@@ -40,8 +41,9 @@ class JobLimits:
                 "The cost of %s is unknown, so the limit cannot count it. Use --gateway.", ", ".join(names)
             )
 
-    def carry(self, stored: Iterable[Trial]) -> None:
-        """Count what earlier commands spent on the job."""
+    def carry(self, stored: Collection[Trial]) -> None:
+        """Count what earlier commands spent on the job, and note the agents that have a grade."""
+        self._graded |= {trial.agent for trial in stored if trial.status != "error"}
         usages = [
             usage for trial in stored for usage in (trial.usage, trial.retried_usage, trial.grading_usage)
         ]
@@ -66,7 +68,10 @@ class JobLimits:
                 f"The job stopped, since {self._errors} of its {counted(self.planned, 'trial')} ended in an error, "
                 f"which is over the limit of {self.max_error_rate * 100:g}%.",
             )
-        kind = _kind_of_error(trial)
+        if trial.status != "error":
+            self._graded.add(trial.agent)
+        # An answer can make the grading fail, so that is taken for a shared failure only while nothing has a grade.
+        kind = None if trial.is_settled and trial.agent in self._graded else _kind_of_error(trial)
         if kind and earlier and kind == _kind_of_error(earlier):
             return  # otherwise a few tasks that always fail would stop each command before it reached the others
         last, count = self._streaks.get(trial.agent, (None, 0))
@@ -88,7 +93,7 @@ def _is_unpriced(usage: Usage) -> bool:
 
 
 def _kind_of_error(trial: Trial) -> str | None:
-    """Return what alike errors have in common: their text without its ids and figures. The agent's own have none."""
-    if trial.is_settled:
+    """Return what alike errors have in common: their text without its ids and figures."""
+    if trial.status != "error":
         return None
     return " ".join(word for word in trial.headline.split() if not re.search(r"\d", word)) or trial.phase
