@@ -28,6 +28,14 @@ async def test_a_whole_answer_is_graded_again_and_the_old_job_is_untouched(tmp_p
     assert (await run_job(question, talker(), tmp_path / "new")).trials == [trial]
 
 
+async def test_the_score_before_a_rerun_is_by_the_new_labels_too(tmp_path):
+    await run_job(Question("q", "?", "Rome"), talker("Paris"), tmp_path / "old")
+    old = await run_job(Question("q", "?", "Rome"), talker("Rome"), tmp_path / "old", rerun="q")
+    new = await rescore(old, Question("q", "?", "Paris"), tmp_path / "new")
+    assert (new.summary().mean_reward, new.summary().mean_before_reruns) == (0, 1)
+    assert f"{new.trials[0].replaced[0].path}/report.html" in new.write_report().read_text()
+
+
 async def test_a_trial_that_cannot_be_graded_says_why_and_counts_as_0(tmp_path):
     agents = [talker(*["yes"] * 3), talker(*["yes"] * 3, name="private", redaction="strict")]
     old = await run_job(SUMS, agents, tmp_path / "old")

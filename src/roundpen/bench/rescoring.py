@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, closing
@@ -176,20 +177,35 @@ class _Rescorer:
         folder = await run_sync(self._copy, trial)
         # The old judge's cost belongs to the old job.
         trial = trial.model_copy(update={"grading_usage": done.grading_usage if done else Usage()})
-        if trial.ending and trial.grading != FORFEIT:
-            trial = await self._grade(trial, folder)
-        trial = trial.model_copy(update={"attempts": ()})  # their bundles stay in the old job
-        return await run_sync(self.writer.keep, trial, folder)
+        trial = await self._grade(trial, folder)
+        # The score before reruns has to be by the new labels too. Retried attempts stay in the old job.
+        replaced = tuple([await self._rescore_replaced(each) for each in trial.replaced])
+        history = {
+            "replaced": replaced,
+            "attempts": tuple(each.path for each in replaced),
+            "grading_usage": sum((each.grading_usage for each in replaced), trial.grading_usage),
+        }
+        return await run_sync(self.writer.keep, trial.model_copy(update=history), folder)
+
+    async def _rescore_replaced(self, trial: Trial) -> Trial:
+        if not re.fullmatch(r"attempts(/\w[\w.-]*){4}", trial.path):
+            raise SetupError(f"{self.old} is damaged: a trial has an earlier attempt at {trial.path!r}.")
+        folder = await run_sync(self._copy, trial)
+        graded = await self._grade(trial.model_copy(update={"grading_usage": Usage()}), folder)
+        return await run_sync(self.writer.store, graded, folder)
 
     def _copy(self, trial: Trial) -> Path:
         source, folder = self.old / trial.path, self.writer.new_folder()
-        shutil.copytree(source, folder, symlinks=True, dirs_exist_ok=True)
+        if source.is_dir():  # a replaced attempt may have been deleted
+            shutil.copytree(source, folder, symlinks=True, dirs_exist_ok=True)
         folder.chmod(0o700)  # the old job may be read-only
         for name in (TRIAL, PAGE):
             (folder / name).unlink(missing_ok=True)
         return folder
 
     async def _grade(self, trial: Trial, folder: Path) -> Trial:
+        if not trial.ending or trial.grading == FORFEIT:
+            return trial
         try:
             question = await self._question_for(trial, folder)
         except SetupError as error:

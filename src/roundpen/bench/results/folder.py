@@ -242,7 +242,10 @@ class JobWriter:
 
     def keep(self, trial: Trial, folder: Path, aside: Path | None = None) -> Trial:
         """Store a trial by moving its attempt's `folder` into place. Any earlier one goes `aside`, or is removed."""
-        trial = trial.model_copy(update={"path": _trial_path(trial.task, trial.agent, trial.epoch)})
+        return self.store(trial.model_copy(update={"path": _trial_path(*trial.key)}), folder, aside)
+
+    def store(self, trial: Trial, folder: Path, aside: Path | None = None) -> Trial:
+        """Like `keep`, but at the `path` that the trial has, which may be that of an earlier attempt."""
         (folder / TRIAL).write_text(trial.model_dump_json(indent=2) + "\n", encoding="utf-8")
         final, earlier = self.path / trial.path, folder.with_suffix(".earlier")
         final.parent.mkdir(parents=True, exist_ok=True)
