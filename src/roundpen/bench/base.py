@@ -239,7 +239,7 @@ class Task(Portable, ABC):
         """Raise `SetupError` if the task cannot run with these options. No trial has started yet."""
 
     def check_machine(self, options: JobOptions) -> None:
-        """Raise `SetupError` if the task cannot run on this machine. It may block. A cluster's job does not call it."""
+        """Raise `SetupError` if this machine cannot run the task with `options`. It may block. A cluster skips it."""
 
     def warnings(self) -> Sequence[str]:
         """Return reasons to doubt the task's score."""
@@ -266,7 +266,7 @@ class Solver(Portable, ABC):
         """Return every setting that could change its score. A job refuses to go on if these have changed."""
 
     async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
-        """Return a provider like this one, with whatever the solver needs installed."""
+        """Return a provider like `provider`, with whatever the solver needs installed."""
         return provider
 
     @property
