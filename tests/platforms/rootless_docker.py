@@ -1,0 +1,3 @@
+from tests.platforms.docker import provider
+
+__all__ = ["provider"]
