@@ -11,6 +11,7 @@ from anyio.to_thread import run_sync
 from pydantic import Field
 
 from roundpen.backends.docker.engine import docker_problem
+from roundpen.backends.kubernetes.provider import KubernetesCodeExecToolProvider
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import JobOptions, Solver, Task
 from roundpen.bench.results.folder import JobWriter
@@ -84,8 +85,8 @@ async def run_job(
         max_cost: Start no attempt once the job has cost this many US dollars, with its retries, its judges and the
             earlier calls. Attempts that are under way go on. A model whose cost is unknown stops the job too.
         max_error_rate: Start no attempt once more than this share of all the job's trials have ended in an error.
-        sandbox: The sandbox for all questions, in place of each agent's own. A Harbor task runs in Docker as its
-            task.toml says, and takes no other sandbox.
+        sandbox: The sandbox for all questions, in place of each agent's own. A Harbor task runs as its task.toml
+            says: in Docker, or in the cluster that a Kubernetes provider names.
         strict: Before a Harbor task's tests run, end the agent's processes and undo its changes to files such
             as conftest.py.
         timeout: The seconds that an agent gets for each attempt, in place of the time that the task gives it.
@@ -174,7 +175,8 @@ async def _executor(
             cluster = await stack.enter_async_context(open_cluster(scheduler, [*solvers, *tasks, options]))
             yield cluster.execute, cluster.threads
             return
-        in_docker = [task.id for task in tasks if task.needs_docker]
+        in_pods = isinstance(options.sandbox, KubernetesCodeExecToolProvider)
+        in_docker = [task.id for task in tasks if task.needs_docker and not in_pods]
         if in_docker and (problem := await run_sync(docker_problem)):
             raise SetupError(f"The task {in_docker[0]} needs Docker. {problem}")
         await run_sync(check_tasks, tasks, lambda task: task.check_machine(options))

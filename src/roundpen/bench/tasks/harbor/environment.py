@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, cast
 
@@ -18,6 +18,8 @@ from roundpen.backends.docker.context import Build
 from roundpen.backends.docker.engine import connect
 from roundpen.backends.docker.images import ContainerImage
 from roundpen.backends.docker.provider import DockerCodeExecToolProvider
+from roundpen.backends.kubernetes.provider import KubernetesCodeExecToolProvider
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import JobOptions, TrialContext, TrialError
 from roundpen.bench.tasks.harbor.compose import COMPOSE_FILE, as_configured, read_compose
 from roundpen.bench.tasks.harbor.config import (
@@ -31,8 +33,10 @@ from roundpen.bench.tasks.harbor.config import (
     resolve_env,
 )
 from roundpen.bench.tasks.harbor.files import as_root, upload_folder
+from roundpen.bench.tasks.harbor.pods import pod_for
 from roundpen.bench.tasks.harbor.steps import Step
 from roundpen.core.concurrency import in_own_thread
+from roundpen.core.errors import SetupError
 from roundpen.sandbox.network.allow_list import AllowList
 from roundpen.sandbox.network.proxy import LOOPBACK
 from roundpen.sandbox.sandbox import Sandbox
@@ -94,6 +98,16 @@ class EnvironmentSpec:
     def uses_compose(self) -> bool:
         return (self.folder / COMPOSE_FILE).exists()
 
+    def as_pod(self, options: JobOptions) -> KubernetesCodeExecToolProvider | None:
+        """Return its provider if the job runs on Kubernetes. Raises `SetupError` if it cannot run there."""
+        if not isinstance(options.sandbox, KubernetesCodeExecToolProvider):
+            return None
+        if self.uses_compose:
+            raise SetupError("A task with a Compose file needs Docker.")
+        env = resolve_env(self.config.env, options.allow_env)
+        pod = pod_for(options.sandbox, self.config, self.network, self.user, env)
+        return replace(pod, timeout=CALL_TIMEOUT)
+
     def resolve(self, options: JobOptions) -> tuple[Config | None, dict[str, str | Build]]:
         """Return its Compose config, if any, and the source of each service's image. It blocks.
 
@@ -121,6 +135,13 @@ class EnvironmentSpec:
 
     async def prepare(self, context: TrialContext, *, for_agent: bool = False) -> "PreparedEnvironment":
         """Pull or build all its images."""
+        if pod := self.as_pod(context.options):
+            await pod.prepare()
+            if pod.env:
+                context.warnings.append("On Kubernetes, an image's entrypoint does not get the task's env.")
+            unseen = ContainerImage(pod.image, id="", user="", workdir="", entrypoint=[], labels={})
+            prepared = await context.prepare_sandbox(pod) if for_agent else pod
+            return PreparedEnvironment(self, unseen, prepared, None, context.options.timeout_factor)
         compose, sources = await in_own_thread(self.resolve, context.options)
         images = {
             name: await context.image(each, self.config.build_timeout_sec) for name, each in sources.items()
@@ -159,11 +180,11 @@ class EnvironmentSpec:
 
 @dataclass(frozen=True)
 class PreparedEnvironment:
-    """An environment whose images are on the engine."""
+    """An environment whose images are on the engine, or are left for a cluster's nodes to pull."""
 
     spec: EnvironmentSpec
     image: ContainerImage
-    provider: DockerCodeExecToolProvider
+    provider: CodeExecToolProvider
     compose: Config | None
     timeout_factor: float
 
@@ -173,6 +194,7 @@ class PreparedEnvironment:
         spec, project = self.spec, None
         async with AsyncExitStack() as stack:
             if self.compose:
+                assert isinstance(self.provider, DockerCodeExecToolProvider)
                 timeout = spec.config.build_timeout_sec * self.timeout_factor
                 running = run_project(self.compose, MAIN, self.provider, Command(self.image), timeout)
                 sandbox, project = await stack.enter_async_context(running)
@@ -184,7 +206,9 @@ class PreparedEnvironment:
                 await upload_folder(sandbox, spec.folder, sandbox.workspace)
             if spec.config.healthcheck:
                 await wait_until_healthy(sandbox, spec.config.healthcheck, self.timeout_factor)
-            yield Container(sandbox, self.image, from_image, project)
+            # Only a pod that runs can tell its image's user.
+            image = replace(self.image, user=sandbox.details.get("image_user", self.image.user))
+            yield Container(sandbox, image, from_image, project)
 
 
 def _is_built(folder: Path) -> bool:

@@ -19,13 +19,14 @@ from roundpen.core.errors import SetupError
 PARTS = ("task.toml", "instruction.md", "environment", "tests", "solution", ".harborignore")
 SCRIPTS = (("tests", "test.sh"), ("solution", "solve.sh"), ("workdir", "setup.sh"))
 OWN_SANDBOX = (
-    "A Harbor task runs in Docker as its task.toml says, so it takes no other sandbox, image or network."
+    "A Harbor task runs in Docker or on Kubernetes as its task.toml says, so it takes no other sandbox, image "
+    "or network."
 )
 
 
 @dataclass(frozen=True)
 class HarborTask(Task):
-    """A task that runs in Docker as its task.toml says, and is graded by its own tests."""
+    """A task that runs in Docker or on Kubernetes as its task.toml says, and is graded by its own tests."""
 
     id: str
     folder: Path
@@ -69,7 +70,8 @@ class HarborTask(Task):
             raise SetupError(
                 f"Roundpen does not support {' or '.join(unsupported)}. Leave it out with --skip."
             )
-        if options.sandbox not in (None, DockerCodeExecToolProvider()):
+        pods = [each.as_pod(options) for each in self._environments()]
+        if not any(pods) and options.sandbox not in (None, DockerCodeExecToolProvider()):
             raise SetupError(OWN_SANDBOX)
         for each in self._environments():
             # Making a provider checks the image's name, the allowed hosts and the working directory.
