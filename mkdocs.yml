@@ -62,6 +62,7 @@ nav:
       - guides/local.md
       - guides/docker.md
       - guides/e2b.md
+      - guides/kubernetes.md
       - guides/network.md
       - guides/packages.md
   - Work with runs:

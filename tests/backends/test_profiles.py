@@ -118,7 +118,7 @@ def test_a_mistake_is_named_with_its_file(write, line, message):
     ("name", "overrides", "message"),
     [
         ("Docker", {}, "Did you mean 'docker'"),
-        ("zzz", {}, "Choose from local, docker, e2b, data"),
+        ("zzz", {}, "Choose from local, docker, e2b, kubernetes, "),
         ("absent.toml", {}, "No such file"),
         ("data", {"backend": "podman"}, "no backend 'podman'"),
         ("local", {"image": "debian"}, "local backend has no setting 'image'"),

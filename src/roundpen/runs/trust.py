@@ -21,6 +21,7 @@ MODEL_KEYS = {
 }
 # `packages` is left out, since it has this machine download whatever is named.
 SANDBOX_KEYS = {"image", "template", "timeout", "preload"}
+# Kubernetes is left out, since an image starts with the network of the cluster, which is only then taken away.
 SANDBOX_CHOICES = {
     "profile": ("local", "docker", "e2b", "data", "minimal"),
     "backend": ("local", "docker", "e2b"),
