@@ -46,7 +46,7 @@ async def bare_pod(api):
                     break
         yield name
     finally:
-        await api.delete_namespaced_pod(name, NAMESPACE, grace_period_seconds=0)
+        await api.delete_namespaced_pod(name, NAMESPACE, grace_period_seconds=1)
 
 
 async def command(api, sockets):

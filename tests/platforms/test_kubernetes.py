@@ -63,6 +63,7 @@ async def new_namespace():
         role["metadata"]["namespace"] = binding["metadata"]["namespace"] = name
         for rule in role["rules"]:
             rule["verbs"] = [each for each in rule["verbs"] if (each, *rule["resources"]) != without]
+        role["rules"] = [rule for rule in role["rules"] if rule["verbs"]]
         items = [namespace, role, binding]
         kubectl("create", "-f", "-", given={"apiVersion": "v1", "kind": "List", "items": items})
         await until(lambda: kubectl("get", "serviceaccounts", "-n", name, "-o", "name"))

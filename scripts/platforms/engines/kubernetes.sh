@@ -36,8 +36,7 @@ start() {
         kube-controller-manager $alone --root-ca-file certs/apiserver.crt &
         kubelet --kubeconfig $KUBECONFIG --hostname-override node --node-ip 10.88.1.1 --fail-swap-on=false \
             --cgroups-per-qos=false --enforce-node-allocatable= --eviction-hard= --image-gc-high-threshold 100 \
-            --resolv-conf= &
-        wait'
+            --resolv-conf='
     echo "PATH=\$PATH:$TOOLS/cf/bin" >>env  # for kubectl
     await test -S "/proc/$DAEMON/root/run/containerd/containerd.sock"
     save_images | load_images

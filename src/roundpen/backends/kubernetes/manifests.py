@@ -113,21 +113,22 @@ def job(name: str, spec: Object, lifetime: int) -> Object:
     }
 
 
-def pod(owner: Object, spec: Object) -> Object:
-    return {"metadata": _owned_by(owner), "spec": spec}
+def pod(job: Object, spec: Object) -> Object:
+    return {"metadata": _owned_by(job), "spec": spec}
 
 
-def deny_all(owner: Object) -> Object:
-    selector = {"matchLabels": _labels(owner["metadata"]["name"])}
+def deny_all(pod: Object) -> Object:
+    """It belongs to the pod, and so stays until the last of the pod's processes has ended."""
+    selector = {"matchLabels": _labels(pod["metadata"]["name"])}
     return {
-        "metadata": _owned_by(owner),
+        "metadata": _owned_by(pod),
         "spec": {"podSelector": selector, "policyTypes": ["Ingress", "Egress"]},
     }
 
 
 def _owned_by(owner: Object) -> Object:
     name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
-    reference = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
+    reference = {"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name, "uid": uid}
     return {"name": name, "labels": _labels(name), "ownerReferences": [reference]}
 
 

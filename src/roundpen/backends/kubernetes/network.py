@@ -46,7 +46,7 @@ async def cut_off(connector: Connector, facts: Object) -> None:
             "policy covers Roundpen's pods, or set network='open' and rely on that policy."
         )
     silence = min(max(SILENCE, 3 * (anyio.current_time() - started)), ANSWER_WAIT)
-    await pod.api.request("POST", "networkpolicies", manifests.deny_all(pod.owner))
+    await pod.api.request("POST", "networkpolicies", manifests.deny_all(pod.latest))
     deadline = anyio.current_time() + POLICY_WAIT
     while reached := await first_to_answer(silence):
         if anyio.current_time() > deadline:

@@ -21,10 +21,10 @@ QUEUE_REMEDY = "If room will come, raise queue_timeout."
 
 
 class Pod:
-    """`latest` is the pod as the cluster last described it, and `owner` the Job that it belongs to."""
+    """`latest` is the pod as the cluster last described it."""
 
-    def __init__(self, api: Api, name: str, owner: Object) -> None:
-        self.api, self.name, self.owner = api, name, owner
+    def __init__(self, api: Api, name: str) -> None:
+        self.api, self.name = api, name
         self.latest: Object = {}
         self._failure: str | None = None
         self._changed = anyio.Event()
@@ -39,10 +39,10 @@ class Pod:
                 await self._changed.wait()
         return self._failure
 
-    async def create(self, spec: Object, queue_ends: float) -> None:
+    async def create(self, manifest: Object, queue_ends: float) -> None:
         while True:
             try:
-                await self.api.request("POST", "pods", manifests.pod(self.owner, spec))
+                await self.api.request("POST", "pods", manifest)
                 return
             except ApiError as error:
                 is_full = "exceeded quota" in str(error)
@@ -99,7 +99,7 @@ class Pod:
 
 @asynccontextmanager
 async def create_pod(api: Api, spec: Object, *, lifetime: int, queue_ends: float) -> AsyncIterator[Pod]:
-    """The owner comes first, so that there is no moment at which a pod exists and nothing would delete it."""
+    """The Job that owns the pod comes first, so that there is no moment at which a pod exists and nothing would delete it."""
     name, started = (
         f"roundpen-{secrets.token_hex(6)}",
         time.time(),
@@ -116,9 +116,10 @@ async def create_pod(api: Api, spec: Object, *, lifetime: int, queue_ends: float
                 await renew()
 
     try:
-        pod = Pod(api, name, await api.request("POST", "jobs", manifests.job(name, spec, lifetime)))
+        job = await api.request("POST", "jobs", manifests.job(name, spec, lifetime))
+        pod = Pod(api, name)
         async with in_background(keep_renewing, pod.follow):
-            await pod.create(spec, queue_ends)
+            await pod.create(manifests.pod(job, spec), queue_ends)
             await renew()  # a missing right shows now, and not as a pod that vanishes later
             yield pod
     finally:
@@ -126,12 +127,8 @@ async def create_pod(api: Api, spec: Object, *, lifetime: int, queue_ends: float
 
 
 async def _delete(api: Api, name: str) -> None:
-    """The pod is deleted directly, to free its share of a quota at once. What fails here is left to the deadline."""
-
-    async def delete(resource: str, **options: str) -> None:
-        with suppress(ApiError):
-            await api.request("DELETE", f"{resource}/{name}", None, **options)
-
+    """The pod is deleted directly, which is sooner than through its owner. What fails is left to the deadline."""
     with anyio.move_on_after(10):
-        await delete("pods", gracePeriodSeconds="0")
-        await delete("jobs", propagationPolicy="Background")
+        for resource in ("pods", "jobs"):
+            with suppress(ApiError):
+                await api.request("DELETE", f"{resource}/{name}", propagationPolicy="Background")
