@@ -121,6 +121,17 @@ class CommandAgent(ScriptSolver):
         return DockerCodeExecToolProvider() if self.setup else await super().sandbox()
 
     async def prepare_sandbox(self, provider: CodeExecToolProvider) -> CodeExecToolProvider:
+        """Install the agent, unless that has been done for this image. A job does so before a trial.
+
+        Args:
+            provider: The provider of the trial's sandbox.
+
+        Returns:
+            A provider whose sandboxes have `packages`, and what `setup` installs.
+
+        Raises:
+            SetupError: The backend cannot install the agent, or the set-up step failed.
+        """
         return await with_agent(provider, self.packages, self.setup or None)
 
     @asynccontextmanager
