@@ -1,7 +1,6 @@
 # What the engines that speak Docker's API share. None has a bridge, so their containers reach nothing.
 
 DOCKERD="dockerd --config-file $W/daemon.json --bridge none --iptables=false --ip6tables=false --ip-forward=false"
-NOBODY="setpriv --reuid nobody --regid nogroup --clear-groups env HOME=$W/home XDG_RUNTIME_DIR=$W/xdg"
 
 # start_docker SETTINGS: start a Docker engine as root, with SETTINGS as its daemon.json.
 start_docker() {
@@ -10,13 +9,15 @@ start_docker() {
     connect "$W/engine.sock"
 }
 
-# start_rootless COMMAND: start an engine as the user nobody. It has to listen at $W/xdg/engine.sock.
+# start_rootless COMMAND: start an engine as the user of user.sh. It has to listen at $W/xdg/engine.sock.
 start_rootless() {
-    mkdir -p home xdg
+    make_home
+    mkdir xdg
     chown -R nobody home xdg
     echo nobody:200000:65536 >ids
     # Linux mounts no new /proc for a user while a part of it is covered. This user can change no setting there.
-    own "umount /proc/sys; mount --bind ids /etc/subuid; mount --bind ids /etc/subgid; $NOBODY $1"
+    own "umount /proc/sys; mount --bind ids /etc/subuid; mount --bind ids /etc/subgid
+        XDG_RUNTIME_DIR=$W/xdg ${NOBODY[*]} $1"
     connect "$W/xdg/engine.sock"
 }
 

@@ -1,6 +1,7 @@
 # Podman as an ordinary user, who may make no cgroups. It uses runc, since crun refuses cgroups of mixed versions.
 
 . "$HERE/docker.sh"
+. "$HERE/user.sh"
 
 fetch() {
     from_conda podman runc

@@ -1,6 +1,7 @@
 # Docker as an ordinary user, who may make no cgroups.
 
 . "$HERE/docker.sh"
+. "$HERE/user.sh"
 
 fetch() {
     from_debian forky docker.io containerd rootlesskit
