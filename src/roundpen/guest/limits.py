@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 
+from .enforcement import WATCHDOG, enforcers
 from .loop import Loop, sleep, until
 
 TYPE_CHECKING = False
@@ -61,10 +62,15 @@ class Limits:
         self._memory = self._max_processes = 0
         self._busy = False
 
-    def enforce(self, memory_mb: float | None, max_processes: int | None, watchdog: bool) -> None:
-        self._memory, self._max_processes = int((memory_mb or 0) * 2**20), max_processes or 0
-        if sys.platform == "linux" and (max_processes or (watchdog and memory_mb)):
+    def enforce(self, limits: dict[str, float], watchdog: bool, check: bool) -> dict[str, str]:
+        """With `check`, return what holds each limit, and have the watchdog take over where no cgroup does."""
+        found = enforcers(limits) if check else {}
+        watchdog = watchdog or WATCHDOG in found.values()
+        self._memory = int(limits.get("memory_mb", 0) * 2**20)
+        self._max_processes = int(limits.get("max_processes", 0))
+        if sys.platform == "linux" and (self._max_processes or (watchdog and self._memory)):
             self._loop.start(self._watch(watchdog))
+        return found
 
     async def report(self) -> dict[str, bool]:
         """Which limits were reached since the last report. By then there is room for the next call."""

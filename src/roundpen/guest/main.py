@@ -44,7 +44,8 @@ def main(bundle: dict[str, Any], settings: dict[str, Any]) -> None:
 async def configure(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:
     """The host's first call."""
     guest.configure(request)
-    return {"workspace": guest.workspace, "scratch": guest.scratch}
+    enforcers = guest.limits.enforce(request["limits"], request["watchdog"], request["check_limits"])
+    return {"workspace": guest.workspace, "scratch": guest.scratch, "enforcers": enforcers}
 
 
 async def detach(guest: Guest, call: Call, request: dict[str, Any]) -> None:

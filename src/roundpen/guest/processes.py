@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from typing import Callable, Mapping, NoReturn, Sequence
 
 RLIMIT_LOCKS = 10
+RSS_LIMIT = 22  # its place in a process's `stat`, counted from the state
+MARKS = range(1 << 40, 1 << 41)
 HIGHEST_CHILD_FD = 9  # the highest that a POSIX shell can name
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 TERM_GRACE = 0.3
@@ -37,8 +39,11 @@ def set_oom_score(score: int) -> None:
 def set_mark(mark: int) -> None:
     """Mark this process, and so all that it starts from now on."""
     if sys.platform == "linux":
-        with suppress(ValueError, OSError):
-            resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
+        # gVisor has only the second. Elsewhere that is the worse choice, since Slurm and `ulimit -m` set it.
+        for limit in (RLIMIT_LOCKS, resource.RLIMIT_RSS):
+            with suppress(ValueError, OSError):
+                resource.setrlimit(limit, (mark, resource.getrlimit(limit)[1]))
+                break
 
 
 class Child:
@@ -57,7 +62,7 @@ class Processes:
 
     def __init__(self, loop: Loop) -> None:
         self._children: dict[int, Child] = {}
-        self._last_mark = 1 << 40
+        self._last_mark = MARKS.start
         read, write = os.pipe()
         os.set_blocking(write, False)
         signal.set_wakeup_fd(write, warn_on_full_buffer=False)
@@ -187,4 +192,6 @@ def read_proc(pid: int, name: str) -> bytes:
 
 def mark_of(pid: int) -> int | None:
     words = read_proc(pid, "limits").partition(b"Max file locks")[2].split()
-    return int(words[0]) if words and words[0].isdigit() else None
+    if not (words and words[0].isdigit()):
+        words = read_proc(pid, "stat").rpartition(b")")[2].split()[RSS_LIMIT:]
+    return int(words[0]) if words and int(words[0]) in MARKS else None

@@ -57,7 +57,6 @@ class Guest:
         self._make_own_folder(self.workspace)
         self.workspace = os.path.realpath(self.workspace)
         self.env = self.env_for(self.user)
-        self.limits.enforce(**settings["limits"])
 
     def become(self, user: User) -> None:
         """Make another user the agent's, with a new scratch folder in the old one's place."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 
+from .enforcement import is_gvisor
 from .loop import sleep
 from .processes import FIRST_TO_KILL, Processes, descendants, family, mark_of, read_proc, send
 
@@ -28,6 +29,8 @@ def memory_if_over(limit: int) -> Usage:
     """Resident sizes are quick to read and too high. Only past the limit is the slow, fair measure taken."""
     usage = {pid: int(fields[RESIDENT]) * PAGE + PROCESS_OVERHEAD for pid, fields in family().items()}
     if sum(usage.values()) > limit:
+        if is_gvisor():  # which has a fair measure only for the whole sandbox
+            return usage if _anonymous_memory() + len(usage) * PROCESS_OVERHEAD > limit else {}
         usage = {pid: _own_memory(pid) + PROCESS_OVERHEAD for pid in usage}
     return usage if sum(usage.values()) > limit else {}
 
@@ -58,6 +61,13 @@ async def end_greediest(
         if len(descendants()) >= len(family()):
             break
         await sleep(0.01)
+
+
+def _anonymous_memory() -> int:
+    """That of all processes in gVisor, whose figure includes the files that are kept in memory."""
+    with open("/proc/meminfo") as file:
+        sizes = {words[0]: int(words[1]) * 1024 for words in map(str.split, file)}
+    return sizes["AnonPages:"] - sizes["Shmem:"]
 
 
 def _own_memory(pid: int) -> int:

@@ -9,11 +9,12 @@ import anyio
 
 from roundpen.core.errors import SandboxError, SandboxStartError
 from roundpen.core.text import printable
+from roundpen.guest.enforcement import FILES, NOTHING
 from roundpen.sandbox.channel import STREAM_ERRORS, Channel, explain_loss
 from roundpen.sandbox.connection import Connection
 from roundpen.sandbox.guest_client import GuestClient
 from roundpen.sandbox.guest_code import boot_payload
-from roundpen.sandbox.replies import FOLDERS
+from roundpen.sandbox.replies import SETUP
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.settings import SandboxSettings
 
@@ -30,23 +31,33 @@ async def start_guest(settings: SandboxSettings, connection: Connection) -> Asyn
         "env": settings.resolved_env(),
         "preload": list(settings.preload),
         "mounts": list(settings.resolved_mounts()),
-        "limits": {
-            "memory_mb": settings.memory_mb,
-            "max_processes": settings.max_processes,
-            "watchdog": connection.watchdog,
-        },
+        "limits": {name: value for name in FILES if (value := getattr(settings, name))},
+        "watchdog": connection.watchdog,
+        "check_limits": connection.check_limits,
     }
     await _shake_hands(connection)
     channel = Channel(connection)
     async with channel.running():
         try:
             async with channel.call("main.configure", **setup) as call:
-                folders = await call.receive_message(FOLDERS)
+                found = await call.receive_message(SETUP)
         except (OSError, SandboxError) as error:
             raise SandboxStartError(f"The sandbox could not be set up: {error}") from error
-        client = GuestClient(channel, settings, connection.details, folders.workspace, folders.scratch)
+        if settings.cpus and found.enforcers.get("cpus") == NOTHING:
+            raise cpus_refused(settings.cpus)
+        details = dict(connection.details)
+        if found.enforcers:
+            details["limits"] = ", ".join(f"{name}: {what}" for name, what in found.enforcers.items())
+        client = GuestClient(channel, settings, details, found.workspace, found.scratch)
         async with _proxy_for(client) if connection.proxy else nullcontext():
             yield Sandbox(client)
+
+
+def cpus_refused(cpus: float) -> SandboxStartError:
+    return SandboxStartError(
+        f"This sandbox cannot enforce cpus={cpus:g}, as no cgroup limits its processor time. Leave that out. "
+        "A rootless engine needs cgroup v2, with the cpu controller delegated to its user."
+    )
 
 
 def _proxy_for(client: GuestClient) -> AbstractAsyncContextManager[None]:

@@ -29,6 +29,8 @@ class Connection:
         python: The command that starts Python for the kernel, where `sys.executable` would not.
         lease: Seconds of silence from the host after which the guest exits. Set it if the stream may never close.
         watchdog: Have the guest enforce `memory_mb` and `max_processes`, where nothing else does.
+        check_limits: Have the guest check that a cgroup enforces each limit. Where none does, the watchdog takes over
+            `memory_mb` and `max_processes`, and `cpus` is refused. What it finds is `details["limits"]`.
         proxy: Carry connections to allowed hosts over the stream, for a sandbox that has no network.
         explain_loss: A function that says why the stream ended, for the error that the user sees.
         details: Facts for the record of a run, such as the id of an image.
@@ -41,6 +43,7 @@ class Connection:
     python: Sequence[str] | None = None
     lease: float | None = None
     watchdog: bool = False
+    check_limits: bool = False
     proxy: bool = False
     explain_loss: Callable[[], Awaitable[str]] | None = None
     details: Mapping[str, str] = field(default_factory=dict)

@@ -10,9 +10,10 @@ from roundpen.guest.tree import Entry
 T = TypeVar("T")
 
 
-class Folders(Record):
+class Setup(Record):
     workspace: str
     scratch: str
+    enforcers: dict[str, str]
 
 
 class CommandReply(Record):
@@ -76,7 +77,7 @@ def _shape(kind: type[T]) -> TypeAdapter[T]:
     return TypeAdapter(kind, config=None if isinstance(kind, type) else ConfigDict(defer_build=True))
 
 
-FOLDERS = _shape(Folders)
+SETUP = _shape(Setup)
 COMMAND_REPLY = _shape(CommandReply)
 KERNEL_FACTS = _shape(KernelFacts)
 KERNEL_REPLY = _shape(KernelReply)

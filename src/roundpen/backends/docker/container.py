@@ -147,12 +147,6 @@ class Container:
                 raise _not_shared(path) from error
             raise
         self.id = created["Id"]
-        for warning in created.get("Warnings") or []:
-            if "discarded" in warning and "swap" not in warning:
-                raise SandboxStartError(
-                    f"This engine cannot enforce a limit: {warning} "
-                    "Set memory_mb, cpus or max_processes to None to run without it."
-                )
 
     def _put(self, path: PurePosixPath, content: bytes) -> None:
         member = tarfile.TarInfo(path.name)

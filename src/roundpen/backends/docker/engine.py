@@ -2,9 +2,9 @@
 
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from roundpen.core.concurrency import in_own_thread
 from roundpen.core.errors import SandboxStartError
@@ -54,6 +54,10 @@ def docker_problem() -> str | None:
 
 def is_remote(api: "APIClient") -> bool:
     return bool(api.base_url != "http+docker://localhost")
+
+
+def is_rootless(info: Mapping[str, Any]) -> bool:
+    return "name=rootless" in (info.get("SecurityOptions") or ())
 
 
 def engine_failures() -> tuple[type[Exception], ...]:

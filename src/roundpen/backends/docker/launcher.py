@@ -11,6 +11,7 @@ from roundpen.backends.docker.container import Container, run_container
 from roundpen.backends.docker.images import Images
 from roundpen.backends.locks import one_at_a_time
 from roundpen.core.errors import SandboxStartError
+from roundpen.guest.enforcement import GVISOR_DATE
 
 VOLUME = "roundpen-python-1"
 LENT = "/.roundpen/python"
@@ -29,14 +30,17 @@ for folder in $PATH {LENT}/bin; do
     recent=
     for link in "$python".[89] "$python".[1-9][0-9]; do [ "$link" -ef "$python" ] && recent=yes; done
     [ "$recent" ] || "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' || continue
-    echo "roundpen launcher: ready"
+    read -r version </proc/version
+    case $version in *"{GVISOR_DATE}"*) report=gvisor ;; *) report=ready ;; esac
+    echo "roundpen launcher: $report"
     exec "$python" "$@"
 done
 echo "roundpen launcher: no-python"
 """
-REPORT = re.compile(rb"roundpen launcher: (ready|unwritable|no-python)\n")
+REPORT = re.compile(rb"roundpen launcher: (ready|gvisor|unwritable|no-python)\n")
 
-Report = Literal["ready", "unwritable", "no-python"]
+#: "gvisor" is "ready", on gVisor.
+Report = Literal["ready", "gvisor", "unwritable", "no-python"]
 
 
 def launcher_command(guest: Sequence[str], *, needs_workspace: bool) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
+from roundpen.backends.docker import gvisor
 from roundpen.backends.docker.container import Container, run_container
 from roundpen.backends.docker.engine import is_remote, open_engine
 from roundpen.backends.docker.images import ContainerImage, Images
@@ -129,17 +130,21 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             # An image that was made for this user and this folder is tried with no root in the container.
             made_for_it = (user, self.workdir or image.workdir) == (image.user, image.workdir)
             as_root = self.root_guest or not (_is_root(user) or made_for_it)
-            lent = False
+            lent, on_gvisor = False, gvisor.is_named(self.runtime)
             while True:
-                config = self._config(image, user, as_root=as_root)
+                if on_gvisor and self.cpus:
+                    await in_own_thread(gvisor.check_cpus, api, self.runtime, self.cpus)
+                config = self._config(image, user, as_root=as_root, on_gvisor=on_gvisor)
                 files = {"/etc/hosts": HOSTS} if self._lacks_hosts(as_root or _is_root(user)) else {}
                 async with run_container(api, config, files) as container:
                     report = await read_report(container, image.name)
-                    if report == "ready":
+                    if report == "ready" or (report == "gvisor" and on_gvisor):
                         lease = REMOTE_LEASE if is_remote(api) else None
                         yield self._connection(container, image, user if as_root else "", lease, installed)
                         return
-                if report == "unwritable" and not as_root:
+                if report == "gvisor":
+                    on_gvisor = True
+                elif report == "unwritable" and not as_root:
                     as_root = True
                 elif report == "no-python" and not lent:
                     await lend_python(images)
@@ -177,6 +182,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             workspace=self.workdir or image.workdir,
             user=user or None,
             lease=lease,
+            check_limits=True,
             proxy=True,
             explain_loss=container.explain_loss,
             details={
@@ -188,7 +194,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             },
         )
 
-    def _config(self, image: ContainerImage, user: str, *, as_root: bool) -> dict[str, Any]:
+    def _config(self, image: ContainerImage, user: str, *, as_root: bool, on_gvisor: bool) -> dict[str, Any]:
         launcher = launcher_command(self.guest_command(), needs_workspace=not as_root)
         return {
             "Image": image.id,
@@ -209,8 +215,8 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
                 ],
                 "SecurityOpt": [] if self.allow_new_privileges else ["no-new-privileges"],
                 "Runtime": self.runtime,
-                "Mounts": self._mounts(),
-                **self._resources(),
+                "Mounts": self._mounts(on_gvisor),
+                **self._resources(on_gvisor),
             },
         }
 
@@ -219,22 +225,26 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
         is_given = self.network == "open" or not {"/etc", "/etc/hosts"}.isdisjoint(self.resolved_mounts())
         return not is_given and (self.use_entrypoint or not starts_as_root)
 
-    def _mounts(self) -> list[dict[str, Any]]:
+    def _mounts(self, on_gvisor: bool) -> list[dict[str, Any]]:
         # A mount under the host's folder would stay writable, so none is brought along.
         bind = {"Type": "bind", "ReadOnly": True, "BindOptions": {"NonRecursive": True}}
         mounts = [
             {**bind, "Source": str(host), "Target": inside} for inside, host in self.resolved_mounts().items()
         ]
+        # A volume is faster than the container's layer, starts as a copy of the image's folder, and is
+        # removed with the container.
+        volume = {"Type": "volume", "VolumeOptions": {"Labels": dict(self.labels)}}
         if self.workdir == WORKSPACE:
-            # A volume is faster than the container's layer, starts as a copy of the image's folder, and is
-            # removed with the container.
-            options = {"Labels": dict(self.labels)}
-            mounts.append({"Type": "volume", "Target": WORKSPACE, "VolumeOptions": options})
+            mounts.append({**volume, "Target": WORKSPACE})
+        if on_gvisor and "/tmp" not in self.resolved_mounts():  # which it would keep in memory
+            mounts.append({**volume, "Target": "/tmp"})
         return [*mounts, lent_python_mount()]
 
-    def _resources(self) -> dict[str, Any]:
+    def _resources(self, on_gvisor: bool) -> dict[str, Any]:
         memory = int((self.memory_mb or 0) * 2**20)
-        resources: dict[str, Any] = {"Memory": memory, "MemorySwap": memory, "PidsLimit": self.max_processes}
+        limits = memory, self.max_processes
+        most, pids = gvisor.outer_limits(*limits) if on_gvisor else limits
+        resources: dict[str, Any] = {"Memory": most, "MemorySwap": most, "PidsLimit": pids}
         # Docker's default is 64 MB. What is stored there counts towards the memory limit, so this adds no memory.
         resources["ShmSize"] = memory or SHARED_MEMORY
         if self.cpus:  # as a quota, since NanoCpus is refused above the engine's number of cores
