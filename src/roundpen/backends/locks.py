@@ -1,6 +1,5 @@
 """A lock for slow work that sessions share, such as building an image."""
 
-import fcntl
 import hashlib
 import os
 import tempfile
@@ -9,24 +8,23 @@ from contextlib import asynccontextmanager
 
 import anyio
 
+from roundpen.core.host import AS_IT_IS, IS_WINDOWS, try_lock, user_id
+
 
 @asynccontextmanager
 async def one_at_a_time(key: str) -> AsyncIterator[None]:
     """Exclude every other task and process of this user that names the same key."""
-    name = f"roundpen-{os.getuid()}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.lock"
+    name = f"roundpen-{user_id()}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.lock"
     path = os.path.join(tempfile.gettempdir(), name)
     while True:
-        descriptor = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(descriptor).st_nlink:  # or else the last holder has just removed it
-                break
-        except BlockingIOError:
-            pass
+        descriptor = os.open(path, os.O_CREAT | os.O_RDONLY | AS_IT_IS, 0o600)
+        if try_lock(descriptor) and os.fstat(descriptor).st_nlink:  # the last holder may have just removed it
+            break
         os.close(descriptor)
         await anyio.sleep(0.05)
     try:
         yield
     finally:
-        os.unlink(path)
+        if not IS_WINDOWS:  # which cannot remove an open file
+            os.unlink(path)
         os.close(descriptor)
