@@ -105,6 +105,8 @@ class ApptainerCodeExecToolProvider(CodeExecToolProvider):
             command = ["unshare", "--mount", *PROTECT_DEVICES, *command]
             kernel = (Path("/proc", name) for name in KERNEL_SETTINGS)
             read_only |= {str(path): path for path in kernel if path.exists()}
+        if os.path.isfile(self.image) and not os.access("/dev/fuse", os.R_OK | os.W_OK):
+            command.append("--unsquash")  # the file cannot be mounted, so it is unpacked into our folder
         if is_offline:
             command += ["--net", "--network", "none"]
         for inside, host in (writable | read_only).items():
