@@ -1,10 +1,9 @@
-PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 EXTRAS := data,e2b,litellm,aisuite,local,mcp,web,otel,db,dask,kubernetes
 
-.PHONY: demo test interop platforms check format docs bench soak images bubblewrap constraints
+.PHONY: demo test interop platforms check format docs bench soak images bubblewrap constraints always
 
 demo: $(VENV)/.demo bubblewrap
 	$(BIN)/roundpen demo $(ARGS)
@@ -52,15 +51,16 @@ constraints:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev --no-header --no-annotate \
 		--output-file constraints.txt pyproject.toml
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+# This file changes only when the environment is made anew. PYTHON chooses its Python.
+$(VENV)/pyvenv.cfg: always
+	@scripts/make-venv $(VENV)
 
 # The whole of the data extra would take much longer to install than the demo takes to run.
-$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.demo: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable . matplotlib pandas
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
 	$(INSTALL) 'pip>=25.1'
 	$(INSTALL) --editable '.[$(EXTRAS)]' --group dev
 	@touch $@ $(VENV)/.demo

@@ -61,6 +61,7 @@ nav:
       - guides/sandboxes.md
       - guides/local.md
       - guides/docker.md
+      - guides/apptainer.md
       - guides/e2b.md
       - guides/kubernetes.md
       - guides/network.md

@@ -1,6 +1,5 @@
 """The engine and the images for tests marked `docker`. Nothing is pulled: images/build.sh makes the base."""
 
-import fcntl
 import functools
 import hashlib
 import io
@@ -115,6 +114,8 @@ def _exists(tag):
 
 def _once(tag, build):
     """Build an image unless it exists, with one test process at it at a time."""
+    import fcntl  # not on Windows, where the host tests import this module too
+
     if not _exists(tag):
         with Path(tempfile.gettempdir(), f"roundpen-test-images-{os.getuid()}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
