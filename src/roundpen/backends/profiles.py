@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
@@ -10,6 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from roundpen.backends.default import say_why_docker
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.backends.shipped import shipped
 from roundpen.core.documents import parse_table, read_text
@@ -122,6 +124,8 @@ def _choose_backend(settings: set[str]) -> str:
     if not (no_local := local_problem()):
         return "local"
     if not (no_docker := docker_problem()):
+        if sys.platform != "linux":
+            say_why_docker()
         return "docker"
     raise SetupError(
         f"This machine has no sandbox. Mend either of these.\nLocal: {no_local}\nDocker: {no_docker}"

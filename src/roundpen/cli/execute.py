@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from roundpen.cli.terminal import stop_signals
 from roundpen.core.claims import unverified
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenWarning
@@ -60,10 +61,9 @@ async def until_interrupted(
 
     With `on_ctrl_c`, Ctrl-C calls that, and the work goes on.
     """
-    hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)  # under nohup
 
     async def watch() -> None:
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
+        with stop_signals() as signals:
             listening.set()
             while await anext(signals) == signal.SIGINT and on_ctrl_c:
                 on_ctrl_c()

@@ -3,17 +3,14 @@
 import json
 import os
 import sys
-import termios
-from contextlib import suppress
 
 import anyio
 
+from roundpen.cli.terminal import STDIN, discard_typed, read_line
 from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView
 from roundpen.sandbox.values import as_text
-
-STDIN = 0
 
 
 class Questions:
@@ -41,7 +38,7 @@ class Questions:
         async with self._turn:
             with self._view.paused():
                 if is_terminal := os.isatty(STDIN):
-                    termios.tcflush(STDIN, termios.TCIFLUSH)  # what was typed earlier answers nothing
+                    discard_typed()  # what was typed earlier answers nothing
                 print(printable(text), end="", file=sys.stderr, flush=True)
                 answer = await read_line()
                 if answer is None or not is_terminal:
@@ -51,15 +48,3 @@ class Questions:
 
 def _quoted(text: str) -> str:
     return "\n".join(f"  | {line}" for line in text.split("\n"))
-
-
-async def read_line() -> str | None:
-    """Unlike `input` in a thread, this gives way to Ctrl-C. None is the end of the input."""
-    line = b""
-    while not line.endswith(b"\n"):
-        with suppress(PermissionError):  # a file cannot be waited for, and is always ready
-            await anyio.wait_readable(STDIN)
-        if not (byte := os.read(STDIN, 1)):
-            break
-        line += byte
-    return line.decode(errors="replace").strip() if line else None

@@ -19,6 +19,8 @@ from .wire import MAX_PAYLOAD, ProtocolError
 DATA, DONE, FAILED = b"d", b".", b"!"
 RECORD = struct.Struct(">cI")
 BATCH = 4 * MAX_PAYLOAD
+#: A host may be Windows, which changes line ends unless it is told not to, and has no pipes among its files.
+BINARY, NO_WAIT = getattr(os, "O_BINARY", 0), getattr(os, "O_NONBLOCK", 0)
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
@@ -53,7 +55,7 @@ def read_file(path: str) -> Iterator[bytes]:
 
 def open_regular(path: str, flags: int) -> int:
     """Open a file, with no wait if it turns out to be a pipe. To write one, make its folder too."""
-    fd = _open(path, flags | os.O_NONBLOCK, 0o666)
+    fd = _open(path, flags | NO_WAIT, 0o666)
     kind = os.fstat(fd).st_mode
     if not stat.S_ISREG(kind):
         os.close(fd)
@@ -65,12 +67,12 @@ def open_regular(path: str, flags: int) -> int:
 
 def _open(path: str, flags: int, mode: int) -> int:
     try:
-        return os.open(path, flags, mode)
+        return os.open(path, flags | BINARY, mode)
     except FileNotFoundError:
         if not flags & os.O_CREAT:
             raise
         _make_folders(os.path.dirname(path))
-        return os.open(path, flags, mode)
+        return os.open(path, flags | BINARY, mode)
 
 
 def _make_folders(path: str) -> None:
@@ -164,7 +166,8 @@ class Unpacker:
         if last:
             if entry.mtime_ns:
                 with suppress(PermissionError):
-                    os.utime(self._fd, ns=(entry.mtime_ns, entry.mtime_ns))
+                    file = self._fd if os.utime in os.supports_fd else self._written
+                    os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns))
             fd, self._fd = self._fd, None
             os.close(fd)  # a network drive may report a failed write only now
             if self._written != entry.path:

@@ -55,7 +55,7 @@ def expand(pattern: str, base: str) -> list[str]:
     if os.path.lexists(path):
         return [path, *_journals_of(path)]
     found: dict[str, None] = {}
-    for match in sorted(map(os.path.normpath, _glob(base, pattern.split("/")))):
+    for match in sorted(map(os.path.normpath, _glob(base, pattern.replace(os.sep, "/").split("/")))):
         if not any(parent in found for parent in _parents(match)):
             found.update(dict.fromkeys([match, *_journals_of(match)]))
     if not found:
@@ -91,6 +91,8 @@ def skip_caches(path: str, is_folder: bool) -> str:
 
 
 def is_within(path: str, folder: str) -> bool:
+    if os.sep != "/":
+        path, folder = path.replace(os.sep, "/"), folder.replace(os.sep, "/")
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import posixpath
 import shutil
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -233,12 +234,12 @@ class BundleRecorder(Recorder):
 
         def describe_file(file: CopiedFile) -> OutputFile:
             return OutputFile(
-                path=os.path.relpath(file.path, incoming),
+                path=Path(file.path).relative_to(incoming).as_posix(),
                 size=os.path.getsize(file.path),
                 sha256=sha256_of(file.path),
                 run=self._task,
                 action=0 if self._task else self._actions + 1,
-                written_by=self._provenance.writers.get(os.path.relpath(file.source, source.workspace)),
+                written_by=self._provenance.writers.get(posixpath.relpath(file.source, source.workspace)),
             )
 
         def add(files: Sequence[CopiedFile]) -> None:

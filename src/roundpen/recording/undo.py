@@ -76,9 +76,9 @@ def _restore_output_folder(paths: Iterable[str], undone: Sequence[OutputFile], a
         digest = sha256_of(path)
         versions = [each for each in undone if each.sha256 == digest]
         # An output has another name in the folder if its own belongs to an input.
-        if output := max(versions, key=lambda each: str(path).endswith(f"/{each.path}"), default=None):
+        if output := max(versions, key=lambda each: path.as_posix().endswith(f"/{each.path}"), default=None):
             top = path.parents[output.path.count("/")]
             folder = folders.setdefault(top, OutputFolder(str(top), (), (), True))
-            folder.move_aside(str(path.relative_to(top)))
+            folder.move_aside(path.relative_to(top).as_posix())
             if previous := after.file(f"{ARTIFACTS}/{output.path}"):
                 shutil.copy2(previous, path)

@@ -58,7 +58,7 @@ def _place_of(output: OutputFile, bundle: RunBundle) -> str:
     """Where the bundle keeps an output. The page names no key, so it uses the manifest's name for the file."""
     found = bundle.artifact(output)
     return (
-        str(found.path.relative_to(bundle.path)).removesuffix(found.name) + output.path
+        found.path.relative_to(bundle.path).as_posix().removesuffix(found.name) + output.path
         if found
         else "missing"
     )

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
+from roundpen.core.host import with_slashes
 from roundpen.runs.bundle import ARTIFACTS, RunBundle, earlier_folder, sha256_of
 from roundpen.runs.manifest import OutputFile
 
@@ -23,7 +24,7 @@ def add_outputs(
     """
     incoming, artifacts, manifest = bundle.path / INCOMING, bundle.path / ARTIFACTS, bundle.manifest
     digests = {file.path: file.sha256 for file in new}
-    folders = [os.path.relpath(folder, incoming) for folder, _, _ in os.walk(incoming)]
+    folders = [with_slashes(os.path.relpath(folder, incoming)) for folder, _, _ in os.walk(incoming)]
     replaced = {hide_keys(file.path) for file in manifest.outputs if file.run == task > 0}
     replaced.update(hide_keys(file.path) for file in new)
     taken = {*digests, *folders}

@@ -1,6 +1,5 @@
 """Reading a run bundle. It may be someone else's, so nothing in it leads to a file outside it."""
 
-import fcntl
 import glob
 import hashlib
 import json
@@ -17,6 +16,7 @@ from pydantic import ValidationError
 from roundpen.core import events
 from roundpen.core.errors import SetupError
 from roundpen.core.events import Event, ModelReplied
+from roundpen.core.host import try_lock, user_id, with_slashes
 from roundpen.core.usage import Usage
 from roundpen.runs.manifest import FORMAT_VERSION, Manifest, OutputFile, is_relative
 from roundpen.runs.redaction import KEY_MARK
@@ -93,7 +93,7 @@ class RunBundle:
         """The latest version of each output, by its relative path."""
         folder = self.path / ARTIFACTS
         found = (path for path in sorted(folder.rglob("*")) if not path.name.startswith(".roundpen-"))
-        names = (str(path.relative_to(folder)) for path in found)
+        names = (path.relative_to(folder).as_posix() for path in found)
         return {name: path for name in names if (path := self.file(f"{ARTIFACTS}/{name}"))}
 
     def artifact(self, output: OutputFile) -> Artifact | None:
@@ -131,13 +131,10 @@ class RunBundle:
         return self.manifest.model_copy(update={"status": status, **usage})
 
     def _is_being_written(self) -> bool:
-        try:
-            if journal := self.file(JOURNAL):
-                with journal.open("rb") as file:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        return False
+        if (journal := self.file(JOURNAL)) is None:
+            return False
+        with journal.open("rb") as file:
+            return not try_lock(file.fileno(), shared=True)
 
 
 def earlier_folder(name: str, sha256: str) -> str:
@@ -162,7 +159,7 @@ def check_is_no_record(destination: str | os.PathLike[str]) -> None:
 def origin_of(folder: Path, request: dict[str, Any] | None) -> str:
     """A mark that no copy keeps: whoever makes one cannot choose a file's inode or its time of change."""
     status = (folder / IGNORE_FILE).lstat()
-    facts = [status.st_ino, status.st_ctime_ns, status.st_uid == os.geteuid(), request]
+    facts = [status.st_ino, status.st_ctime_ns, status.st_uid == user_id(), request]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -183,7 +180,10 @@ def _with_call(event: dict[str, Any], calls: dict[tuple[str, str], Any]) -> dict
 
 def _plain_file(folder: Path, name: str) -> Path | None:
     with suppress(ValueError, OSError):
-        if os.path.realpath(folder / name) == f"{folder.resolve()}/{name}" and (folder / name).is_file():
+        is_direct = (
+            with_slashes(os.path.realpath(folder / name)) == f"{with_slashes(folder.resolve())}/{name}"
+        )
+        if is_direct and (folder / name).is_file():
             return folder / name
     return None
 

@@ -89,7 +89,7 @@ def _rewrite(path: Path, pattern: re.Pattern[bytes]) -> bool:
 
 def _update_manifest(bundle: Path, changed: list[Path], redactor: Redactor) -> None:
     outputs = {
-        redactor.without_keys(str(path.relative_to(bundle / ARTIFACTS))): path
+        redactor.without_keys(path.relative_to(bundle / ARTIFACTS).as_posix()): path
         for path in changed
         if path.is_relative_to(bundle / ARTIFACTS)
     }

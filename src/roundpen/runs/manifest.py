@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, AwareDatetime, Field
 
+from roundpen.core.host import with_slashes
 from roundpen.core.record import Record
 from roundpen.core.usage import Usage
 
@@ -18,7 +19,7 @@ def new_run_id() -> str:
 
 def is_relative(path: str) -> bool:
     """Whether a path stays inside the folder that it is joined to."""
-    return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
+    return "\0" not in path and {"", ".", ".."}.isdisjoint(with_slashes(path).split("/"))
 
 
 def _checked(path: str) -> str:

@@ -1,17 +1,17 @@
 """Writing a bundle so that it opens whenever its process dies: lines are appended, and files replaced whole."""
 
-import fcntl
 import mmap
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from roundpen.core.errors import SetupError
 from roundpen.core.events import Event, ToolFinished
+from roundpen.core.host import AS_IT_IS, IS_WINDOWS, try_lock
 from roundpen.runs.bundle import ARTIFACTS, AUDIT, JOURNAL, MANIFEST, TRACE, origin_of
 from roundpen.runs.manifest import Manifest
 from roundpen.runs.redaction import Redactor
@@ -28,7 +28,7 @@ class Lines:
     """
 
     def __init__(self, path: Path) -> None:
-        self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+        self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | AS_IT_IS, 0o600)
         self.failure: OSError | None = None
         self._unwritten = bytearray()
 
@@ -76,11 +76,15 @@ class BundleWriter:
                 origin = origin_of(self.folder, manifest.request) if is_own else None
                 manifest = manifest.model_copy(update={"origin": origin})
                 self.write_manifest(manifest)
+                if IS_WINDOWS:  # which cannot rename a folder while a file in it is open
+                    self.close()
                 self.folder.rename(final)
             finally:
                 if is_new:
                     shutil.rmtree(self.folder, ignore_errors=True)
                 self.folder = final
+            if IS_WINDOWS:
+                self._open_lines()
         return manifest
 
     def reopen(self) -> None:
@@ -152,8 +156,7 @@ def _lock(fd: int) -> bool:
     """The kernel lets go of this lock when its process dies, so it is never stale."""
     deadline = time.monotonic() + LOCK_PATIENCE
     while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if try_lock(fd):
             return True
         time.sleep(0.02)
     return False

@@ -1,9 +1,7 @@
 """What a backend hands over: a byte stream to the guest, and what only the backend can know."""
 
-import os
-import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, field
 
 import anyio
@@ -12,6 +10,7 @@ from anyio.streams.stapled import StapledByteStream
 
 from roundpen.core.concurrency import in_background, in_own_process
 from roundpen.core.errors import SandboxStartError
+from roundpen.core.host import kill_group
 
 EXIT_WAIT = 10.0
 STDERR_KEPT = 2000
@@ -99,6 +98,5 @@ async def _see_to_its_end(process: Process) -> None:
             pass
         await process.wait()
     if process.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process)
     await process.aclose()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import Field
 
-from roundpen.backends.local.provider import LocalCodeExecToolProvider
+from roundpen.backends.default import usual_sandbox
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
@@ -67,7 +67,7 @@ class AgentSettings:
             raise SetupError(f"{type(self.client).__name__} needs a model_slug: the name of its model.")
         if not isinstance(self.tools, Iterable | None):
             raise SetupError("tools must be a list, even of one: tools=[...].")
-        tools = (LocalCodeExecToolProvider(),) if self.tools is None else tuple(self.tools)
+        tools = (usual_sandbox(),) if self.tools is None else tuple(self.tools)
         object.__setattr__(self, "tools", tools)
         if isinstance(self.call_from_code, list):
             object.__setattr__(self, "call_from_code", tuple(self.call_from_code))

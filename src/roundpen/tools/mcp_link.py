@@ -35,7 +35,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())  # or Python prints t
 
 @asynccontextmanager
 async def connect(server: MCPToolProvider) -> AsyncIterator["Link"]:
-    with tempfile.TemporaryFile("a", encoding="utf-8") as stderr:
+    with tempfile.TemporaryFile("a+", encoding="utf-8") as stderr:
         link = Link(server, cast(TextIO, stderr))
         async with in_background(link.hold):
             with anyio.move_on_after(server.start_timeout):
@@ -99,7 +99,8 @@ class Link:
         """The reason, with the server's last words and without what it was given in confidence."""
         descriptor, server = self._stderr.fileno(), self._server
         start = max(0, os.fstat(descriptor).st_size - 8 * LAST_WORDS)
-        said = os.pread(descriptor, 8 * LAST_WORDS, start).decode(errors="replace").strip()
+        os.lseek(descriptor, start, os.SEEK_SET)  # the server appends, wherever this is
+        said = os.read(descriptor, 8 * LAST_WORDS).decode(errors="replace").strip()
         given = [server.url or "", *(server.env or {}).values(), *(server.headers or {}).values()]
         for secret in (word for value in given for word in value.split() if len(word) >= 8):
             reason, said = reason.replace(secret, "***"), said.replace(secret, "***")

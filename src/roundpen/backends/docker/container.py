@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import secrets
-import signal
 import tarfile
 import threading
 from collections.abc import AsyncIterator, Mapping
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 
 REMOVAL_WAIT = 60.0
 EVIDENCE_WAIT = 5.0
+KILLED = 137  # the exit status after SIGKILL
 OOM_WINDOW_NS = 2e9
 MTIME_TOLERANCE = 2.0
 
@@ -228,7 +228,7 @@ def _describe_death(events: Mapping[str, Any], memory: int) -> str:
         return f"Its container was stopped from outside (exit status {status})."
     # An earlier shortage may have cost only one command.
     short = "oom" in events and events["die"]["timeNano"] - events["oom"]["timeNano"] < OOM_WINDOW_NS
-    if short and status == 128 + signal.SIGKILL:
+    if short and status == KILLED:
         advice = f" Raise memory_mb, which is {memory >> 20}." if memory else ""
         return f"Its container ran out of memory (exit status {status}).{advice}"
     if status == 0:

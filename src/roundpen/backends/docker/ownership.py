@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roundpen.backends.docker.engine import engine_failures
+from roundpen.core.host import IS_WINDOWS
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -90,6 +91,8 @@ def _process_table() -> str:
 
 
 def _is_alive(pid: int) -> bool:
+    if IS_WINDOWS:  # where signal 0 is Ctrl-C
+        return True
     try:
         os.kill(pid, 0)
     except OSError as error:

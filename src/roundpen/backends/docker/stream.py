@@ -10,6 +10,8 @@ import anyio
 from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
+from roundpen.backends.docker.named_pipe import as_socket
+
 HEADER = struct.Struct(">BxxxL")  # the stream's number, and the length of what follows
 STDOUT = 1
 READ_SIZE = 256 * 1024
@@ -26,6 +28,8 @@ class AttachedStream(ByteStream):
     def __init__(self, attached: Any) -> None:
         self._attached = attached
         self._socket = attached._sock if isinstance(attached, socket.SocketIO) else attached  # type: ignore[attr-defined]
+        if not hasattr(self._socket, "fileno"):  # the named pipe of Docker for Windows
+            self._socket = as_socket(attached)
         self._socket.setblocking(False)
         self._header = b""
         self._source = STDOUT
@@ -78,6 +82,7 @@ class AttachedStream(ByteStream):
             with suppress(OSError):
                 anyio.notify_closing(self._socket)
             close_attached(self._attached)
+            self._socket.close()
 
     async def _read(self) -> bytes:
         while True:

@@ -5,7 +5,6 @@ trials/AGENT/TASK/EPOCH/      A run bundle with a trial.json. The folder appears
 attempts/AGENT/TASK/EPOCH/N/  The same for each earlier attempt, which was retried or replaced.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -27,6 +26,7 @@ from roundpen.bench.results.stats import Summary, summarise
 from roundpen.bench.results.trial import FORFEIT, Trial, TrialKey, scored
 from roundpen.core.errors import SetupError
 from roundpen.core.events import RunFinished
+from roundpen.core.host import try_lock
 from roundpen.core.record import Record
 from roundpen.runs.bundle import MANIFEST, RunBundle
 from roundpen.runs.keys import mask_keys
@@ -262,7 +262,9 @@ class JobWriter:
         attempts = self.path / "attempts" / Path(earlier.path).relative_to("trials")
         attempts.mkdir(parents=True, exist_ok=True)
         place = next(each for number in count(1) if not (each := attempts / str(number)).exists())
-        return self.keep(_with_history(trial, earlier, str(place.relative_to(self.path))), folder, place)
+        return self.keep(
+            _with_history(trial, earlier, place.relative_to(self.path).as_posix()), folder, place
+        )
 
     def note_stop(self, reasons: Sequence[str]) -> None:
         self.plan = self.plan.model_copy(update={"stopped": tuple(reasons)})
@@ -273,10 +275,8 @@ class JobWriter:
         os.close(self._lock)
 
     def _claim(self, plan: JobPlan) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"Another process is running {self.path}. Wait for it, or stop it.") from None
+        if not try_lock(self._lock):
+            raise SetupError(f"Another process is running {self.path}. Wait for it, or stop it.")
         if (self.path / PLAN).exists() and (conflict := read_plan(self.path).conflict_with(plan)):
             raise SetupError(f"{self.path} is another job: {conflict}. Undo that, or choose a new folder.")
         self._write_plan()

@@ -3,7 +3,6 @@
 What they did is written as an ordinary run bundle, so that reports and other readers need no special case.
 """
 
-import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -157,7 +156,7 @@ class ScriptRecord:
             trace_id=secrets.token_hex(16),
             outputs=tuple(
                 OutputFile(
-                    path=os.path.relpath(file.path, folder / ARTIFACTS),
+                    path=Path(file.path).relative_to(folder / ARTIFACTS).as_posix(),
                     size=file.size,
                     sha256=sha256_of(file.path),
                 )

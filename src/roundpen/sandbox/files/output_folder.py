@@ -3,6 +3,7 @@
 import filecmp
 import itertools
 import os
+import posixpath
 import tempfile
 import threading
 import time
@@ -13,6 +14,7 @@ from functools import cache, cached_property
 from pathlib import PurePosixPath
 
 from roundpen.core.errors import SetupError
+from roundpen.core.host import can_name, with_slashes
 from roundpen.guest.tree import JOURNALS, Entry, database_of, is_within
 from roundpen.sandbox.files.ignore import REPLACED_FOLDER, IgnoreRules
 
@@ -35,15 +37,17 @@ class OutputFolder:
         self.omitted: dict[str, str] = {}
         self.renamed: dict[str, str] = {}
         self.moved_aside: dict[str, str] = {}
-        self._folder, self._real_folder = folder, os.path.realpath(folder)
+        self._folder, self._real_folder = with_slashes(folder), _realpath(folder)
         self._is_protected = _Protected(self._real_folder, inputs, mounts)
-        self._realpath = cache(os.path.realpath)
+        self._realpath = cache(_realpath)
         self._taken: set[str] = set()
         self._placed: dict[str, str] = {}
         self._usable_folders: dict[str, str] = {"": ""}
 
     def choose_names(self, items: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
         """Give each entry its path on the host. One that would leave the folder is omitted."""
+        self.omitted |= {e.path: "Windows does not allow its name" for _, e in items if not can_name(e.path)}
+        items = [item for item in items if item[1].path not in self.omitted]
         located = {entry.path: found for _, entry in items if (found := self._locate(entry))}
         folders = {each.path for _, each in items if each.kind == "folder"}
         parents = {name if path in folders else os.path.dirname(name) for path, (name, _) in located.items()}
@@ -68,7 +72,7 @@ class OutputFolder:
             used.add(name)
         self._taken.update(chosen.values())
         return [
-            (source, entry._replace(path=os.path.join(self._folder, chosen[entry.path])))
+            (source, entry._replace(path=posixpath.join(self._folder, chosen[entry.path])))
             for source, entry in items
             if entry.path in chosen
         ]
@@ -110,10 +114,10 @@ class OutputFolder:
         real = self._realpath(f"{self._folder}/{parent}")
         if not is_within(real, self._real_folder):
             return None
-        wanted = os.path.join(real, base)[len(self._real_folder) :].lstrip("/")
+        wanted = posixpath.join(real, base)[len(self._real_folder) :].lstrip("/")
         name = "/".join("_git" if part.casefold() == ".git" else part for part in wanted.split("/"))
         parent, base = os.path.split(name) if entry.kind == "file" else (name, "")
-        name = os.path.join(self._usable_folder(parent), base).rstrip("/")
+        name = posixpath.join(self._usable_folder(parent), base).rstrip("/")
         if name != wanted:
             real = self._realpath(os.path.dirname(f"{self._folder}/{name}"))
             inside = real[len(self._real_folder) :].casefold().split("/")
@@ -135,7 +139,7 @@ class OutputFolder:
         if name not in self._usable_folders:
             parent = ""
             for part in name.split("/"):
-                candidates = _names_like(os.path.join(parent, part))
+                candidates = _names_like(posixpath.join(parent, part))
                 parent = next(
                     each
                     for each in candidates
@@ -197,7 +201,7 @@ class _Protected:
 
     def __init__(self, output_folder: str, inputs: Iterable[str], mounts: Iterable[str]) -> None:
         self._output_folder, self._inputs = output_folder, list(inputs)
-        self._mounts = [os.path.realpath(mount) for mount in mounts]
+        self._mounts = [_realpath(mount) for mount in mounts]
         self._rules = cache(IgnoreRules)
 
     def __call__(self, path: str) -> bool:
@@ -232,7 +236,11 @@ class _Protected:
     @cached_property
     def _input_folders(self) -> set[str]:
         folders = {each if os.path.isdir(each) else os.path.dirname(each) for each in self._inputs}
-        return set(map(os.path.realpath, folders))
+        return set(map(_realpath, folders))
+
+
+def _realpath(path: str) -> str:
+    return with_slashes(os.path.realpath(path))
 
 
 def _identity(path: str, follow: bool = False) -> tuple[int, int] | None:

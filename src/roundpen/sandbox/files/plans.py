@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -28,9 +29,9 @@ class TransferPlan:
     def under(self, folder: str) -> "TransferPlan":
         if folder == ".":
             return self
-        folder = os.path.normpath(folder)
+        folder = posixpath.normpath(folder)
         items = [
-            (source, entry._replace(path=os.path.join(folder, entry.path))) for source, entry in self.items
+            (source, entry._replace(path=posixpath.join(folder, entry.path))) for source, entry in self.items
         ]
         return replace(self, items=items)
 

@@ -1,6 +1,7 @@
 """The two file systems, the host's and a sandbox's. Each can list, send and receive them."""
 
 import os
+import posixpath
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -183,7 +184,7 @@ def _checked(entry: Entry, *, links_allowed: bool) -> Entry:
 
 def _check_links(listing: Listing) -> None:
     """Whatever is written at or below a link lands where the link leads."""
-    kinds = [(os.path.join(root, e.path).rstrip("/"), e.kind) for root, entries in listing for e in entries]
+    kinds = [(posixpath.join(root, e.path).rstrip("/"), e.kind) for root, entries in listing for e in entries]
     links = {path for path, kind in kinds if kind == "link"}
     for path, kind in kinds if links else ():
         above = path.rpartition("/")[0] if kind == "link" else path

@@ -1,6 +1,7 @@
 """The block of the prompt that describes the inputs, within a budget of tokens."""
 
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -228,7 +229,7 @@ def table_label(path: str, part: str) -> str:
 
 
 def _groups(paths: Sequence[str]) -> str:
-    globs = (os.path.join(os.path.dirname(path), "*" + os.path.splitext(path)[1]) for path in paths)
+    globs = (posixpath.join(os.path.dirname(path), "*" + os.path.splitext(path)[1]) for path in paths)
     return ", ".join(
         f"{count:,} like {_name(glob)}" for glob, count in Counter(globs).most_common(GROUPS_LISTED)
     )

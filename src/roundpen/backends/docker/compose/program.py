@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from anyio.abc import Process
 
 from roundpen.core.concurrency import in_own_process
 from roundpen.core.errors import SandboxStartError, SetupError
+from roundpen.core.host import kill_group
 from roundpen.core.text import printable
 
 ANSWER_WAIT = 60.0
@@ -78,6 +78,5 @@ def last_lines(output: str) -> str:
 
 async def _kill(process: Process) -> None:
     if process.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process)
     await process.aclose()
