@@ -125,6 +125,8 @@ class EnvironmentSpec:
 
     def check_machine(self, options: JobOptions) -> set[str]:
         """Raise `SetupError` if it cannot run here, and return the names of its services. It blocks."""
+        if self.as_pod(options):
+            return {MAIN}
         compose, sources = self.resolve(options)
         with closing(connect()) as api:
             for build in (each for each in sources.values() if isinstance(each, Build)):
