@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from roundpen import Agent, SetupError, load_run, tool
+from roundpen import Agent, LocalCodeExecToolProvider, SetupError, load_run, tool
 from roundpen.runs import evidence, recorded_claims
 from roundpen.testing import ScriptedClient, call
 
@@ -159,3 +159,24 @@ def test_check_claims_is_a_checked_setting_and_a_config_key():
     assert Agent.from_config({"check_claims": "ask"}, client=ScriptedClient([])).check_claims == "ask"
     with pytest.raises(SetupError, match="check_claims"):
         agent_of(check_claims="block")
+
+
+async def test_a_call_from_code_neither_types_its_arguments_nor_shows_its_result(tmp_path):
+    @tool
+    def note(value: float) -> str:
+        """Note a value."""
+        return "unseen 55.55"
+
+    child = Agent(ScriptedClient(["97.3"]), "helper", tools=[])
+    code = "tools.note(value=83 / 2)\nprint(83 / 2, tools.helper(task='Guess.').answer)"
+    tools = [LocalCodeExecToolProvider(), note, child.to_tool()]
+    agent = agent_of(call("python", code=code), "41.5, 55.55, 97.3", tools=tools, call_from_code=True)
+    result = await run(agent, output_dir=tmp_path)
+    assert result.history[0][-2].content == "41.5 97.3"
+    assert sources(result) == {"41.5": "turn 1, python", "55.55": None, "97.3": None}
+
+
+async def test_a_branch_has_the_sources_up_to_its_turn(tmp_path):
+    first = await run(agent_of(call("dump"), call("measure"), "Done."), runs_dir=tmp_path)
+    result = await run(agent_of("unused", "8675.3, 41.5"), "Again.", resume=first.run_dir, at_turn=1)
+    assert sources(result) == {"8675.3": "turn 1, dump", "41.5": None}

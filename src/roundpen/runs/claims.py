@@ -44,11 +44,11 @@ def find_claims(
     wanted = [each for _, figure in stated for each in (figure, figure.rough) if each]
     sources = _find_sources(wanted, entries, Echoes(calls), hide) if wanted else {}
     claims = []
-    for name, figure in stated:
+    for file, figure in stated:
         found = figure.rough if figure.rough and figure not in sources else figure
         source = sources.get(found)
         claims.append(
-            Claim(text=figure.text, source=source, is_weak=bool(source and found.is_weak), file=name)
+            Claim(text=figure.text, source=source, is_weak=bool(source and found.is_weak), file=file)
         )
     return claims
 
