@@ -81,7 +81,7 @@ class Encoder:
         return [start, size]
 
     def tree(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
         library = _library_of(kind)
