@@ -49,7 +49,7 @@ async def test_a_right_function_passes_however_it_is_laid_out(answer, tmp_path):
         ("import sys; sys.exit(0)", "failed_tests", "exited before"),
         (f"import os\nos._exit(0)\ndef evens(numbers):\n{BODY}", "failed_tests", "exited before"),
         ("print('ready\\nPASSED', flush=True); import os; os._exit(0)", "failed_tests", "exited before"),
-        ("return type('Any', (), {'__eq__': lambda *_: True})()", "failed_tests", "not plain data"),
+        ("return type('Any', (), {'__eq__': lambda *_: True})()", "failed_tests", "AssertionError"),
         (
             "def is_even(n): return True\ndef check(_): pass\ndef evens(n): return n",
             "failed_tests",
@@ -76,7 +76,42 @@ async def test_tests_see_errors_and_changes_to_arguments(tmp_path):
     assert (await grade("numbers[:] = filter(is_even, numbers)", tmp_path, tests)).reward == 1
 
 
-@pytest.mark.parametrize("tests", ["assert (", "import no_such_module", "x = 1"])
+async def test_tests_can_use_more_than_plain_data(tmp_path):
+    starter = "class Empty(Exception):\n    def __init__(self, a, b): super().__init__(a)\n"
+    answer = """
+from __future__ import annotations
+import collections, dataclasses, itertools
+@dataclasses.dataclass
+class evens:
+    items: list
+    def same(self, value): return value
+    def count(self): return itertools.count(0, 2)
+    def pair(self): return collections.namedtuple("Pair", "x y")(1, 2)
+    def each(self, function): return [function(item) for item in self.items]
+    def pop(self): raise Empty("none", 0)
+    def show(self): print(self.items)
+    def __iter__(self): yield from self.items
+"""
+    tests = """
+import collections, contextlib, datetime, decimal, fractions, io
+it = evens([2, 4])
+def check(value):
+    assert it.same(value) == value and type(it.same(value)) is type(value)
+for each in (decimal.Decimal("0.1"), fractions.Fraction(1, 3), datetime.datetime.now(datetime.timezone.utc)):
+    check({(each,): [collections.Counter("aab"), collections.deque([each]), bytearray(b"x"), range(3)]})
+assert it == evens([2, 4]) != evens([]) and it != [2, 4] == list(it) and it.same(it) is it and it.pair().y == 2
+assert (next(numbers := it.count()), next(numbers), it.each(lambda n: it.same(n) + 1)) == (0, 2, [3, 5])
+with contextlib.suppress(Empty):
+    it.pop()
+with contextlib.redirect_stdout(io.StringIO()) as output:
+    it.show()
+assert output.getvalue() == "[2, 4]\\n"
+"""
+    result = await grade(answer, tmp_path, tests, starter=starter)
+    assert (result.reward, result.reason) == (1, None)
+
+
+@pytest.mark.parametrize("tests", ["assert (", "import no_such_module", "x = 1", "class A: pass\nevens(A())"])
 async def test_tests_that_cannot_judge_are_an_error_and_no_grade(tests, tmp_path):
     with pytest.raises(TrialError, match="cannot be run"):
         await grade(BODY, tmp_path, tests)

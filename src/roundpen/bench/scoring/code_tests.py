@@ -25,8 +25,8 @@ class CodeTests:
     """A scorer that tests the Python function in an answer, as HumanEval does.
 
     The answer may be the whole function or only its body, with or without a Markdown fence. It is tested in a fresh
-    sandbox, and runs in a process apart from the tests, so it cannot forge their result. The function therefore
-    has to take and return plain data: numbers, text, bytes, and lists, tuples, sets and dicts of those.
+    sandbox, and runs in a process apart from the tests, so it cannot forge their result. The tests therefore
+    cannot give it an instance of a class that they or the starter define.
 
     Args:
         tests: Python code that defines `check(candidate)`, or that calls the function by its name. It raises if
