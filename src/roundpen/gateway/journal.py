@@ -10,15 +10,13 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import cast
 
 from roundpen.core import events
 from roundpen.core.client import Reply, ToolSpec
 from roundpen.core.messages import AssistantMessage, Message, SystemMessage, ToolCall, ToolMessage
 from roundpen.core.text import clip
 from roundpen.gateway.call import ModelCall
-
-AnyMessage = TypeVar("AnyMessage", bound=Message)
 
 MAX_TEXT = 200_000
 MAX_NOTICES = 100
@@ -85,7 +83,7 @@ class Journal:
         is_new = (mark := _fingerprint(message)) not in self._seen
         if isinstance(message, ToolMessage) and message.call_id in self._waiting and (is_new or is_latest):
             turn, call = self._waiting.pop(message.call_id)
-            result = self._fitted(message, name=call.name)
+            result = cast(ToolMessage, self._fitted(message, name=call.name))
             turn.results.append(
                 events.ToolFinished(
                     agent=self.agent,
@@ -128,7 +126,7 @@ class Journal:
         note = f"[The first {known:,} characters of the last {message.role} message, and then:]\n"
         return message.model_copy(update={"content": note + message.content[known:]})
 
-    def _fitted(self, message: AnyMessage, **fields: object) -> AnyMessage:
+    def _fitted(self, message: Message, **fields: object) -> Message:
         """A message, cut to the size that the record has room for."""
         if self._kept > MAX_KEPT:
             return message.model_copy(update={"content": "[left out]", "images": (), **fields})

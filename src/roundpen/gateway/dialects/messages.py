@@ -100,9 +100,9 @@ class StreamedMessage:
             case {"type": "content_block_delta", "index": index, "delta": delta}:
                 for name in delta.keys() & DELTAS.keys():
                     self._pieces[index, DELTAS[name]].append(delta[name])
-            case {"type": "message_delta", "delta": delta, **rest}:
+            case {"type": "message_delta", "delta": delta} if event:
                 self._stop_reason = delta.get("stop_reason") or ""
-                self._usage |= {name: count for name, count in (rest.get("usage") or {}).items() if count}
+                self._usage |= {name: count for name, count in (event.get("usage") or {}).items() if count}
             case {"error": error}:
                 raise ServerError(error, read_usage(self._usage))
 
