@@ -91,6 +91,7 @@ def container(**state):
         (container(waiting={"reason": "ErrImagePull", "message": "denied"}), "pull the image app:1: denied"),
         (container(waiting={"reason": "CreateContainerError", "message": "no"}), "cannot start: no"),
         (container(terminated={"reason": "OOMKilled", "exitCode": 137}), "Raise memory_mb"),
+        (container(terminated={"exitCode": 0}), "connection to the pod was dropped"),
         (container(terminated={"exitCode": 3, "message": "bye"}), "status 3. bye"),
         ({"reason": "Evicted", "message": "The node was low on disk."}, "low on disk (Evicted)"),
     ],

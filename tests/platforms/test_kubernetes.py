@@ -14,13 +14,14 @@ import pytest
 import yaml
 
 from roundpen import SandboxLostError, SandboxStartError, tool
-from roundpen.backends.kubernetes import network
+from roundpen.backends.kubernetes import connector, network
 from roundpen.bench import Question, run_job
 from roundpen.testing import call
 from tests.bench.conftest import harbor_task  # noqa: F401
 from tests.bench.solvers import test_command_gateway as gateway
 from tests.platforms.analysis import assert_resumes, start_and_kill
 from tests.platforms.kubernetes import provider
+from tests.support import model_server
 from tests.support.agents import file_appears
 from tests.support.cli import roundpen
 from tests.support.model_server import ModelServer
@@ -131,6 +132,13 @@ async def test_targets_that_never_answer_prove_nothing(monkeypatch):
     await assert_refused("Cannot verify")
 
 
+def test_a_pod_with_only_loopback_needs_no_policy():
+    """No plug-in here makes such a pod, so the connector gets an empty network namespace."""
+    command = ["unshare", "--net", sys.executable, "-I", connector.__file__]
+    facts = json.loads(subprocess.check_output(command, input=b'["describe"]'))
+    anyio.run(network.cut_off, None, facts)  # with no pod to make one for
+
+
 async def test_the_allow_list_reaches_a_listed_host_and_no_other():
     class Hello(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -161,10 +169,13 @@ async def test_a_pod_that_cannot_start_says_why(settings, message):
     await assert_refused(message, **settings)
 
 
-async def test_a_runtime_that_the_node_lacks_is_named():
-    name = f"class-{secrets.token_hex(4)}"
-    create("default", "RuntimeClass", "node.k8s.io/v1", name, handler="absent")
-    await assert_refused('cannot set the pod up.*"absent"', runtime_class=name)
+async def test_a_runtime_class_works_if_the_node_has_its_runtime():
+    names = {handler: f"{handler}-{secrets.token_hex(4)}" for handler in ("runc", "absent")}
+    for handler, name in names.items():
+        create("default", "RuntimeClass", "node.k8s.io/v1", name, handler=handler)
+    async with provider(runtime_class=names["runc"]).open() as sandbox:
+        assert (await sandbox.run_command("echo hi")).stdout == "hi\n"
+    await assert_refused('cannot set the pod up.*"absent"', runtime_class=names["absent"])
 
 
 async def test_an_image_without_python_is_named(monkeypatch):
@@ -255,6 +266,21 @@ def test_inside_a_cluster_the_pods_service_account_is_used(tmp_path):
 
 def test_a_run_that_began_locally_is_resumed_here(tmp_path):
     assert_resumes(start_and_kill(tmp_path), provider(), tmp_path / "out")
+
+
+def test_the_command_line_moves_a_run_here(tmp_path):
+    cells = [
+        model_server.call("python", code=code)
+        for code in ("kept = 21", "2 * kept, open('/etc/hostname').read()")
+    ]
+    with ModelServer([*cells, model_server.call("finish", answer="done")]) as server:
+        model = ["-m", "mock", "--base-url", server.url]
+        roundpen("run", "Go.", *model, "--sandbox", "local", "--max-turns", "1", cwd=tmp_path)
+        [run_dir] = (tmp_path / "runs").iterdir()
+        flags = ["--sandbox", "kubernetes", "--image", "roundpen-minimal", "--max-turns", "9"]
+        done = roundpen("resume", run_dir, *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "(42, 'roundpen-" in server.requests[-1]["messages"][-1]["content"]
 
 
 def test_code_calls_a_tool(tmp_path):

@@ -57,10 +57,11 @@ load_images() { nsenter --mount --target $DAEMON ctr --namespace k8s.io images i
 
 # The image of the process that holds a pod's namespaces.
 pause_image() {
-    local image=roundpen-platform-pause:local
+    local image=$CGROUP:pause
     printf 'FROM roundpen-base:local\nENTRYPOINT ["/bin/sleep", "infinity"]' |
         DOCKER_BUILDKIT=0 machine_docker build --quiet --tag $image - >>log 2>&1
     machine_docker save $image
+    machine_docker rmi $image >>log
 }
 
 configure() {
@@ -87,7 +88,7 @@ version = 3
 root = "$W/containerd"
 [plugins]
 "io.containerd.internal.v1.opt".path = "$W/opt"
-"io.containerd.cri.v1.images".pinned_images.sandbox = "docker.io/library/roundpen-platform-pause:local"
+"io.containerd.cri.v1.images".pinned_images.sandbox = "docker.io/library/$CGROUP:pause"
 "io.containerd.cri.v1.runtime" = {restrict_oom_score_adj = true, cni = {bin_dirs = ["$TOOLS/cf/lib/cni"], conf_dir = "$W/cni"}}
 END
 }

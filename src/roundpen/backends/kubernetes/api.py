@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import anyio
@@ -18,21 +17,18 @@ from anyio.abc import ByteStream
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
+from roundpen.backends.kubernetes.manifests import Object
 from roundpen.core.concurrency import uninterrupted
 from roundpen.core.errors import SandboxStartError, SetupError
 from roundpen.core.text import printable
 
-Object = dict[str, Any]
-
 GROUPS = {"jobs": "apis/batch/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 REQUEST_TIMEOUT = 30.0
-STDIN, STDOUT = b"\0", b"\1"
+STDIN, STDOUT, STDERR = b"\0", b"\1", b"\2"
 #: What to do about a refusal, by words in the API server's message.
 REMEDIES = {
-    "cannot create resource": "Apply deploy/kubernetes.yaml, which has the Role that Roundpen needs.",
-    "cannot patch resource": "Apply deploy/kubernetes.yaml, which has the Role that Roundpen needs.",
-    "cannot watch resource": "Apply deploy/kubernetes.yaml, which has the Role that Roundpen needs.",
+    " in API group ": "Bind the Role of deploy/kubernetes.yaml to that user, or set another namespace.",
     "RuntimeClass": "`kubectl get runtimeclass` lists the values for runtime_class.",
     "must specify": "Set cpus and memory_mb.",
     "violates PodSecurity": "root_guest and Harbor tasks need a namespace at the level baseline.",
@@ -66,7 +62,7 @@ class ExecStream(ByteStream):
                 raise anyio.EndOfStream
             if message.data.startswith(STDOUT):
                 self._unread = message.data[1:]
-            elif b'"status":"Success"' not in message.data:  # standard error, or the final status
+            elif message.data.startswith(STDERR):
                 self.last_words = (self.last_words + message.data[1:].decode(errors="replace"))[-2000:]
         data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
         return data

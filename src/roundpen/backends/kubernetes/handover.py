@@ -44,7 +44,8 @@ class Connector:
             await anyio.sleep(0.02)
 
     async def explain_loss(self) -> str:
-        return await self.pod.explain_loss() or f"The connection to the pod ended. {self.stream.last_words}"
+        reason = await self.pod.explain_loss() or "The connection to the pod was dropped."
+        return f"{reason} {self.stream.last_words}".strip()
 
     async def _send(self, value: object) -> None:
         try:

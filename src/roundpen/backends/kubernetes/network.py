@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
-from roundpen.backends.kubernetes import manifests
-from roundpen.backends.kubernetes.api import Object
 from roundpen.backends.kubernetes.handover import Connector
+from roundpen.backends.kubernetes.manifests import Object, deny_all
 from roundpen.core.errors import SandboxStartError
 
 KUBELET_PORT, DNS_PORT = 10250, 53
@@ -46,7 +45,7 @@ async def cut_off(connector: Connector, facts: Object) -> None:
             "policy covers Roundpen's pods, or set network='open' and rely on that policy."
         )
     silence = min(max(SILENCE, 3 * (anyio.current_time() - started)), ANSWER_WAIT)
-    await pod.api.request("POST", "networkpolicies", manifests.deny_all(pod.latest))
+    await pod.api.request("POST", "networkpolicies", deny_all(pod.latest))
     deadline = anyio.current_time() + POLICY_WAIT
     while reached := await first_to_answer(silence):
         if anyio.current_time() > deadline:

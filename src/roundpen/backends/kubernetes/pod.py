@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from roundpen.backends.kubernetes import manifests, status
-from roundpen.backends.kubernetes.api import Api, ApiError, Object
+from roundpen.backends.kubernetes.api import Api, ApiError
+from roundpen.backends.kubernetes.manifests import Object
 from roundpen.core.concurrency import in_background, uninterrupted
 from roundpen.core.errors import SandboxStartError
 from roundpen.core.text import printable
@@ -99,11 +100,9 @@ class Pod:
 
 @asynccontextmanager
 async def create_pod(api: Api, spec: Object, *, lifetime: int, queue_ends: float) -> AsyncIterator[Pod]:
-    """The Job that owns the pod comes first, so that there is no moment at which a pod exists and nothing would delete it."""
-    name, started = (
-        f"roundpen-{secrets.token_hex(6)}",
-        time.time(),
-    )  # this clock runs on while a laptop sleeps
+    """The Job that owns the pod comes first, so that a pod never exists with nothing to delete it."""
+    name = f"roundpen-{secrets.token_hex(6)}"
+    started = time.time()  # this clock runs on while a laptop sleeps
 
     async def renew() -> None:
         deadline = max(0, round(time.time() - started)) + lifetime

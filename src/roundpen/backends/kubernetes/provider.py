@@ -12,6 +12,7 @@ import anyio
 from pydantic import Field
 
 from roundpen.backends.kubernetes.manifests import CONNECTOR, WORKSPACE, PodSettings
+from roundpen.backends.kubernetes.status import image_id
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import SandboxStartError, SetupError, missing_extra
 from roundpen.core.validation import Positive, WholeNumber, check_fields
@@ -138,7 +139,7 @@ class KubernetesCodeExecToolProvider(CodeExecToolProvider):
                 details={
                     "backend": "kubernetes",
                     "image": self.image,
-                    "image_id": pod.latest["status"]["containerStatuses"][0]["imageID"],
+                    "image_id": image_id(pod.latest),
                     **({"image_user": facts["user"]} if self.root_guest else {}),
                     "namespace": api.namespace,
                     "pod": pod.name,

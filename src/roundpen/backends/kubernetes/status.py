@@ -1,6 +1,6 @@
 """What a pod's status means, in words for the user."""
 
-from roundpen.backends.kubernetes.manifests import Object
+from roundpen.backends.kubernetes.manifests import SANDBOX, Object
 
 PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "RegistryUnavailable")
 DELETED = (
@@ -12,6 +12,12 @@ ON_THE_WAY = ("ContainerCreating", "PodInitializing")
 def is_running(pod: Object) -> bool:
     containers = pod.get("status", {}).get("containerStatuses")
     return bool(containers) and all("running" in each["state"] for each in containers)
+
+
+def image_id(pod: Object) -> str:
+    return str(
+        next(each["imageID"] for each in pod["status"]["containerStatuses"] if each["name"] == SANDBOX)
+    )
 
 
 def condition(pod: Object, kind: str) -> Object:
@@ -46,6 +52,8 @@ def _ending(state: Object, image: str) -> str:
         return "The pod ran out of memory and was killed. Raise memory_mb."
     if "python3" in (message := state.get("message", "")) and "not found" in message:
         return f"The image {image} has no python3 on its PATH. Add Python 3.8 or later to it."
+    if not state["exitCode"]:  # as the guest does at the end of its input
+        return "The connection to the pod was dropped, or the image's entrypoint did not run its arguments."
     return f"The pod's container exited with status {state['exitCode']}. {message[-1000:]}".strip()
 
 
