@@ -7,6 +7,7 @@ import signal
 
 from . import wire
 from .capture import Capture
+from .enforcement import is_gvisor
 from .foreground import end_foreground
 from .link import Call
 from .loop import Reader, Writer, discard, until
@@ -144,9 +145,12 @@ async def run(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, ob
     for waiting in (_spare if is_usual else None, None):
         with user:
             process = waiting or ShellProcess(guest, shell.program, env, stdin)
-            process.start(script)
+            if not is_gvisor():
+                process.start(script)
             if is_usual and _spare in (None, process):
                 _spare = ShellProcess(guest, shell.program, env)
+        if is_gvisor():  # where the command could kill the guest while that acts as its user
+            process.start(script)
         shell.running.add(process)
         in_time = await process.finish(call, request["timeout"])
         shell.running.remove(process)

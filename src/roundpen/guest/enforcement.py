@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 
 CGROUPS = "/sys/fs/cgroup"
 #: For each setting, its controller, and the files that hold its limit with cgroup v2 and v1.
@@ -24,6 +25,7 @@ def enforcers(limits: dict[str, float]) -> dict[str, str]:
     return {setting: _enforcer(setting, value) for setting, value in limits.items()}
 
 
+@lru_cache(maxsize=None)
 def is_gvisor() -> bool:
     return GVISOR_DATE in _read("/proc/version")
 

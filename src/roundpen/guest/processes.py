@@ -14,6 +14,7 @@ import sys
 import time
 from contextlib import suppress
 
+from .enforcement import is_gvisor
 from .loop import Loop, Reader, sleep
 
 TYPE_CHECKING = False
@@ -125,8 +126,10 @@ class Processes:
     async def kill(self, find: Callable[[], set[int]]) -> None:
         """Kill what `find` finds, until it finds nothing."""
         deadline = time.monotonic() + KILL_PATIENCE
+        # Stopped first, none can fork into a freed slot. But gVisor would hang up on the rest of their group.
+        signals = (signal.SIGKILL,) if is_gvisor() else (signal.SIGSTOP, signal.SIGKILL)
         while (pids := find()) and time.monotonic() < deadline:
-            for number in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, none can fork into a freed slot
+            for number in signals:
                 for pid in pids:
                     send(pid, number)
             await sleep(0.002)

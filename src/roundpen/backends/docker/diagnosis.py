@@ -16,11 +16,11 @@ async def describe_engine() -> str:
     """Name the engine, and try the limits in a sandbox if that takes no pull or build."""
     async with open_engine() as api:
         with starting("describe itself"):
-            info, version = await in_own_thread(api.info), await in_own_thread(api.version)
+            info = await in_own_thread(api.info)
             tags = [tag for each in await in_own_thread(api.images) for tag in each.get("RepoTags") or ()]
-    name = "Podman" if "Podman" in str(version.get("Components")) else "Docker"
+    name = "Podman" if "BuildahVersion" in info else "Docker"
     engine = (
-        f"{name} {version['Version']}, {'rootless' if is_rootless(info) else 'as root'}, "
+        f"{name} {info['ServerVersion']}, {'rootless' if is_rootless(info) else 'as root'}, "
         f"with the runtime {info['DefaultRuntime']}."
     )
     ours = [tag for name in SHIPPED_IMAGES for tag in tags if tag.rpartition("/")[2].startswith(f"{name}:")]

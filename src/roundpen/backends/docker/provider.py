@@ -132,6 +132,8 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
             as_root = self.root_guest or not (_is_root(user) or made_for_it)
             lent, on_gvisor = False, gvisor.is_named(self.runtime)
             while True:
+                # gVisor lets a process kill PID 1, unless that is another user's.
+                as_root = as_root or (on_gvisor and not (_is_root(user) or self.use_entrypoint))
                 if on_gvisor and self.cpus:
                     await in_own_thread(gvisor.check_cpus, api, self.runtime, self.cpus)
                 config = self._config(image, user, as_root=as_root, on_gvisor=on_gvisor)

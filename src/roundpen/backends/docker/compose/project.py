@@ -17,6 +17,7 @@ import anyio
 
 from roundpen.backends.docker.compose.cleanup import PROJECT_LABEL, temporary_project
 from roundpen.backends.docker.compose.config import as_file
+from roundpen.backends.docker.compose.limits import check_other_services, with_limits_of
 from roundpen.backends.docker.compose.program import Config, find_compose, last_lines, run_compose
 from roundpen.backends.docker.container import Container, attach_container
 from roundpen.backends.docker.engine import is_remote, open_engine, starting
@@ -126,12 +127,14 @@ async def run_project(
     The service `main` gets the image of `provider`, and holds a sandbox with its user, folder, variables and proxy.
     """
     compose = await in_own_thread(find_compose)
+    provider = with_limits_of(config["services"][main], provider)
     # A start without Compose lends the image a Python if it has none, and removes abandoned containers.
     async with replace(provider, network="none").launch() as alone:
         file = as_file(_with_guest(config, main, alone.details["image_id"], provider))
     async with open_engine() as api, temporary_project(api) as name, AsyncExitStack() as stack:
         await in_own_thread(sweep_projects, api)
         check_mounts(config, api)
+        await check_other_services(api, config, main, provider)
         compose = [
             *compose,
             f"--project-name={name}",
