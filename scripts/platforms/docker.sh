@@ -12,6 +12,7 @@ start_docker() {
 # start_rootless COMMAND: start an engine as the user of user.sh. It has to listen at $W/xdg/engine.sock.
 start_rootless() {
     make_home
+    share "HYPOTHESIS_STORAGE_DIRECTORY=$W/home/hypothesis"
     mkdir xdg
     chown -R nobody home xdg
     echo nobody:200000:65536 >ids
@@ -23,6 +24,6 @@ start_rootless() {
 
 connect() {
     share "DOCKER_HOST=unix://$1"
-    await docker version
+    await docker info
     save_images | docker load --quiet >/dev/null
 }

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -32,7 +33,8 @@ def repeat_the_result(body):
 
 def try_model(script, *flags, cwd):
     with ModelServer(script) as server:
-        done = roundpen("doctor", "--model", "m", "--base-url", server.url, *flags, cwd=cwd)
+        no_docker = {"DOCKER_HOST": f"unix://{cwd}/none.sock"}  # which saves starting a container
+        done = roundpen("doctor", "--model", "m", "--base-url", server.url, *flags, cwd=cwd, env=no_docker)
     assert (server.rejected, list(server.script)) == ([], [])
     return done.returncode, " ".join(done.stdout.split())
 
@@ -75,3 +77,11 @@ def test_no_model_is_called_unless_one_is_asked_for(tmp_path):
         done = roundpen("doctor", cwd=tmp_path, env={"ROUNDPEN_MODEL": "m", "OPENAI_BASE_URL": server.url})
         unnamed = roundpen("doctor", "--base-url", server.url, cwd=tmp_path)
     assert (done.returncode, unnamed.returncode, server.requests) == (0, 2, [])
+
+
+@pytest.mark.docker
+def test_it_names_the_engine_and_says_whether_it_is_rootless(tmp_path):
+    said = " ".join(roundpen("doctor", cwd=tmp_path).stdout.split())
+    assert re.search(
+        r"ok Docker (Docker|Podman) \d\S+, (as root|rootless), with the runtime \S+ Limits: ", said
+    )

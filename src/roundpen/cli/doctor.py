@@ -111,12 +111,10 @@ async def _try_model(settings: dict[str, Any]) -> Check:
 
 
 def _sandboxes() -> Iterator[Check]:
-    from roundpen.backends.docker.engine import docker_problem
     from roundpen.backends.e2b.provider import e2b_problem
 
     yield Check("local sandbox", False, problem) if (problem := local_problem()) else anyio.run(_try_local)
-    problem = docker_problem()
-    yield Check("Docker", not problem, problem or "The engine answers.")
+    yield anyio.run(_try_docker)
     problem = str(e2b_problem() or "")
     yield Check(
         "E2B", not problem, problem or "The SDK is installed and a key is set. The service was not called."
@@ -132,6 +130,15 @@ async def _try_local() -> Check:
     packages = ", ".join(python.packages) or "no data packages"
     detail = f"Isolated by bubblewrap. Python {python.python} with {packages}. Limits: {describe_limits()}."
     return Check("local sandbox", True, detail)
+
+
+async def _try_docker() -> Check:
+    from roundpen.backends.docker.diagnosis import describe_engine
+
+    try:
+        return Check("Docker", True, await describe_engine())
+    except RoundpenError as error:
+        return Check("Docker", False, str(error))
 
 
 def _keys() -> Iterator[Check]:
