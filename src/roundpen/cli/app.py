@@ -1,5 +1,6 @@
 """The commands, and how their errors become exit statuses."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -21,6 +22,7 @@ from roundpen.cli.resume import resume
 from roundpen.cli.run import run
 from roundpen.cli.runs import prune, runs
 from roundpen.core.errors import RoundpenError, SetupError
+from roundpen.core.host import IS_WINDOWS
 from roundpen.core.text import printable
 
 app = typer.Typer(
@@ -62,6 +64,8 @@ def _options(
 
 
 def main() -> None:
+    if IS_WINDOWS and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe's code page would lack most characters
     try:
         app(prog_name="roundpen")
     except (RoundpenError, OSError) as error:
