@@ -125,5 +125,5 @@ def _agree(given: Fraction | str, expected: Fraction | str) -> bool:
         (n for n in range(fewest, 4) if given == round(given, n) or expected == round(expected, n)), 4
     )
     return abs(given - expected) <= max(
-        DABSTEP_TOLERANCE * max(1, abs(expected)), Fraction(1, 2 * 10**places)
+        DABSTEP_TOLERANCE * max(Fraction(1), abs(expected)), Fraction(1, 2 * 10**places)
     )
