@@ -190,13 +190,14 @@ async def test_a_slow_query_is_stopped_in_the_database(shop, monkeypatch):
 async def test_postgresql_types_become_ones_that_pandas_and_parquet_can_use(postgres):
     query = """select sum(id) total, 10::numeric ^ 30 big, 123456789012345678901234567890 exact, 'NaN'::numeric nan,
         '9999-12-31'::date last, '2026-01-02 03:04+02'::timestamptz moment, '{"a": [1]}'::jsonb doc, array[1] list,
-        '10.0.0.1'::inet ip, interval '1 day' wait, 'ab'::bytea raw, null nothing from orders"""
+        '10.0.0.1'::inet ip, interval '1 day' wait, 'ab'::bytea raw, null nothing, '12:00+02'::timetz noon,
+        9007199254740993.00 account, '[0.12345678901234567890]'::json digits, 'true'::jsonb yes from orders"""
     async with opened(postgres.url) as sql:
         [row] = pd.read_parquet(io.BytesIO((await sql(query)).to_parquet())).to_dict("records")
     assert pd.isna([row.pop("nan"), row.pop("nothing")]).all()
     assert row == {
         "total": 9007199254740993,
-        "big": 1e30,
+        "big": str(10**30),
         "exact": "123456789012345678901234567890",
         "last": pd.Timestamp("9999-12-31"),
         "moment": pd.Timestamp("2026-01-02 01:04Z"),
@@ -205,6 +206,10 @@ async def test_postgresql_types_become_ones_that_pandas_and_parquet_can_use(post
         "ip": "10.0.0.1",
         "wait": pd.Timedelta(days=1),
         "raw": b"ab",
+        "noon": "12:00:00+02:00",
+        "account": 9007199254740993,
+        "digits": "[0.12345678901234567890]",
+        "yes": "true",
     }
 
 
@@ -300,3 +305,32 @@ def test_a_config_holds_no_password_and_its_paths_start_beside_it(tmp_path):
         with pytest.raises(SetupError, match="looks like a secret") as error:
             load_config({"database": url})
         assert "s3cr" not in str(error.value)
+
+
+async def test_a_broken_view_hides_no_other_table(tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "old.db")) as connection:
+        connection.executescript("create table kept (a integer); create view broken as select b from gone")
+    async with (database := Database(path)).open_tools(None):
+        assert database.instructions().endswith("database:\nkept(a INTEGER)")
+
+
+async def test_the_schema_spells_types_as_postgresql_does(postgres):
+    postgres.admin.execute(
+        "create schema odd; create type odd.mood as enum ('ok', 'sad');"
+        "create table odd.t (a timestamptz, b timestamp, c int[], d odd.mood, e point)"
+    )
+    try:
+        async with (database := Database(postgres.url)).open_tools(None):
+            columns = "a TIMESTAMP WITH TIME ZONE, b TIMESTAMP, c INTEGER[], d ENUM('ok', 'sad'), e"
+            assert f"odd.t({columns})" in database.instructions()
+    finally:
+        postgres.admin.execute("drop schema odd cascade")
+
+
+async def test_the_model_is_shown_bytes_and_nulls_and_no_result_replaces_another(sqlite):
+    context = ToolContext(sandbox=object(), agent_path="agent", budget=None)
+    query = {"query": "select x'ff' a, null b, '' c, random() d"}
+    async with Database(sqlite.url).open_tools(context) as (sql, _):
+        first, second = [await sql.execute(sql.validate(query), context) for _ in range(2)]
+    assert first.text.splitlines()[2].startswith(r"b'\xff',NULL,,")
+    assert first.files.keys() != second.files.keys()

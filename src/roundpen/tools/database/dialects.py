@@ -78,10 +78,14 @@ class PostgreSQL(Dialect):
     @contextmanager
     def cursor(self) -> Iterator[Any]:
         """A named cursor takes one SELECT and nothing else, so no COMMIT can end the read-only transaction."""
+        from psycopg.types.string import TextLoader
+
         with closing(self.engine.raw_connection()) as pooled:
             connection: Any = pooled.driver_connection
             connection.execute(self._begin, prepare=False)
             with connection.cursor("roundpen") as cursor:
+                for kind in "json", "jsonb":  # parsing it would round its numbers
+                    cursor.adapters.register_loader(kind, TextLoader)
                 yield cursor
 
     def interrupt(self, cursor: Any) -> None:

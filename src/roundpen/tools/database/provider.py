@@ -152,7 +152,7 @@ class Database(ToolProvider):
             size = f"{len(frame):,} rows of {len(frame.columns):,} columns"
             if context.from_code:
                 return ToolResult(f"{size}.", value=frame)
-            return await _show_and_save(frame, size, arguments.query, context)
+            return await _show_and_save(frame, size, context)
 
         def tables(arguments: Tables) -> ToolResult:
             part = arguments.containing.lower()
@@ -185,13 +185,18 @@ class Database(ToolProvider):
         return clip(text.strip(), 2000)
 
 
-async def _show_and_save(frame: Any, size: str, query: str, context: ToolContext) -> ToolResult:
-    first = frame.head(ROWS_SHOWN).astype("string").replace(LONG_CELL, r"\1...")
+async def _show_and_save(frame: Any, size: str, context: ToolContext) -> ToolResult:
+    first = frame.head(ROWS_SHOWN).copy()
+    for name in first.columns[first.dtypes == "object"]:  # pandas would take bytes for UTF-8
+        first[name] = first[name].map(str, na_action="ignore")
+    first = first.astype("string").replace(LONG_CELL, r"\1...")
     heading = f"{size}. The first {ROWS_SHOWN}:" if len(frame) > ROWS_SHOWN else f"{size}:"
-    lines = [heading, first.to_csv(index=False).strip()]
+    lines = [heading, first.to_csv(index=False, na_rep="NULL").strip()]
     files = {}
     if context.sandbox:
-        path = f"queries/{hashlib.sha256(query.encode(errors='replace')).hexdigest()[:8]}.parquet"
-        files[path] = await anyio.to_thread.run_sync(frame.to_parquet)
+        content = await anyio.to_thread.run_sync(frame.to_parquet)
+        # The same query gives other rows later, or in another database, and must not replace these.
+        path = f"queries/{hashlib.sha256(content).hexdigest()[:8]}.parquet"
+        files[path] = content
         lines.append(f"[All rows: pd.read_parquet({path!r})]")
     return ResultWithFiles("\n".join(lines), {"rows": len(frame)}, files=files)

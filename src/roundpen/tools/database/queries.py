@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import time
 from decimal import Decimal
 from typing import Any
 
@@ -95,17 +96,26 @@ def _frame(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> pandas.DataFr
 def _column(values: list[Any]) -> pandas.Series:
     kinds = {*map(type, values)} - {type(None)}
     if kinds == {Decimal}:
-        is_whole = all(value is None or value.same_quantum(1) for value in values)
-        values = [value if value is None else int(value) if is_whole else float(value) for value in values]
-    if pandas.api.types.infer_dtype(values) in TYPED:
-        with suppress(
-            pyarrow.ArrowException, OverflowError
-        ):  # a number too large for 64 bits stays exact as text
+        values = _from_decimals(values)
+    has_zones = time in kinds and any(getattr(value, "tzinfo", None) for value in values)  # Arrow drops them
+    if pandas.api.types.infer_dtype(values) in TYPED and not has_zones:
+        # A number too large for 64 bits stays exact as text.
+        with suppress(pyarrow.ArrowException, OverflowError):
             array = pyarrow.array(values)
             return array.to_pandas(
                 date_as_object=False, types_mapper=NULLABLE.get if array.null_count else None
             )
     return pyarrow.array(map(_as_text, values), pyarrow.string()).to_pandas()
+
+
+def _from_decimals(values: list[Decimal | None]) -> list[Any]:
+    """Floats, unless the numbers are written whole, or are whole ones that a float would round."""
+    numbers = [value for value in values if value is not None]
+    is_whole = all(number.same_quantum(1) for number in numbers) or (
+        all(number.is_finite() and number == int(number) for number in numbers)
+        and any(number != float(number) for number in numbers)
+    )
+    return [value if value is None else int(value) if is_whole else float(value) for value in values]
 
 
 def _as_text(value: Any) -> str | None:
