@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 from itertools import count
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from roundpen import Agent, Tool, ToolContext, load_run, tool
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import read_transcript
+from roundpen.session.cell_calls import CellCalls
 from roundpen.testing import ScriptedClient, call
 from roundpen.tools.base import ResultWithFiles
 from tests.report.test_notebook import export
@@ -247,3 +249,37 @@ def test_the_calls_of_a_users_cell_are_on_record_too(tmp_path):
         result = session.run(TASK)
     assert load_run(result.run_dir).replay_sync().is_identical
     assert (sent, results_of(result)) == (["hello"], ["Sent."])
+
+
+def test_a_model_that_gets_a_new_task_is_told_what_its_killed_cell_had_done(tmp_path):
+    agent = sender("tools.send('a'), tools.send('b')", [])
+    agent.run_sync("Carry on.", resume=killed_after_one_call(agent, tmp_path))
+    (shown,) = [each.content for each in agent.client.requests[-1].messages if each.role == "tool"]
+    assert shown == "Interrupted.\n[These calls of tools had finished, and are not undone: 1 of send.]"
+
+
+def test_equal_calls_in_a_map_get_their_own_results_again(tmp_path, monkeypatch):
+    numbers, delays, read = count(), iter([0.05, 0]), CellCalls._read
+    monkeypatch.setattr(CellCalls, "_read", lambda *given: time.sleep(next(delays)) or read(*given))
+
+    @tool(parallel=True)
+    async def draw(text: str) -> int:
+        return next(numbers)
+
+    code = "print(tools.map(tools.draw, ['x' * 5000] * 2), file=open('drawn.txt', 'w'), flush=True)"
+    agent = agent_of(python(code), "Done.", tools=[draw], call_from_code=True)
+    assert load_run(agent.run_sync(TASK, runs_dir=tmp_path).run_dir).replay_sync().is_identical
+
+
+def test_a_tool_that_read_a_file_is_not_answered_from_the_record_on_new_inputs(tmp_path):
+    @tool
+    async def size(path: str, context: ToolContext) -> int:
+        return len(await context.sandbox.read_file_bytes(path))
+
+    (notes := tmp_path / "notes.txt").write_text("old")
+    agent = agent_of(python("tools.size('notes.txt')"), "Done.", tools=[size], call_from_code=True)
+    run = load_run(agent.run_sync(TASK, input_files=notes, runs_dir=tmp_path / "runs").run_dir)
+    assert run.replay_sync().problems == []
+    notes.write_text("longer")
+    (problem,) = run.replay_sync(input_files=notes).problems
+    assert "A call of size was not made" in problem

@@ -1,6 +1,7 @@
 """Tools and sub-agents that a cell calls through `tools`."""
 
 import datetime
+import decimal
 import io
 import threading
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from roundpen import (
     tool,
 )
 from roundpen.testing import ScriptedClient, call
+from roundpen.tools.stubs import returned_by
 from tests.support.runs import agent_of, python, results_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:This session has no output_dir")]
@@ -107,7 +109,7 @@ async def cell():
         ),
         (
             "tools.map(tools.price, ['hay', 'unicorn', {'product': 'oats', 'count': 2}])",
-            "[2.5, Error('Not in stock.'), 5.0]",
+            "[2.5, Error('Not in stock.'), 5.0]\n[Calls that failed in tools.map, as their items say: 1 of price.]",
         ),
         (
             "tools.map(tools.echo, [{'value': 1, 'seconds': 0.05}, {'value': 2}]), tools.map(tools.echo, [])",
@@ -349,3 +351,17 @@ async def test_without_the_setting_there_is_no_tools():
 def test_a_wrong_setting_is_refused(settings, message):
     with pytest.raises(SetupError, match=message):
         agent_of("Done.", tools=[price], **settings).run_sync("Go.")
+
+
+@pytest.mark.parametrize(
+    ("returns", "shown"),
+    [
+        (dict[int, decimal.Decimal], "dict[int, Decimal]"),
+        (tuple[int, datetime.timedelta], "tuple[int, timedelta]"),
+        (float | None, "float | None"),
+        (list[Quote], "list[{'product': str, 'day': date}]"),
+        (Image, "bytes"),
+    ],
+)
+def test_a_signature_has_the_types_that_code_gets(returns, shown):
+    assert returned_by(returns) == shown

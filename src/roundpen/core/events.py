@@ -179,7 +179,7 @@ class ToolFinished(Event):
 
     A call from code has a `parent_call_id`. Its `result` is only a summary, and joins no conversation.
     `stored_value` and `stored_files` are for the record, which keeps what the call gave the sandbox.
-    `used_sandbox` says that the tool of a call from code may also have changed the sandbox by itself.
+    Its tool may also have looked into the sandbox (`read_sandbox`), or changed it by itself (`used_sandbox`).
     """
 
     type: Literal["tool_finished"] = "tool_finished"
@@ -190,6 +190,7 @@ class ToolFinished(Event):
     parent_call_id: str | None = None
     stored_value: str | None = None
     stored_files: str | None = None
+    read_sandbox: bool = False
     used_sandbox: bool = False
     uncut: Text | None = Field(default=None, exclude=True, repr=False)
 

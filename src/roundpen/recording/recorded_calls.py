@@ -91,7 +91,7 @@ class RecordedCalls(Bridge):
                 f"{call.request.name} was not called again, so what it did in the sandbox may be missing."
             )
         if (data := await self._load(end.stored_value)) is not None:
-            return Answer.value([data])
+            return Answer.value([data], has_failed=end.outcome != "ok")
         if end.outcome != "ok" and end.stored_value is None:
             return Answer.error(end.result.content, is_invalid=end.outcome == "invalid")
         name = call.request.name

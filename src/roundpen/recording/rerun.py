@@ -68,7 +68,7 @@ class CallReplayer(ABC):
     bundle: RunBundle
     #: Set if tools may really be called where a cell's call is not on record.
     live_calls: LiveCalls | None = None
-    #: Whether the inputs differ from the recorded ones, so that a sub-agent which saw files might answer otherwise.
+    #: Whether the inputs differ from the recorded ones, so that a call which saw files might answer otherwise.
     has_new_inputs: bool = False
 
     @property
@@ -219,8 +219,10 @@ async def hand_over(end: RunFinished | None, io: SessionIO, sandbox: Sandbox, ba
 
 
 def _saw_files(call: Call) -> bool:
-    """Whether a sub-agent's answer depends on files, which its call's arguments only name."""
-    return bool(call.child and (call.child.start.handoff != "own" or call.child.start.inputs))
+    """Whether a call's result depends on files, which its arguments at most name."""
+    if call.child:
+        return call.child.start.handoff != "own" or bool(call.child.start.inputs)
+    return bool(call.end and call.end.read_sandbox)
 
 
 def _as_they_ran(turn: Turn) -> list[list[Call]]:

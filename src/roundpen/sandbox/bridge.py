@@ -58,12 +58,15 @@ class Request:
 
 
 class Answer(NamedTuple):
+    """A sub-agent that stopped short `has_failed`, though it has a value."""
+
     kind: int
     pieces: Sequence[Any]
+    has_failed: bool = True
 
     @classmethod
-    def value(cls, pieces: Sequence[Any]) -> Self:
-        return cls(wire.VALUE, pieces)
+    def value(cls, pieces: Sequence[Any], *, has_failed: bool = False) -> Self:
+        return cls(wire.VALUE, pieces, has_failed)
 
     @classmethod
     def error(cls, text: str, *, is_invalid: bool = False) -> Self:
@@ -80,6 +83,8 @@ class Bridge(ABC):
         self.stubs = stubs
         #: How many calls of each tool have returned a value.
         self.returned: Counter[str] = Counter()
+        #: How many have failed in a `tools.map`, which raises nothing.
+        self.failed_in_map: Counter[str] = Counter()
 
     @abstractmethod
     def accept(self, requests: Sequence[Request]) -> list[Job]:
@@ -87,10 +92,19 @@ class Bridge(ABC):
 
     def notes(self, *, has_failed: bool) -> list[str]:
         """What the model should know once the cell has ended."""
-        if not (has_failed and self.returned):
-            return []
-        counts = ", ".join(f"{count:,} of {name}" for name, count in sorted(self.returned.items()))
-        return [f"These calls of tools had finished, and are not undone: {counts}."]
+        notes = [not_undone(self.returned)] if has_failed and self.returned else []
+        if self.failed_in_map:
+            notes.append(f"Calls that failed in tools.map, as their items say: {_list(self.failed_in_map)}.")
+        return notes
+
+
+def not_undone(finished: Counter[str]) -> str:
+    """For a model that might otherwise run the whole of a failed cell again."""
+    return f"These calls of tools had finished, and are not undone: {_list(finished)}."
+
+
+def _list(calls: Counter[str]) -> str:
+    return ", ".join(f"{count:,} of {name}" for name, count in sorted(calls.items()))
 
 
 def parse_requests(data: bytes | bytearray) -> list[Request]:
@@ -187,6 +201,8 @@ class Server:
                     answer = await job()
                 if answer.kind == wire.VALUE:
                     self._bridge.returned[name] += 1
+                if answer.has_failed and len(jobs) > 1:
+                    self._bridge.failed_in_map[name] += 1
                 await self._send(number, index, answer)
             finally:
                 self._slots.release()

@@ -96,6 +96,8 @@ class CellCalls(Bridge):
         self._parameters: dict[str, dict[str, str]] = {}
         # Tools that are not parallel may share a connection, so none of them runs beside another.
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        # Equal calls get their recorded results in the order of their starts, which has to be the cell's order.
+        self._starting = anyio.Lock(fast_acquire=True)
 
     def accept(self, requests: Sequence[Request]) -> list[Job]:
         return [self.job_for(request) for request in requests]
@@ -116,9 +118,10 @@ class CellCalls(Bridge):
     async def _run(self, call: ToolCall, tool: Tool | None, request: Request) -> Answer:
         async with self._one_at_a_time if tool and not tool.parallel else nullcontext():
             try:
-                await self._hooks.before_calls(self._state, [call])
-                is_quick = values.is_small([request.arguments])
-                arguments, shown = await _in_thread_unless(is_quick, partial(self._read, request, tool))
+                async with self._starting:
+                    await self._hooks.before_calls(self._state, [call])
+                    is_quick = values.is_small([request.arguments])
+                    arguments, shown = await _in_thread_unless(is_quick, partial(self._read, request, tool))
             except RoundpenError as error:  # the record cannot be written
                 return Answer.error(str(error))
             except NotRun as reason:
@@ -202,7 +205,7 @@ class CellCalls(Bridge):
             stored_value=await store_value(self._state, pieces),
             stored_files=await self._store_files(child) if child else None,
         )
-        return Answer.value(pieces)
+        return Answer.value(pieces, has_failed=outcome != "ok")
 
     async def _store_files(self, child: RunResult) -> str | None:
         """A resume puts them back from the record, and so need not run the sub-agent's code again."""
@@ -240,6 +243,7 @@ class CellCalls(Bridge):
             outcome=outcome,
             duration=time.monotonic() - running.started,
             parent_call_id=self._cell_id,
+            read_sandbox=bool(running.sandbox_requests - {"files.write"}),
             used_sandbox=bool(running.sandbox_requests - {"files.read"}),
             **stored,
         )

@@ -4,11 +4,15 @@ import json
 import keyword
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from datetime import time, timedelta
+from decimal import Decimal
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter
 
 from roundpen.core.events import Stub
+from roundpen.core.messages import Image
 from roundpen.tools.base import Tool
 
 #: The members of `tools` that are no tools.
@@ -61,6 +65,8 @@ def instructions_for(stubs: Sequence[Stub]) -> str:
         "tools.map(tools.NAME, [{arguments}, ...]) -> list  # in order, at once where possible; a failed call's "
         "item is a tools.Error",
     ]
+    if any(stub.returns.startswith("Result(") and "variables" in _signature(stub) for stub in stubs):
+        lines.append("A sub-agent's `variables`, such as {'rows': df}, are defined in its own Python kernel.")
     return "\n".join(lines)
 
 
@@ -68,12 +74,20 @@ def returned_by(returns: Any) -> str:
     """A type, a JSON schema or a description as a Python annotation, or "" if nothing is known."""
     if returns is None or isinstance(returns, str):
         return returns or ""
-    if not isinstance(returns, dict):
-        try:
-            returns = TypeAdapter(returns).json_schema(mode="serialization", by_alias=False)
-        except PydanticUserError:  # such as a DataFrame
-            return str(getattr(returns, "__name__", returns))
-    return type_of(returns, returns)
+    if isinstance(returns, dict):
+        return type_of(returns, returns)
+    # A schema would have text for the keys and the values of dict[int, Decimal], and code gets them as they are.
+    origin = get_origin(returns)
+    if origin in (list, tuple, set, dict, Union, UnionType):
+        parts = ["..." if each is ... else returned_by(each) or "Any" for each in get_args(returns)]
+        return " | ".join(parts) if origin in (Union, UnionType) else f"{origin.__name__}[{', '.join(parts)}]"
+    if returns in (Decimal, time, timedelta, Image):
+        return "bytes" if returns is Image else str(returns.__name__)
+    try:
+        schema = TypeAdapter(returns).json_schema(mode="serialization", by_alias=False)
+    except PydanticUserError:  # such as a DataFrame
+        return str(getattr(returns, "__name__", returns))
+    return type_of(schema, schema)
 
 
 def type_of(schema: Any, root: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Putting an agent's conversation, accounts and place in its run back as its transcript has them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -7,8 +8,8 @@ from typing import Any
 
 from roundpen.core.events import ContextCompacted, MessageAdded, Notice, RunStarted, ToolFinished, ToolStarted
 from roundpen.core.messages import Message, SystemMessage, ToolMessage, UserMessage
-from roundpen.runs.transcript import Transcript, Turn
-from roundpen.sandbox.bridge import Bridge
+from roundpen.runs.transcript import Call, Transcript, Turn
+from roundpen.sandbox.bridge import Bridge, not_undone
 from roundpen.sandbox.files.systems import Snapshot
 from roundpen.session.state import AgentState
 from roundpen.session.subagents.tool import SubAgent
@@ -74,7 +75,7 @@ class ResumeState:
         for call in turn.calls:
             request = call.request
             if call in altered or (is_doubtful and request.name in self.past.finish_tools):
-                reason = ALTERED if call in altered else TOO_EARLY
+                reason = _with_finished_calls(ALTERED, call) if call in altered else TOO_EARLY
                 result = ToolMessage(call_id=request.id, name=request.name, content=reason, is_error=True)
                 call.end = ToolFinished(
                     agent=state.path, call=request, result=result, outcome="invalid", duration=0
@@ -161,11 +162,18 @@ def unfinished_turn(past: Transcript) -> Turn | None:
 
 def _results(turn: Turn, state: AgentState) -> Iterator[ToolMessage]:
     keeps_images = state.client.supports("images") and not state.agent.text_only_tool_responses
-    for call, finished in ((each.request, each.end) for each in turn.calls):
-        if finished:
+    for call in turn.calls:
+        if finished := call.end:
             yield finished.result if keeps_images else finished.result.model_copy(update={"images": ()})
         else:
-            yield ToolMessage(call_id=call.id, name=call.name, content="Interrupted.", is_error=True)
+            text = _with_finished_calls("Interrupted.", call)
+            yield ToolMessage(call_id=call.request.id, name=call.request.name, content=text, is_error=True)
+
+
+def _with_finished_calls(text: str, cell: Call) -> str:
+    """The result of a cell that was killed, and is not taken up again."""
+    finished = Counter(call.request.name for call in cell.cell_calls if call.outcome == "ok")
+    return f"{text}\n[{not_undone(finished)}]" if finished else text
 
 
 def _labels(state: AgentState, turn: Turn) -> dict[str, str]:
