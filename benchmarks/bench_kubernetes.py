@@ -78,7 +78,7 @@ async def opening(api):
 
     online, offline = (KubernetesCodeExecToolProvider(IMAGE, network=each) for each in ("open", "none"))
     *ours, bare = await medians(
-        timed(online.open), timed(offline.open), timed(lambda: bare_pod(api)), samples=9, warm_up=1
+        timed(online.open), timed(offline.open), timed(lambda: bare_pod(api)), samples=7, warm_up=1
     )
     for kind, taken in zip(("with a network", "and verify that there is no network"), ours, strict=True):
         yield Figure(f"Kubernetes: open, {kind}", taken, "a bare pod's start", bare, at_most=1.3)

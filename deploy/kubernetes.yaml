@@ -25,7 +25,7 @@ rules:
     verbs: [create, patch, delete]
   - apiGroups: [networking.k8s.io]  # not needed for network="open"
     resources: [networkpolicies]
-    verbs: [create]
+    verbs: [create, list]
 ---
 apiVersion: v1
 kind: ServiceAccount

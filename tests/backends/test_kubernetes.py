@@ -116,6 +116,25 @@ def test_only_the_clusters_own_resolver_is_probed(search, count):
     assert addresses == ["10.1.0.1", "10.0.0.1", "10.0.0.10", "10.0.0.10"][:count]
 
 
+@pytest.mark.parametrize(
+    ("selector", "covers"),
+    [
+        ({}, True),
+        ({"matchLabels": {"app": "ours"}}, True),
+        ({"matchLabels": {"app": "web"}}, False),
+        ({"matchExpressions": [{"key": "app", "operator": "In", "values": ["web"]}]}, False),
+        ({"matchExpressions": [{"key": "tier", "operator": "NotIn", "values": ["web"]}]}, True),
+        ({"matchExpressions": [{"key": "app", "operator": "Exists"}]}, True),
+        ({"matchExpressions": [{"key": "app", "operator": "DoesNotExist"}]}, False),
+    ],
+)
+def test_another_policy_counts_if_it_covers_the_pod_and_allows_something(selector, covers):
+    assert (
+        network.allows_egress({"spec": {"podSelector": selector, "egress": [{}]}}, {"app": "ours"}) == covers
+    )
+    assert not network.allows_egress({"spec": {"podSelector": selector}}, {"app": "ours"})
+
+
 def test_only_an_answer_counts_as_reached():
     def echo():
         udp.sendto(*udp.recvfrom(99))

@@ -127,6 +127,12 @@ async def test_a_policy_that_is_ignored_is_noticed(new_namespace, setting, monke
     await assert_refused("still reaches", namespace=await new_namespace("lax"), network=setting)
 
 
+async def test_a_policy_that_allows_something_else_is_noticed(new_namespace):
+    namespace, spec = await new_namespace(), {"podSelector": {}, "egress": [{"ports": [{"port": 8080}]}]}
+    create(namespace, "NetworkPolicy", "networking.k8s.io/v1", "wide", spec=spec)
+    await assert_refused("NetworkPolicy wide allows", namespace=namespace)
+
+
 async def test_targets_that_never_answer_prove_nothing(monkeypatch):
     monkeypatch.setattr(network, "targets_of", lambda *_: [network.Target("a closed port", "10.88.1.1", 9)])
     await assert_refused("Cannot verify")

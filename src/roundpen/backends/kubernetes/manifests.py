@@ -9,6 +9,7 @@ from roundpen.backends.kubernetes.connector import RECEIVER
 Object = dict[str, Any]
 
 SANDBOX, CONNECTOR = "sandbox", "connector"
+MANAGER = "app.kubernetes.io/managed-by"
 WORKSPACE = "/workspace"
 #: With cgroup v2 the kubelet has all of a container killed at its limit. So the limit is this much higher than
 #: `memory_mb`, at which the guest ends just the job that is to blame.
@@ -133,4 +134,4 @@ def _owned_by(owner: Object) -> Object:
 
 
 def _labels(name: str) -> dict[str, str]:
-    return {"app.kubernetes.io/managed-by": "roundpen", "app.kubernetes.io/instance": name}
+    return {MANAGER: "roundpen", "app.kubernetes.io/instance": name}

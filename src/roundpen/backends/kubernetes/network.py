@@ -1,7 +1,7 @@
 """Cutting a pod off from the network, and seeing from inside that this has happened.
 
-A cluster may accept a NetworkPolicy and ignore it. And policies only add to one another, so ours changes nothing
-if another already covers the pod. A target that answers before ours is made, and not afterwards, rules out both.
+A cluster may accept a NetworkPolicy and ignore it. So a target has to answer before ours is made, and not afterwards.
+Policies only add to one another, so there must also be none that allows the pod anything.
 """
 
 import re
@@ -10,7 +10,8 @@ from typing import NamedTuple
 import anyio
 
 from roundpen.backends.kubernetes.handover import Connector
-from roundpen.backends.kubernetes.manifests import Object, deny_all
+from roundpen.backends.kubernetes.manifests import MANAGER, Object, deny_all
+from roundpen.backends.kubernetes.status import is_running, node_address
 from roundpen.core.errors import SandboxStartError
 
 KUBELET_PORT, DNS_PORT = 10250, 53
@@ -31,7 +32,15 @@ async def cut_off(connector: Connector, facts: Object) -> None:
     if facts["interfaces"] == ["lo"]:
         return
     pod = connector.pod
-    targets = targets_of(facts, pod.latest["status"].get("hostIP"))
+    others = await pod.api.request("GET", "networkpolicies", labelSelector=f"{MANAGER}!=roundpen")
+    for policy in others["items"]:
+        if allows_egress(policy, pod.latest["metadata"]["labels"]):
+            raise SandboxStartError(
+                f"Cannot take the pod's network away, since the NetworkPolicy {policy['metadata']['name']} allows "
+                "it some. Use another namespace, or set network='open' and rely on that policy."
+            )
+    await pod.wait_until(is_running)  # by when a plug-in knows the pod's address
+    targets = targets_of(facts, node_address(pod.latest))
 
     async def first_to_answer(seconds: float) -> Target | None:
         index = await connector.call("probe", [target[1:] for target in targets], seconds)
@@ -56,9 +65,24 @@ async def cut_off(connector: Connector, facts: Object) -> None:
         await anyio.sleep(0.05)
 
 
-def targets_of(facts: Object, node: str | None) -> list[Target]:
+def allows_egress(policy: Object, labels: dict[str, str]) -> bool:
+    spec = policy["spec"]
+    selector = spec.get("podSelector", {})
+
+    def holds(rule: Object) -> bool:
+        is_met = labels.get(rule["key"]) in rule["values"] if rule.get("values") else rule["key"] in labels
+        return is_met == (rule["operator"] in ("In", "Exists"))
+
+    return (
+        bool(spec.get("egress"))
+        and selector.get("matchLabels", {}).items() <= labels.items()
+        and all(map(holds, selector.get("matchExpressions", ())))
+    )
+
+
+def targets_of(facts: Object, node: str) -> list[Target]:
     """Only the cluster's own addresses. Without a DNS service a pod gets the node's resolver, which is not one."""
-    targets = [Target("its node", node, KUBELET_PORT)] if node else []
+    targets = [Target("its node", node, KUBELET_PORT)]
     host, port = facts["service"]
     if host and port.isdigit():
         targets.append(Target("the API server", host, int(port)))

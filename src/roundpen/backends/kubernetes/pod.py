@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import anyio
@@ -22,10 +22,10 @@ QUEUE_REMEDY = "If room will come, raise queue_timeout."
 
 
 class Pod:
-    """`latest` is the pod as the cluster last described it."""
+    """`latest` is the pod as the cluster last described it. Until `queue_ends`, it may wait for room."""
 
-    def __init__(self, api: Api, name: str) -> None:
-        self.api, self.name = api, name
+    def __init__(self, api: Api, name: str, queue_ends: float) -> None:
+        self.api, self.name, self._queue_ends = api, name, queue_ends
         self.latest: Object = {}
         self._failure: str | None = None
         self._changed = anyio.Event()
@@ -40,7 +40,7 @@ class Pod:
                 await self._changed.wait()
         return self._failure
 
-    async def create(self, manifest: Object, queue_ends: float) -> None:
+    async def create(self, manifest: Object) -> None:
         while True:
             try:
                 await self.api.request("POST", "pods", manifest)
@@ -50,7 +50,7 @@ class Pod:
                 is_busy = error.status in (409, 429)  # many pods at once contend for a quota's counters
                 if not (is_full or is_busy):
                     raise
-                if anyio.current_time() >= queue_ends:
+                if anyio.current_time() >= self._queue_ends:
                     raise SandboxStartError(f"{error} {QUEUE_REMEDY}") from error
             await anyio.sleep(PAUSE)
 
@@ -68,14 +68,14 @@ class Pod:
                     self._report(str(error))
             await anyio.sleep(PAUSE)
 
-    async def wait_until_running(self, queue_ends: float) -> None:
-        while not status.is_running(self.latest):
+    async def wait_until(self, holds: Callable[[Object], object]) -> None:
+        while not holds(self.latest):
             self.check()
             with anyio.move_on_after(2 * PAUSE) as quiet:
                 await self._changed.wait()
             if (
                 quiet.cancelled_caught
-                and anyio.current_time() >= queue_ends
+                and anyio.current_time() >= self._queue_ends
                 and (reason := await self._obstacle())
             ):
                 raise SandboxStartError(printable(f"{reason[:1000].rstrip('. ')}. {QUEUE_REMEDY}"))
@@ -116,9 +116,9 @@ async def create_pod(api: Api, spec: Object, *, lifetime: int, queue_ends: float
 
     try:
         job = await api.request("POST", "jobs", manifests.job(name, spec, lifetime))
-        pod = Pod(api, name)
+        pod = Pod(api, name, queue_ends)
         async with in_background(keep_renewing, pod.follow):
-            await pod.create(manifests.pod(job, spec), queue_ends)
+            await pod.create(manifests.pod(job, spec))
             await renew()  # a missing right shows now, and not as a pod that vanishes later
             yield pod
     finally:

@@ -11,8 +11,8 @@ from typing import Annotated
 import anyio
 from pydantic import Field
 
-from roundpen.backends.kubernetes.manifests import CONNECTOR, WORKSPACE, PodSettings
-from roundpen.backends.kubernetes.status import image_id
+from roundpen.backends.kubernetes.manifests import WORKSPACE, PodSettings
+from roundpen.backends.kubernetes.status import image_id, is_running
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import SandboxStartError, SetupError, missing_extra
 from roundpen.core.validation import Positive, WholeNumber, check_fields
@@ -105,7 +105,7 @@ class KubernetesCodeExecToolProvider(CodeExecToolProvider):
     async def launch(self) -> AsyncIterator[Connection]:
         await _import_client()
         from roundpen.backends.kubernetes.api import open_api
-        from roundpen.backends.kubernetes.handover import COMMAND, Connector
+        from roundpen.backends.kubernetes.handover import open_connector
         from roundpen.backends.kubernetes.network import cut_off
         from roundpen.backends.kubernetes.pod import create_pod
 
@@ -116,24 +116,24 @@ class KubernetesCodeExecToolProvider(CodeExecToolProvider):
             AsyncExitStack() as stack,
         ):
             with anyio.CancelScope(deadline=queue_ends + self.start_timeout) as start:
-                await pod.wait_until_running(queue_ends)
-                stream = await stack.enter_async_context(api.execute(pod.name, CONNECTOR, COMMAND))
-                connector = await Connector.start(pod, stream)
+                connector = await stack.enter_async_context(open_connector(pod))
                 facts = await connector.call("describe")
                 if self.network != "open":
                     await cut_off(connector, facts)
                 await connector.hand_over()
+                await pod.wait_until(is_running)
             if start.cancelled_caught:
                 raise SandboxStartError(
                     f"The pod did not start in {self.start_timeout:g} s. For a large image, raise start_timeout. "
                     "An entrypoint has to end by running its arguments."
                 )
             yield Connection(
-                stream,
+                connector.stream,
                 workspace=self.workdir or facts["workdir"],
                 user=str(facts["user"] if self.user is None else self.user) if self.root_guest else None,
                 lease=self.lifetime,
                 watchdog=True,
+                check_limits=True,
                 proxy=True,
                 explain_loss=connector.explain_loss,
                 details={

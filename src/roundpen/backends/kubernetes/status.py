@@ -14,6 +14,11 @@ def is_running(pod: Object) -> bool:
     return bool(containers) and all("running" in each["state"] for each in containers)
 
 
+def node_address(pod: Object) -> str:
+    """It is empty until a node has taken the pod on."""
+    return str(pod.get("status", {}).get("hostIP", ""))
+
+
 def image_id(pod: Object) -> str:
     return str(
         next(each["imageID"] for each in pod["status"]["containerStatuses"] if each["name"] == SANDBOX)
