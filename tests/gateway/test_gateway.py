@@ -73,6 +73,43 @@ async def test_the_users_settings_replace_the_agents(serving, path, expected):
     assert (request["temperature"], run.server.headers[0]["OpenAI-Project"]) == (0, None)
 
 
+async def test_the_users_effort_replaces_one_that_a_message_sets(serving):
+    """Claude Code sets it in both places."""
+    own = {"output_config": {"effort": "medium"}}
+    messages = [{"role": "user", "content": "Hello."} | own]
+    async with serving(AnthropicServer(["Yes."]), NAMES[MESSAGES], reasoning_effort="low") as run:
+        await ask(run, MESSAGES, messages=messages, **own)
+    [request] = run.server.requests
+    assert request["output_config"] == request["messages"][0]["output_config"] == {"effort": "low"}
+
+
+async def test_codexs_tool_search_and_its_messages_between_agents_are_passed_on_and_recorded(serving):
+    def namespace(tool):
+        return [{"type": "namespace", "name": "all", "tools": [{"type": "function", "name": tool}]}]
+
+    report = [
+        {"type": "input_text", "text": "Done."},
+        {"type": "encrypted_content", "encrypted_content": "x"},
+    ]
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": namespace("wait")},
+        {"type": "tool_search_call", "call_id": "a", "arguments": {"query": "spawn"}},
+        {"type": "tool_search_output", "call_id": "a", "tools": namespace("spawn")},
+        {"type": "agent_message", "author": "/root/sub", "recipient": "/root", "content": report},
+    ]
+    server = SERVERS[RESPONSES](["Yes."])
+    server.check = lambda body: None  # it wants a name for every tool
+    async with serving(server, NAMES[RESPONSES]) as run:
+        await ask(run, RESPONSES, input=items, tools=[{"type": "tool_search", "execution": "client"}])
+    assert [request["input"] for request in server.requests] == [items]
+    search, _, told = (each.message for each in run.gateway.journal.events() if each.type == "message_added")
+    assert (search.tool_calls[0].arguments, told.content) == (
+        {"query": "spawn"},
+        "Done.\n[encrypted_content]",
+    )
+    assert [*run.gateway.journal.tools] == ["wait", "spawn", "tool_search"]
+
+
 async def test_counting_tokens_is_no_turn(serving):
     server = AnthropicServer([Raw(b'{"input_tokens": 12}')])
     server.route = "/v1/messages/count_tokens"

@@ -11,6 +11,10 @@ def saying(*parts, field="messages"):
     return {field: [{"role": "user", "content": list(parts)}]}
 
 
+def adding(**tool):
+    return saying({"type": "tool_addition", "tool": tool})
+
+
 def image_from(**source):
     return {"type": "image", "source": source}
 
@@ -48,6 +52,9 @@ def image_from(**source):
         (RESPONSES, {"input": [{"type": "computer_call_output", "output": {"image_url": URL}}]}, "image_url"),
         (MESSAGES, {"tools": [{"type": "web_fetch_20250910", "name": "web_fetch"}]}, "web_fetch"),
         (MESSAGES, {"tools": [{"type": "code_execution_20250825", "name": "run"}]}, "code_execution"),
+        (RESPONSES, {"input": [{"type": "tool_search_output", "tools": [{"type": "mcp"}]}]}, "mcp"),
+        (MESSAGES, adding(type="tool_definition", definition={"type": "web_search_20250305"}), "web_search"),
+        (MESSAGES, adding(type="mcp_toolset_reference", server_name="shop"), "mcp_toolset"),
         (MESSAGES, {"mcp_servers": [{"url": URL}]}, "mcp_servers"),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact"),
         (MESSAGES, saying({"type": "tool_result", "content": [image_from(type="url", url=URL)]}), "url"),
@@ -72,6 +79,8 @@ def test_what_gets_round_the_network_policy_or_the_meter_is_refused_by_name(path
             RESPONSES,
             {"input": [{"type": "reasoning", "id": "rs_1", "encrypted_content": "x", "summary": []}]},
         ),
+        (MESSAGES, adding(type="tool_reference", name="Edit")),
+        (MESSAGES, adding(type="tool_definition", definition={"name": "Edit", "input_schema": {}})),
         (MESSAGES, saying({"type": "tool_use", "id": "a", "name": "fetch", "input": {"url": URL}})),
         (MESSAGES, saying(image_from(type="base64", media_type="image/png", data="AAAA"))),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}], "tool_choice": {"type": "any"}}),

@@ -31,7 +31,7 @@ KEYS = {
     "prompt_cache_options": {"mode", "ttl"},
 }
 #: The fields of a message or of a part that hold more parts.
-_NESTED = ("content", "output", "source", "file", "images")
+_NESTED = ("content", "output", "source", "file", "images", "tool")
 #: Those that name a file. It has to be in the request itself, or the provider would fetch it.
 _REFERENCE = re.compile(r"(url|uri|file_id|file_data|audio|embeds)$", re.IGNORECASE)
 _INLINE = ("data:image/", "data:application/pdf", "data:text/")
@@ -95,7 +95,7 @@ class Policy:
                     _require(is_inline, f"{name!r:.50} unless it is a data: URL of an image, a PDF or text")
                 elif name in _NESTED:
                     self._check_parts(value)
-            self._check_tools(part.get("tools"))
+            self._check_tools([part["definition"]] if kind == "tool_definition" else part.get("tools"))
 
 
 def _require(is_allowed: object, what: str) -> None:

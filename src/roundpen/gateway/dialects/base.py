@@ -79,7 +79,13 @@ class Dialect(ABC):
 
 
 def read_tools(body: Json) -> Iterator[ToolSpec]:
+    """Read a request's tools, with those in a namespace and those that an item of its input adds."""
+    for item in as_list(body.get("input")):
+        yield from read_tools(item) if isinstance(item, dict) and "tools" in item else ()
     for tool in body.get("tools") or ():
+        if tool.get("type") == "namespace":
+            yield from read_tools(tool)
+            continue
         spec = tool.get("function") or tool
         yield ToolSpec(
             name=spec.get("name") or tool["type"],

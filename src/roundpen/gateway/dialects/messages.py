@@ -38,6 +38,9 @@ class Messages(Dialect):
             "document",
             "search_result",
             "tool_reference",
+            "tool_addition",
+            "tool_removal",
+            "tool_definition",
             "base64",
             "content",
         },
@@ -48,7 +51,11 @@ class Messages(Dialect):
     def with_settings(self, body: Json, settings: Json) -> Json:
         body = body | settings
         if effort := body.pop("reasoning_effort", None):
-            body["output_config"] = (body.get("output_config") or {}) | {"effort": effort}
+            # A message can set the effort too, from there on.
+            body["messages"] = [
+                _with_effort(each, effort) if each.get("output_config") else each for each in body["messages"]
+            ]
+            body = _with_effort(body, effort)
         return body
 
     def read_messages(self, body: Json) -> Iterator[Message]:
@@ -112,6 +119,10 @@ class StreamedMessage:
         for (index, name), pieces in self._pieces.items():
             self._blocks[index][name] = "".join(pieces)
         return {"content": [*self._blocks.values()], "stop_reason": self._stop_reason, "usage": self._usage}
+
+
+def _with_effort(fields: Json, effort: str) -> Json:
+    return fields | {"output_config": (fields.get("output_config") or {}) | {"effort": effort}}
 
 
 def _calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
