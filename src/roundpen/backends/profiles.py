@@ -25,9 +25,9 @@ PLUGIN_GROUP = "roundpen.sandboxes"
 BACKENDS = {
     "local": "roundpen:LocalCodeExecToolProvider",
     "docker": "roundpen:DockerCodeExecToolProvider",
-    "apptainer": "roundpen:ApptainerCodeExecToolProvider",
     "e2b": "roundpen:E2BCodeExecToolProvider",
     "kubernetes": "roundpen:KubernetesCodeExecToolProvider",
+    "apptainer": "roundpen:ApptainerCodeExecToolProvider",
 }
 IMPLIED_BACKENDS = {"image": "docker", "dockerfile": "docker", "template": "e2b"}
 LIMITS = ("memory_mb", "cpus", "max_processes")
