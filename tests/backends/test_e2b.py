@@ -5,15 +5,20 @@ import os
 import socket
 import subprocess
 import sys
+from http.server import BaseHTTPRequestHandler
 
 import anyio
 import pytest
 
-from roundpen import Agent, E2BCodeExecToolProvider, SandboxLostError, SandboxStartError, SetupError
+from roundpen import Agent, E2BCodeExecToolProvider, SandboxLostError, SandboxStartError, SetupError, tool
 from roundpen.backends.e2b.provider import e2b_problem
+from roundpen.bench import run_job
 from roundpen.testing import ScriptedClient, call
+from tests.bench.solvers import test_command_gateway as gateway
 from tests.support.e2b_stand_in import Account
+from tests.support.model_server import ModelServer
 from tests.support.waiting import until
+from tests.support.web import fake_resolver, serving
 
 docker = pytest.mark.docker
 
@@ -32,6 +37,8 @@ def endings(account):
     [
         ({"mounts": ["."]}, "cannot enforce mounts"),
         ({"max_processes": 64, "user": "root"}, "cannot enforce max_processes"),
+        ({"max_processes": 64, "allow_new_privileges": True}, "cannot enforce max_processes"),
+        ({"allow_new_privileges": "false"}, "allow_new_privileges"),
         ({"cpus": 1.5}, "cpus must be a whole number"),
         ({"lifetime": 0}, "lifetime must be a whole number"),
         ({"queue_timeout": -1}, "queue_timeout must be"),
@@ -67,28 +74,66 @@ def test_the_settings_load_no_sdk():
 
 
 @docker
-@pytest.mark.parametrize(
-    ("network", "internet", "rules"),
-    [
-        (None, False, {}),
-        ([], False, {}),
-        ("open", True, {}),
-        (
-            [" Example.test.", "*.Bücher.test", "192.0.2.0/24", "[2001:db8::1]"],
-            True,
-            {
-                "allowOut": ["example.test", "*.xn--bcher-kva.test", "192.0.2.0/24", "2001:db8::1"],
-                "denyOut": ["0.0.0.0/0"],
-            },
-        ),
-    ],
-)
-async def test_the_network_policy_is_handed_to_e2b(network, internet, rules):
+@pytest.mark.parametrize("network", [None, [], ["example.test", "192.0.2.0/24"], "open"])
+async def test_e2b_is_asked_for_all_of_the_internet_or_for_none(network):
+    """For any allowed name, E2B would allow a public resolver too."""
     account = Account()
     await open_and_close(account.provider(network=network))
     request = account.sandboxes()[0]["request"]
-    assert request["allow_internet_access"] is internet
-    assert request["network"] == {"allowPublicTraffic": False, **rules}
+    assert request["allow_internet_access"] is (network == "open")
+    assert request["network"] == {"allowPublicTraffic": False}
+
+
+@docker
+async def test_the_host_enforces_the_allow_list_and_resolves_no_other_name(monkeypatch):
+    class Site(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(204)
+            self.end_headers()
+
+    provider = Account().provider(network=["files.test", "127.0.0.2"])
+    looked_up = fake_resolver(monkeypatch, {"files.test": ["127.0.0.2"], "other.test": ["127.0.0.2"]})
+    with serving(Site, "127.0.0.2") as site:
+        async with provider.open() as sandbox:
+            get = f"import urllib.request as r; r.urlopen('http://%s:{site.server_port}/').status"
+            assert (await sandbox.run_python(get % "files.test")).value == "204"
+            assert "403" in (await sandbox.run_python(get % "other.test")).error
+    assert "files.test" in looked_up
+    assert "other.test" not in looked_up
+
+
+@docker
+async def test_a_command_agent_reaches_the_gateway_beside_an_allow_list(tmp_path, monkeypatch):
+    monkeypatch.setenv("UPSTREAM_KEY", gateway.KEY)
+    provider = Account().provider(network=["files.test"])
+    with ModelServer(["42"]) as server:
+        job = await run_job(gateway.QUESTION, gateway.agent_of(server), tmp_path, sandbox=provider)
+    assert [(trial.status, trial.usage.calls) for trial in job.trials] == [("passed", 1)]
+
+
+@docker
+async def test_code_calls_a_tool(tmp_path):
+    @tool
+    def double(number: int) -> int:
+        """Twice a number."""
+        return 2 * number
+
+    script = [call("python", code="tools.double(number=21)"), lambda request: request.messages[-1].content]
+    agent = Agent(
+        ScriptedClient(script), "analyst", tools=[Account().provider(), double], call_from_code=True
+    )
+    async with agent.session(output_dir=tmp_path) as session:
+        assert (await session.run("Double it.")).answer.strip() == "42"
+
+
+@docker
+@pytest.mark.parametrize(("settings", "is_root"), [({}, False), ({"allow_new_privileges": True}, True)])
+async def test_sudo_works_only_if_it_is_asked_for(settings, is_root):
+    async with Account().provider(**settings).open() as sandbox:
+        command = await sandbox.run_command("sudo id -u")
+        cell = await sandbox.run_python("import subprocess; int(subprocess.getoutput('sudo id -u'))")
+        assert (int(command.stdout) == 0, int(cell.value) == 0) == (is_root, is_root)
+        assert (await sandbox.run_command("id -u", user="root")).stdout == "0\n"
 
 
 @docker
@@ -248,7 +293,7 @@ async def test_an_exception_comes_out_as_itself_and_kills_the_sandbox():
 @pytest.mark.parametrize("moment", ["creating", "starting", "running"])
 @pytest.mark.parametrize("library", ["anyio", "asyncio"])
 async def test_a_cancellation_kills_the_sandbox(moment, library):
-    account = Account(create_delay=0.3 * (moment == "creating"), mute_below=int(moment == "starting"))
+    account = Account(create_delay=0.3 * (moment == "creating"), stall_below=int(moment == "starting"))
     scope, running = anyio.CancelScope(), anyio.Event()
 
     async def session():

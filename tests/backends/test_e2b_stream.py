@@ -125,12 +125,13 @@ async def test_output_dropped_from_a_stream_that_stays_open_is_asked_for_again()
 
 
 @docker
-async def test_a_connection_that_falls_silent_is_replaced():
-    account = Account(mute_below=0)
-    async with relayed(account, "cat", silence=0.3) as stream:
+async def test_a_connection_that_stalls_during_much_output_is_replaced_each_time():
+    account, data = Account(), os.urandom(1_000_000)
+    async with relayed(account, "cat", silence=1, patience=20) as stream:
         await echoed(stream, b"first")
-        account.configure(mute_below=account.sandboxes()[0]["attachments"])
-        assert await echoed(stream, b"second") == b"second"
+        for _ in range(2):
+            account.configure(stall_below=account.sandboxes()[0]["attachments"])
+            assert await echoed(stream, data) == data
 
 
 @docker
@@ -160,6 +161,17 @@ async def test_a_relay_that_is_killed_ends_the_stream():
     async with relayed(Account(), "sh", "-c", "kill -9 $PPID") as stream:
         assert await rest_of(stream) == b""
         assert await stream.explain_loss() == "(the relay ended with status -1)"
+
+
+@docker
+async def test_a_relay_that_is_killed_ends_a_stream_that_was_attached_again():
+    account = Account()
+    async with relayed(account, "sh", "-c", "head -c 2; head -c 1; kill -9 $PPID") as stream:
+        account.cut_streams()
+        assert await echoed(stream, b"up") == b"up"
+        await stream.send(b"!")
+        await rest_of(stream)
+        assert "the relay is no longer running" in await stream.explain_loss()
 
 
 @docker

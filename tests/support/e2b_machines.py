@@ -1,7 +1,8 @@
 """The stand-in's sandboxes: namespaces with their own files, processes and ports. Runs in its container.
 
-Commands behave as under envd, E2B's daemon: output is dropped while nobody is attached, a deadline or a
-signal reaches one PID only, and the end is reported once both output pipes have closed.
+Commands behave as under envd, E2B's daemon: output is dropped while nobody is attached, and waits for each
+attachment in turn. A deadline or a signal reaches one PID only, and the end is reported once both output pipes have
+closed. A machine's memory is limited in a cgroup below the top one.
 """
 
 import base64
@@ -18,9 +19,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 CLONE_NEWPID = 0x20000000
 SIOCSIFFLAGS = 0x8914
+BUFFERED_EVENTS = 8  # what a connection holds before its writer has to wait
+MEMORY_GROUPS = Path("/sys/fs/cgroup/memory")  # the container's own group, with cgroup v1
 
 TEMPLATES = {
     "base": None,
@@ -37,6 +41,7 @@ mount -t overlay -o lowerdir=/,upperdir=/mnt/upper,workdir=/mnt/work root /mnt/r
 mount --rbind /dev /mnt/root/dev
 mount -t tmpfs shm /mnt/root/dev/shm
 mount -t proc proc /mnt/root/proc
+mount --rbind /sys /mnt/root/sys
 exec "$@"
 """
 
@@ -45,6 +50,10 @@ def start_thread(target, *args):
     thread = threading.Thread(target=target, args=args, daemon=True)
     thread.start()
     return thread
+
+
+def limits_memory():
+    return os.access(MEMORY_GROUPS, os.W_OK)
 
 
 class Machine:
@@ -57,6 +66,7 @@ class Machine:
         self.attachments = 0
         self.command_deadlines = []
         self.ended_by = None
+        self.join_group = self.make_group() if "memoryMB" in request and limits_memory() else []
         self.renew(request["timeout"])
         namespaces = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child"]
         self.holder = subprocess.Popen(
@@ -68,6 +78,14 @@ class Machine:
         if build := TEMPLATES[request["templateID"]]:
             self.spawn({"cmd": "sh", "args": ["-c", build]}, user="root", stdin=False).run()
         start_thread(self.expire)
+
+    def make_group(self):
+        """Return the prefix that puts a command in it. envd keeps an eighth of the memory back, up to 128 MB."""
+        group, size = MEMORY_GROUPS / self.id / "user", self.request["memoryMB"]
+        group.mkdir(parents=True)
+        (group / "memory.limit_in_bytes").write_text(f"{size - min(size // 8, 128)}M")
+        (group / "memory.swappiness").write_text("0")
+        return ["sh", "-c", f'echo 0 >{group}/cgroup.procs && exec "$@"', "join"]
 
     def renew(self, seconds):
         self.deadline = time.monotonic() + seconds
@@ -87,7 +105,7 @@ class Machine:
 
     def cut_streams(self):
         for process in list(self.processes.values()):
-            process.publish(None)
+            process.cut_streams()
 
     def spawn(self, config, *, user, stdin):
         account = pwd.getpwnam(user)
@@ -106,7 +124,7 @@ class Machine:
         put_children_in(self.init)
         try:
             child = subprocess.Popen(
-                [*enter, *become, *command],
+                [*self.join_group, *enter, *become, *command],
                 env=env,
                 stdin=subprocess.PIPE if stdin else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -127,12 +145,21 @@ class Process:
 
     def listen(self):
         self.machine.attachments += 1
-        self.listeners.append(events := queue.SimpleQueue())
+        self.listeners.append(events := queue.Queue(BUFFERED_EVENTS))
         return events
 
     def publish(self, event):
         for events in list(self.listeners):
-            events.put(event)
+            while events in self.listeners:
+                with suppress(queue.Full):
+                    events.put(event, timeout=0.05)
+                    break
+
+    def cut_streams(self):
+        listeners, self.listeners = self.listeners, []
+        for events in listeners:
+            with suppress(queue.Full):
+                events.put_nowait(None)
 
     def write(self, data):
         with self.input_lock:

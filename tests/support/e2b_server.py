@@ -20,7 +20,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from e2b_machines import TEMPLATES, Machine, start_thread
+from e2b_machines import MEMORY_GROUPS, TEMPLATES, Machine, limits_memory, start_thread
 
 TEMPLATE_SIZE = {"cpuCount": 2, "memoryMB": 512}
 
@@ -34,7 +34,9 @@ class Account:
     unreachable: bool = False  # envd's proxy answers 502, without saying that the sandbox is gone
     cut_after: int = 0  # events that a command's stream carries before it breaks
     swallow: int = 0  # data events to drop from a stream that stays open
-    mute_below: int = 0  # attachments up to this count carry nothing more, and stay open
+    stall_below: int = (
+        0  # attachments up to this count take nothing more, and never notice that the client left
+    )
     input_faults: list = field(default_factory=list)  # for the next requests: "lost", "half" or "unanswered"
     creations: int = 0
     refusals: int = 0
@@ -182,10 +184,13 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         event, count = {"start": {"pid": process.child.pid}}, 0
         with suppress(OSError):
-            while event and not 0 < account.cut_after < count:
+            while events in process.listeners and not 0 < account.cut_after < count:
+                if number <= account.stall_below:
+                    time.sleep(0.1)
+                    continue
                 if account.swallow and "data" in event:
                     account.swallow -= 1
-                elif number > account.mute_below:
+                else:
                     self.send_message(0, {"event": event})
                 if "end" in event:
                     self.send_message(2, {})
@@ -195,7 +200,8 @@ class Handler(BaseHTTPRequestHandler):
                     event, count = events.get(timeout=50), count + 1
                 except queue.Empty:
                     event = {"keepalive": {}}
-        process.listeners.remove(events)
+        with suppress(ValueError):
+            process.listeners.remove(events)
 
     def send_message(self, flag, content):
         body = json.dumps(content).encode()
@@ -235,7 +241,7 @@ class Handler(BaseHTTPRequestHandler):
         account = {name: value for name, value in vars(self.account()).items() if name != "lock"}
         shown = ("id", "request", "ended_by", "attachments", "command_deadlines")
         sandboxes = [{name: getattr(machine, name) for name in shown} for machine in self.machines()]
-        self.reply(200, account | {"sandboxes": sandboxes})
+        self.reply(200, account | {"sandboxes": sandboxes, "limits_memory": limits_memory()})
 
     def lifeline(self):
         """The container ends with this connection, and so with the tests, however they end."""
@@ -289,6 +295,9 @@ if __name__ == "__main__":
     subprocess.run(
         ["useradd", "--create-home", f"--uid={random.randrange(10_000, 60_000)}", "user"], check=True
     )
+    # E2B gives that account sudo with no password. The image has no sudo, so a setuid program takes its place.
+    subprocess.run(["install", "--mode=4755", "/usr/bin/env", "/usr/bin/sudo"], check=True)
+    subprocess.run(["mount", "-o", "remount,bind,rw", MEMORY_GROUPS], check=False)  # see `limits_memory`
     server = Server(int(sys.argv[1]))
     print("listening", flush=True)
     server.serve_forever()

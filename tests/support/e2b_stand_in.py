@@ -65,6 +65,10 @@ class Account:
     def state(self):
         return self._call("GET", "/test/state")
 
+    def needs_memory_limits(self):
+        if not self.state()["limits_memory"]:
+            pytest.skip("The E2B stand-in limits memory only with cgroup v1.")
+
     def sandboxes(self):
         return self.state()["sandboxes"]
 
@@ -83,7 +87,8 @@ def stand_in():
     os.environ["TESTCONTAINERS_RYUK_DISABLED"] = "true"  # it would pull an image; the lifeline does its job
     from testcontainers.core.container import DockerContainer
 
-    container = DockerContainer(base_image(), command=["python3", "/opt/e2b_server.py", str(PORT)])
+    command = ["unshare", "--cgroup", "python3", "/opt/e2b_server.py", str(PORT)]
+    container = DockerContainer(base_image(), command=command)
     container.with_kwargs(
         auto_remove=True, cap_add=["SYS_ADMIN", "NET_ADMIN"], security_opt=["apparmor=unconfined"]
     )

@@ -9,15 +9,13 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import anyio
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import SetupError, missing_extra
 from roundpen.core.validation import check_fields
 from roundpen.sandbox.connection import Connection
-from roundpen.sandbox.network.allow_list import AllowList
 
-EVERY_ADDRESS = "0.0.0.0/0"
 LEASE_MARGIN = 60.0
 # As PID 1 of a namespace, the guest cannot be killed from inside, and the relay is not even seen there.
 AS_PID_1 = 'own="unshare --pid --fork --mount-proc"; $own true 2>/dev/null && exec $own "$@"; exec "$@"'
@@ -33,6 +31,7 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
         template: The name or id of an E2B template that has Python 3.8 or later as `python3`.
         api_key: The key, by default from `E2B_API_KEY`. It stays on the host.
         user: The template's account that the code runs as.
+        allow_new_privileges: Let setuid programs such as sudo work. `max_processes` is then refused.
         lifetime: Seconds that a sandbox lives on after your program is killed or loses its connection. It is
             renewed all through the session, so it does not limit a run.
         queue_timeout: Seconds to wait while your plan's limits refuse a new sandbox.
@@ -45,6 +44,7 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
     template: str = "base"
     api_key: str | None = field(default=None, repr=False)
     user: str | int = "user"
+    allow_new_privileges: StrictBool = False
     lifetime: int = 120
     queue_timeout: Annotated[float, Field(ge=0)] = 600.0
     sdk_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -58,8 +58,9 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
                 raise SetupError(f"On E2B, {name} must be a whole number above 0. It is {value!r}.")
 
     def enforces(self) -> set[str]:
-        is_root = str(self.user).partition(":")[0] in ("root", "0")  # whom the limit on processes exempts
-        return {"network", "allow_list", "memory_mb", "cpus", *(() if is_root else ["max_processes"])}
+        # The limit on processes exempts root.
+        can_be_root = self.allow_new_privileges or str(self.user).partition(":")[0] in ("root", "0")
+        return {"network", "allow_list", "memory_mb", "cpus", *(() if can_be_root else ["max_processes"])}
 
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[Connection]:
@@ -78,29 +79,28 @@ class E2BCodeExecToolProvider(CodeExecToolProvider):
                 workspace="/workspace",
                 user=str(self.user),
                 lease=self.lifetime + LEASE_MARGIN,
+                proxy=True,
                 explain_loss=stream.explain_loss,
                 details={"backend": "e2b", "template": self.template, "sandbox_id": machine.sandbox_id},
             )
 
     def _command(self) -> list[str]:
         limit = ["prlimit", f"--nproc={int(self.max_processes)}"] if self.max_processes else []
-        return ["/bin/sh", "-c", AS_PID_1, "sh", *limit, *self.guest_command()]
+        privileges = [] if self.allow_new_privileges else ["setpriv", "--no-new-privs"]
+        return ["/bin/sh", "-c", AS_PID_1, "sh", *limit, *privileges, *self.guest_command()]
 
     def _request(self) -> dict[str, Any]:
         """The arguments of the SDK's `create`."""
-        # Left alone, E2B lets the sandbox reach the internet and the internet reach the sandbox's ports.
-        network: dict[str, Any] = {"allow_public_traffic": False}
-        hosts = [] if isinstance(self.network, str) else AllowList(self.network or ()).entries
-        if hosts:
-            network |= {"allow_out": hosts, "deny_out": [EVERY_ADDRESS]}
         return {
             **self.sdk_options,
             "api_key": _key(self.api_key),
             "template": self.template,
             "timeout": int(self.lifetime),
             "metadata": {"started_by": "roundpen"},
-            "allow_internet_access": self.network == "open" or bool(hosts),
-            "network": network,
+            # Left alone, E2B lets the sandbox reach the internet and the internet reach the sandbox's ports.
+            # Its own allow-list is not used, since any name in it also opens a public DNS resolver.
+            "allow_internet_access": self.network == "open",
+            "network": {"allow_public_traffic": False},
             "cpu_count": self.cpus and int(self.cpus),
             "memory_mb": self.memory_mb and int(self.memory_mb),
         }

@@ -4,15 +4,20 @@ E2B hands a command's output over as text, and drops it while nobody is attached
 a request is repeated because its reply was lost. So both directions travel as lines, `#KIND OFFSET BASE64;`,
 where OFFSET counts the bytes of the channel, and output is kept until the host acknowledges it.
 
+A connection that stalls can block its command's output for good, whoever else attaches. So the host comes back with a
+new command, `attach`, which hands its own output to the relay. The relay never waits for a write.
+
 This file is sent as `python3 -c` and runs on Python 3.8 with the standard library alone.
 """
 
 from __future__ import annotations
 
+import array
 import base64
 import os
 import re
 import select
+import socket
 import subprocess
 import sys
 import time
@@ -28,6 +33,7 @@ CHUNK = 1 << 16
 WINDOW = 4 << 20  # output that may be unacknowledged
 BEAT_INTERVAL = 1.0
 LAST_WORDS = 2000
+SOCKET = "/run/roundpen-relay"
 
 _LINE = re.compile(rb"#([A-Z]) (\d{1,18}) ([A-Za-z0-9+/]*={0,2});")
 
@@ -62,6 +68,14 @@ def unseen(received: int, offset: int, data: bytes) -> bytes:
 
 class Relay:
     def __init__(self, command: list[str]) -> None:
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind(SOCKET)
+        os.chmod(SOCKET, 0o600)
+        self.listener.listen()
+        self.attachment: socket.socket | None = None
+        self.host_out = os.dup(1)
+        os.set_blocking(self.host_out, False)
+        self.for_host = b""  # what is left of one line
         pipe = subprocess.PIPE
         self.guest = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         assert self.guest.stdin and self.guest.stdout and self.guest.stderr  # noqa: PT018
@@ -75,34 +89,48 @@ class Relay:
         self.for_guest = bytearray()  # bounded by the credit windows of the channel
         self.acknowledged = 0
         self.unacknowledged = bytearray()
+        self.sent = 0
         self.last_words = b""
         self.next_beat = 0.0
 
-    @property
-    def sent(self) -> int:
-        return self.acknowledged + len(self.unacknowledged)
-
     def run(self) -> None:
         while True:
+            self.for_host = self.for_host or self.next_line()
             held_back = {self.guest_out} if len(self.unacknowledged) + CHUNK > WINDOW else set()
+            waiting = {self.guest_in: self.for_guest, self.host_out: self.for_host}
             readable, writable, _ = select.select(
-                [0, *(self.open - held_back)],
-                [self.guest_in] if self.for_guest else [],
+                [0, self.listener.fileno(), *(self.open - held_back)],
+                [descriptor for descriptor, data in waiting.items() if data],
                 [],
-                max(0.0, self.next_beat - time.monotonic()),
+                None if self.for_host else max(0.0, self.next_beat - time.monotonic()),
             )
+            if self.guest_in in writable:
+                self.feed_guest()
+            if self.host_out in writable:
+                self.feed_host()
             for descriptor in readable:
-                data = os.read(descriptor, CHUNK)
-                if descriptor != 0:
-                    self.hear_guest(descriptor, data)
-                elif data:
+                if descriptor == self.listener.fileno():
+                    self.accept()
+                elif descriptor != 0:
+                    self.hear_guest(descriptor, os.read(descriptor, CHUNK))
+                elif data := os.read(0, CHUNK):
                     self.hear_host(data)
                 else:
                     return
-            if writable:
-                self.feed_guest()
-            if time.monotonic() >= self.next_beat:
-                self.beat()
+
+    def accept(self) -> None:
+        """Write to the output of a new `attach` from now on, and let the one before it exit."""
+        attachment, _ = self.listener.accept()
+        offset, rights, _, _ = attachment.recvmsg(32, socket.CMSG_SPACE(4))
+        if not rights:  # it was killed first
+            attachment.close()
+            return
+        if self.attachment:
+            self.attachment.close()
+        os.close(self.host_out)
+        self.attachment, self.host_out = attachment, array.array("i", rights[0][2])[0]
+        os.set_blocking(self.host_out, False)
+        self.for_host, self.sent, self.next_beat = b"", int(offset), 0.0
 
     def hear_host(self, text: bytes) -> None:
         for kind, offset, data in self.decoder.feed(text):
@@ -113,8 +141,8 @@ class Relay:
             elif kind == ACK and offset > self.acknowledged:
                 del self.unacknowledged[: offset - self.acknowledged]
                 self.acknowledged = offset
-            elif kind == RESEND and offset >= self.acknowledged:
-                self.say(DATA, offset, bytes(self.unacknowledged[offset - self.acknowledged :]))
+            elif kind == RESEND:
+                self.sent = offset
 
     def hear_guest(self, descriptor: int, data: bytes) -> None:
         if not data:
@@ -123,7 +151,6 @@ class Relay:
         elif descriptor == self.guest_err:
             self.last_words = (self.last_words + data)[-LAST_WORDS:]
         else:
-            self.say(DATA, self.sent, data)
             self.unacknowledged += data
 
     def feed_guest(self) -> None:
@@ -132,17 +159,38 @@ class Relay:
         except BrokenPipeError:
             self.for_guest.clear()
 
-    def beat(self) -> None:
+    def feed_host(self) -> None:
+        try:
+            self.for_host = self.for_host[os.write(self.host_out, self.for_host) :]
+        except BrokenPipeError:  # the next attachment says where to go on
+            self.for_host = b""
+
+    def next_line(self) -> bytes:
+        """Output that is still to be sent, or else a beat if one is due."""
+        offset = max(self.sent, self.acknowledged)
+        start = offset - self.acknowledged
+        data = bytes(self.unacknowledged[start : start + CHUNK])
+        self.sent = offset + len(data)
+        if data:
+            return encode(DATA, offset, data)
+        if time.monotonic() < self.next_beat:
+            return b""
         self.next_beat = time.monotonic() + BEAT_INTERVAL
         if self.guest_out in self.open:
-            self.say(BEAT, self.sent)
-        else:
-            self.say(END, self.sent, self.last_words.strip() + b" (exit status %d)" % self.guest.wait())
+            return encode(BEAT, offset)
+        return encode(END, offset, self.last_words.strip() + b" (exit status %d)" % self.guest.wait())
 
-    def say(self, kind: bytes, offset: int, data: bytes = b"") -> None:
-        sys.stdout.buffer.write(encode(kind, offset, data))
-        sys.stdout.buffer.flush()
+
+def attach(offset: str) -> None:
+    """Have the relay write to our output, from `offset` on. Return when it no longer does."""
+    with socket.socket(socket.AF_UNIX) as relay:
+        relay.connect(SOCKET)
+        relay.sendmsg([offset.encode()], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [1]))])
+        relay.recv(1)
 
 
 if __name__ == "__main__":
-    Relay(sys.argv[1:]).run()
+    if sys.argv[1] == "attach":
+        attach(sys.argv[2])
+    else:
+        Relay(sys.argv[2:]).run()

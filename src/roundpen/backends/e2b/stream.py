@@ -54,7 +54,8 @@ class Outage:
 class RelayStream(ByteStream):
     """Input is acknowledged by the reply to the request that carried it, and output by lines of its own."""
 
-    _handle: Handle
+    _pid: int  # of the relay, which takes the input
+    _handle: Handle  # of the command that carries the output
 
     def __init__(self, machine: e2b.AsyncSandbox, patience: float, silence: float) -> None:
         self._commands = machine.commands
@@ -104,22 +105,11 @@ class RelayStream(ByteStream):
         return self._ended or ""
 
     async def start(self, command: Sequence[str]) -> None:
-        source = await anyio.to_thread.run_sync(inspect.getsource, relay)
         try:
-            self._handle = await self._commands.run(
-                f"{USE_IMAGE_VENV}; exec " + shlex.join(["python3", "-I", "-S", "-c", source, *command]),
-                shell=["/bin/sh", "-c"],
-                user="root",
-                cwd="/",
-                background=True,
-                stdin=True,
-                timeout=0,  # any other value has E2B kill the command
-                retain_output=False,
-                on_stdout=self._hear,
-                on_stderr=self._keep_stderr,
-            )
+            await self._run("relay", *command)
         except Exception as error:
             raise SandboxStartError(f"E2B did not run a command in the new sandbox: {error}") from error
+        self._pid = self._handle.pid
 
     async def stay_attached(self) -> None:
         """Follow the relay's output, and attach again whenever it breaks off."""
@@ -128,13 +118,8 @@ class RelayStream(ByteStream):
             times_heard = self._times_heard
             try:
                 if outage:
-                    await self._attach()
-                await self._follow()
-            except e2b.CommandExitException as error:
-                hint = "; the template needs python3, 3.8 or later" if error.exit_code == 127 else ""
-                self._end(f"{self._stderr.strip()} (the relay ended with status {error.exit_code}{hint})")
-            except e2b.NotFoundException:
-                self._end(f"{self._stderr.strip()} (the relay is no longer running)")
+                    await self._run("attach", str(self._received), request_timeout=self._silence)
+                self._handle_exit(await self._follow())
             except Exception as error:  # the SDK also lets through those of three libraries, and a bare one
                 await self._handle.disconnect()
                 outage = outage if outage and self._times_heard == times_heard else Outage()
@@ -156,21 +141,36 @@ class RelayStream(ByteStream):
                 outage, size = outage or Outage(), max(size // 4, SMALLEST_BATCH)
                 await self._sit_out(outage, error)
 
-    async def _attach(self) -> None:
+    async def _run(self, *arguments: str, request_timeout: float | None = None) -> None:
+        """Start relay.py, and listen to that command from now on."""
+        source = await anyio.to_thread.run_sync(inspect.getsource, relay)
         self._decoder = relay.Decoder()
-        self._handle = await self._commands.connect(
-            self._handle.pid,
-            timeout=0,
-            request_timeout=self._silence,
+        self._handle = await self._commands.run(
+            f"{USE_IMAGE_VENV}; exec " + shlex.join(["python3", "-I", "-S", "-c", source, *arguments]),
+            shell=["/bin/sh", "-c"],
+            user="root",
+            cwd="/",
+            background=True,
+            stdin=True,
+            timeout=0,  # any other value has E2B kill the command
+            request_timeout=request_timeout,
             retain_output=False,
             on_stdout=self._hear,
             on_stderr=self._keep_stderr,
         )
-        self._missed_output = True
-        self._notify()
 
-    async def _follow(self) -> None:
-        """Raise whatever ends this attachment."""
+    def _handle_exit(self, status: int) -> None:
+        """The relay's exit ends the stream. That of an `attach` is only a broken connection."""
+        if self._handle.pid == self._pid:
+            hint = "; the template needs python3, 3.8 or later" if status == 127 else ""
+            self._end(f"{self._stderr.strip()} (the relay ended with status {status}{hint})")
+            return
+        self._missed_output = True  # the request for it finds out whether the relay still runs
+        self._notify()
+        raise ConnectionError(f"the attachment ended with status {status}")
+
+    async def _follow(self) -> int:
+        """Return the command's exit status, or raise whatever else ends this attachment."""
         # Cancelling a wait() cancels the SDK's reader too, so the clock is watched from outside it.
         waiting = asyncio.ensure_future(self._handle.wait())
         try:
@@ -178,10 +178,11 @@ class RelayStream(ByteStream):
                 times_heard = self._times_heard
                 await asyncio.wait([waiting], timeout=self._silence)
                 if waiting.done():
-                    waiting.result()
-                    raise e2b.NotFoundException("The relay exited.")
+                    return waiting.result().exit_code
                 if self._times_heard == times_heard:
                     raise TimeoutError("the sandbox fell silent")
+        except e2b.CommandExitException as error:
+            return error.exit_code
         finally:
             waiting.cancel()
             waiting.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -195,7 +196,7 @@ class RelayStream(ByteStream):
             lines += relay.encode(relay.RESEND, self._received)
         lines += relay.encode(relay.DATA, self._delivered, data)
         try:
-            await self._commands.send_stdin(self._handle.pid, lines, request_timeout=2 * self._silence)
+            await self._commands.send_stdin(self._pid, lines, request_timeout=2 * self._silence)
         except Exception:
             self._missed_output |= missed
             raise
@@ -230,6 +231,8 @@ class RelayStream(ByteStream):
             self._end(
                 "E2B no longer has it: it was killed, it expired, or it reached the plan's longest life."
             )
+        elif isinstance(error, e2b.NotFoundException):
+            self._end("(the relay is no longer running)")
         elif anyio.current_time() - outage.began > self._patience:
             self._end(f"E2B was out of reach for {self._patience:g} s ({describe(error)}).")
         else:
