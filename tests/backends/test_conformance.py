@@ -90,5 +90,6 @@ class TestE2B(Isolated):
     def provider(cls):
         return Account().provider()
 
-    # At E2B the limit is the size of the machine, which the stand-in does not imitate.
-    test_running_out_of_memory_costs_one_call = None
+    async def test_running_out_of_memory_costs_one_call(self, provider):
+        Account().needs_memory_limits()
+        await super().test_running_out_of_memory_costs_one_call(provider)

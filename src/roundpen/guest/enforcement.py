@@ -30,6 +30,15 @@ def is_gvisor() -> bool:
     return GVISOR_DATE in _read("/proc/version")
 
 
+def own_files(controller: str, v2: str, v1: str) -> list[str]:
+    """Where a file of our own group may be, given its names. A container usually has that group as the top."""
+    return [
+        f"{folder}/{name}"
+        for top, key, name in ((CGROUPS, "", v2), (f"{CGROUPS}/{controller}", controller, v1))
+        for folder in (*_own_groups(top, key)[-1:], top)
+    ]
+
+
 def _enforcer(setting: str, value: float) -> str:
     if is_gvisor():  # whose real cgroups are out of sight, and whose own enforce nothing
         return "a cgroup outside gVisor (not checked)" if setting == "cpus" else WATCHDOG

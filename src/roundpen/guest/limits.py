@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import suppress
 
-from .enforcement import WATCHDOG, enforcers
+from .enforcement import WATCHDOG, enforcers, own_files
 from .loop import Loop, sleep, until
 
 TYPE_CHECKING = False
@@ -27,13 +27,13 @@ COUNTER_INTERVAL = 0.25
 
 
 class Counter:
-    """One line of a cgroup's file, wherever v2 or v1 has it. It is read after every call, so it stays open."""
+    """One line of the first of these files that exists. It is read after every call, so it stays open."""
 
-    def __init__(self, key: bytes, *names: str) -> None:
+    def __init__(self, key: bytes, paths: list[str]) -> None:
         self._key, self._fd = key, -1
-        for name in names:
+        for path in paths:
             with suppress(OSError):
-                self._fd = os.open(f"/sys/fs/cgroup/{name}", os.O_RDONLY)
+                self._fd = os.open(path, os.O_RDONLY)
                 break
         self._seen = self._read()
 
@@ -57,8 +57,8 @@ class Limits:
         self.ended_mark = 0
         self._loop, self._processes, self._list_kernels = loop, processes, list_kernels
         self._reported = dict(self.breaches)
-        self._oom_kills = Counter(b"oom_kill", "memory.events", "memory/memory.oom_control")
-        self._failed_forks = Counter(b"max", "pids.events", "pids/pids.events")
+        self._oom_kills = Counter(b"oom_kill", own_files("memory", "memory.events", "memory.oom_control"))
+        self._failed_forks = Counter(b"max", own_files("pids", "pids.events", "pids.events"))
         self._memory = self._max_processes = 0
         self._busy = False
 
