@@ -22,8 +22,8 @@ class AllowList:
         self._names: set[str] = set()
         self._suffixes: tuple[str, ...] = ()
         self._blocks: list[Block] = []
-        #: Each in its plain spelling, for a backend that has a firewall of its own.
-        self.entries = [self._add(entry) for entry in entries]
+        for entry in entries:
+            self._add(entry)
 
     def lists(self, host: str) -> bool:
         """Whether a host is worth resolving. Looking up any other name would be a way to send data out."""
@@ -37,17 +37,17 @@ class AllowList:
         is_localhost = as_name(host) == "localhost" and address.is_loopback
         return is_public(address) or is_localhost or self.lists(str(address))
 
-    def _add(self, entry: object) -> str:
+    def _add(self, entry: object) -> None:
         text = entry.strip() if isinstance(entry, str) else ""
         if text in ("none", "open", "*"):
             advice = "network='none'" if text == "none" else "network='open'"
             raise SetupError(f"network cannot allow {entry!r} as a host. Pass {advice} instead of a list.")
         if name := as_name(text):
             self._names.add(name)
-            return name
+            return
         if text.startswith("*.") and (name := as_name(text[2:])):
             self._suffixes += (f".{name}",)
-            return f"*.{name}"
+            return
         try:
             block = ip_network(as_address(text) or text, strict=False)
         except ValueError:
@@ -56,7 +56,6 @@ class AllowList:
                 "in each entry, with no scheme, port or path."
             ) from None
         self._blocks.append(block)
-        return str(block[0] if block.num_addresses == 1 else block)
 
 
 def as_name(host: str) -> str | None:
