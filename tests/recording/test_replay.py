@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import anyio
@@ -153,7 +154,8 @@ async def test_on_new_data_a_file_that_the_model_typed_has_a_verdict_of_its_own(
     result = await again(recorded, input_files="june.csv")
     typed = dict.fromkeys(["tool.md", "shell.md", "python.md", "edited.md"], "typed")
     assert result.outputs == {"total": "different", "rows": "identical", **typed}
-    assert _summary(result)["outputs"]["tool.md"] == "typed"
+    summary = json.loads(json.dumps(_summary(result)))
+    assert (summary["outputs"]["tool.md"], summary["stale_outputs"]) == ("typed", sorted(typed))
     assert "tool.md holds text that the model typed from the old data" in _describe(result)
 
 

@@ -136,7 +136,8 @@ def test_on_new_data_cells_with_a_copied_figure_are_stale_with_all_that_comes_of
     run = load_run(recorded.run_dir)
     result = run.replay_sync(input_files="june")
     assert result.outputs == {
-        **dict.fromkeys(["direct", "by-variable", "by-file", "derived", "child-1/sum"], "stale"),
+        **dict.fromkeys(["direct", "by-variable", "by-file", "child-1/sum"], "stale"),
+        "derived": "typed",
         **dict.fromkeys(["fresh", "redone", "by-program", "label"], "different"),
         "count.py": "identical",
     }

@@ -101,7 +101,7 @@ def replay(
             raise typer.Exit(INTERRUPTED)
     result = results[0]
     print(json.dumps(_summary(result)) if as_json else printable(_describe(result, may_call=call_tools)))
-    are_outputs_fresh = {"missing", "stale"}.isdisjoint(result.outputs.values())
+    are_outputs_fresh = not result.stale_outputs and "missing" not in result.outputs.values()
     is_wrong = result.first_failure or result.problems or result.stale_calls or not are_outputs_fresh
     raise typer.Exit(DID_NOT_FINISH if (is_wrong if given.inputs else not result.is_identical) else FINISHED)
 
@@ -165,7 +165,8 @@ def _where(call: "Redone") -> str:
 
 
 def _verdicts(result: "Replay") -> list[str]:
-    return [f"{verdict:<10} {path}" for path, verdict in result.outputs.items()]
+    verdicts = {**result.outputs, **dict.fromkeys(result.stale_outputs, "stale")}
+    return [f"{verdict:<10} {path}" for path, verdict in verdicts.items()]
 
 
 def _describe(result: "Replay", *, may_call: bool = False) -> str:
@@ -227,5 +228,6 @@ def _summary(result: "Replay") -> dict[str, Any]:
         "moved_aside": result.moved_aside,
         "input_changes": result.input_changes,
         "stale_calls": list(map(place, result.stale_calls)),
+        "stale_outputs": result.stale_outputs,
         "is_answer_stale": result.is_answer_stale,
     }

@@ -24,21 +24,6 @@ STAMPS = re.compile(
 MAX_STAMPED = 256 * 1024**2
 
 
-class _Stale(str):
-    """The verdict "stale". For a file that the model typed it used to be "typed", which programs still test for."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(other) in ("stale", "typed")
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
-
-
-TYPED = cast(Verdict, _Stale("stale"))
-
-
 def compare_outputs(bundle: RunBundle, files: Mapping[str, str]) -> dict[str, Verdict]:
     """`files` has the path of each new output, by its name. It blocks."""
     stored = [(file, bundle.artifact(file)) for file in bundle.manifest.outputs]

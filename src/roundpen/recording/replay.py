@@ -35,8 +35,8 @@ class Replay:
     Attributes:
         calls: Each call that ran again, with its `agent`, `turn`, `call`, `recorded` result and new `result`.
         outputs: For each output, "identical", "different", "missing" or "new". With new inputs it can also be
-            "stale": the model typed the file's text, or one of `stale_calls` wrote it. The verdict of a typed file
-            also equals "typed".
+            "typed", if the model typed the file's text, or "stale", if one of `stale_calls` wrote it. Both kinds
+            are in `stale_outputs`.
         files: The outputs on the host, if there was an `output_dir`.
         not_run: The tools that were not called again, since they act outside the sandbox.
         problems: A sentence on each part of the run that could not be repeated.
@@ -60,6 +60,11 @@ class Replay:
     def stale_calls(self) -> list[Redone]:
         """The calls that hold a figure copied from the old data's results, or use what such a call made."""
         return [call for call in self.calls if call.is_stale]
+
+    @property
+    def stale_outputs(self) -> list[str]:
+        """The outputs that the new inputs did not bring up to date."""
+        return [name for name, verdict in self.outputs.items() if verdict in ("stale", "typed")]
 
     @property
     def first_difference(self) -> Redone | None:

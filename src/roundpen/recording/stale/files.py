@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from copy import deepcopy
 
 from roundpen.core.messages import ToolCall
-from roundpen.recording.comparison import TYPED, Verdict
+from roundpen.recording.comparison import Verdict
 from roundpen.recording.stale.effects import names_any
 from roundpen.recording.stale.tracker import Dependencies, OldResults
 from roundpen.runs.transcript import Transcript
@@ -46,7 +46,7 @@ class StaleFiles:
         for path, entry in (await sandbox.files.snapshot()).items():
             if entry.kind == "file" and entry != before.get(path):
                 if names_any(old.typed, [path.rpartition("/")[2]]):
-                    self._verdicts[path] = TYPED
+                    self._verdicts[path] = "typed"
                 elif is_stale:
                     self._verdicts[path] = "stale"
                 elif names_any(effects.saves, [path.rpartition("/")[2]]):
