@@ -4,7 +4,7 @@ import ast
 import re
 from dataclasses import dataclass
 
-from roundpen.recording.script.dependencies import known_calls as known
+from roundpen.recording import known_calls as known
 from roundpen.recording.script.dependencies.commands import run_command
 from roundpen.recording.script.dependencies.state import (
     NOTHING,

@@ -2,7 +2,7 @@
 
 import re
 
-from roundpen.recording.script.dependencies import known_calls as known
+from roundpen.recording import known_calls as known
 from roundpen.recording.script.dependencies.state import State
 
 #: Parts of a command that change nothing, and that would otherwise seem to.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from roundpen.recording.script.dependencies import known_calls as known
+from roundpen.recording import known_calls as known
 from roundpen.recording.script.dependencies.calls import LibraryCall
 from roundpen.recording.script.dependencies.state import (
     NOTHING,
