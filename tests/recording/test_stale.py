@@ -4,6 +4,7 @@ import pytest
 
 from roundpen import load_run
 from roundpen.recording.stale.copied import OldFigures
+from roundpen.recording.stale.names import OldNames
 from roundpen.recording.stale.tracker import Dependencies
 from roundpen.session.inputs.profile import DETAILS, _table_lines
 from roundpen.session.inputs.profiling import TableProfile
@@ -70,6 +71,29 @@ def test_a_figure_that_the_new_output_or_the_task_has_too_is_not_old():
 
 
 @pytest.mark.parametrize(
+    ("made", "then", "now", "names"),
+    [
+        ("df[df.region == 'North']", "'North'", "'South'", ["North"]),
+        ("df.query('kind == \"refund\"')", "Most: refund", "Most: sale", ["refund"]),
+        ("plt.title('Sales in New York')", "New York", "Boston", ["New", "York"]),
+        ("totals['North'], totals['West']", "region\nNorth 9\nWest 5", "region\nWest 8\nNorth 7", ["North"]),
+        ("df[df.day >= '2026-05-01']", f"2026-05-01T10:00\n{'a ' * 99}", "2026-06-01", ["2026-05-01"]),
+        (shell("grep North may.csv"), "North", "South", ["North"]),
+        ("df[df.region == 'North']", "North", None, ["North"]),
+        ("df['amount']", "['region', 'amount']", None, []),
+        ("df[df.kind == 'Sale']", "['Sale', 'Refund']", "['Refund', 'Sale']", []),
+        ("df[df.kind == 'Sale']", f"Sale {'a ' * 99}", "Refund", []),
+        ("print('it is not so')  # North", "not North", "South", []),
+        ("df[df.region == 'East']", "East", "South", []),
+    ],
+)
+def test_a_name_or_a_date_is_a_copy_if_an_output_now_has_another_in_its_place(made, then, now, names):
+    old = OldNames("Compare it with the east.")
+    old.add(then, now) if now else old.add_unrepeated(then, "")
+    assert old.copied_into(python(made) if isinstance(made, str) else made) == names
+
+
+@pytest.mark.parametrize(
     ("first", "second", "depends"),
     [
         ("limit = 5", "print(limit)", True),
@@ -80,6 +104,12 @@ def test_a_figure_that_the_new_output_or_the_task_has_too_is_not_old():
         ("df['big'] = 5", "df.sum()", True),
         ("df.dropna(inplace=True)", "df.sum()", True),
         ("rows.append(5)", "len(rows)", True),
+        ("for i, row in enumerate(rows): row['big'] = 5", "len(rows)", True),
+        ("sheet = book.active; sheet['A1'] = 5", "book.save('a.xlsx')", True),
+        ("flag(df, 5)", "df.sum()", True),
+        ("print(df.set_index(5), df); big = df[df.a > 5]; big['x'] = 1", "df.sum()", False),
+        ("df.to_csv('big.csv')", "pd.read_csv(path)", True),
+        ("df.to_csv('big.csv')", "other.to_csv('big.csv', mode='a')", True),
         ("df[df.a > 5].to_csv('big.csv'); df.plot.bar()", "df.sum()", False),
         ("df.to_csv('out/big.csv')", "pd.read_csv('./out/big.csv')", True),
         ("df.to_csv('big data.csv')", shell("wc 'big data.csv'"), True),
@@ -92,7 +122,8 @@ def test_a_figure_that_the_new_output_or_the_task_has_too_is_not_old():
 )
 def test_a_call_depends_on_the_variables_and_files_that_an_earlier_one_wrote(first, second, depends):
     written = Dependencies()
-    written.note_run(written.effects_of(python("import matplotlib.pyplot as plt\ndef over_limit(): limit")))
+    earlier = "import matplotlib.pyplot as plt\ndef over_limit(): limit\npath = 'big.csv'"
+    written.note_run(written.effects_of(python(earlier)))
     effects = written.effects_of(python(first) if isinstance(first, str) else first)
     written.add(effects, effects.saves)
     later = written.effects_of(python(second) if isinstance(second, str) else second)
@@ -130,20 +161,24 @@ def test_on_new_data_cells_with_a_copied_figure_are_stale_with_all_that_comes_of
         ),
         python("print(f'Over the last 30 days: {max(values)}', file=open('label', 'w'), flush=True)"),
         call("child", task="Add.", input_files=["may"]),
+        python("note = 'Sales rose all month.'; ['South', 'North'][values[1] > values[0]]"),
+        python("open('words', 'w').write(note)"),
+        python("open('by-name', 'w').write(str({'North': values[1]}))"),
         "The mean is 41.55.",
         tools=[child.to_tool()],
     ).run_sync(TASK, input_files="may", runs_dir="runs")
     run = load_run(recorded.run_dir)
     result = run.replay_sync(input_files="june")
     assert result.outputs == {
-        **dict.fromkeys(["direct", "by-variable", "by-file", "child-1/sum"], "stale"),
-        "derived": "typed",
+        **dict.fromkeys(["direct", "by-variable", "by-file", "child-1/sum", "by-name"], "stale"),
+        **dict.fromkeys(["derived", "words"], "typed"),
         **dict.fromkeys(["fresh", "redone", "by-program", "label"], "different"),
         "count.py": "identical",
     }
     assert [(call.agent, call.turn) for call in result.stale_calls] == [
         *(("lead", turn) for turn in (2, 3, 4)),
         ("lead/child-1", 1),
+        ("lead", 13),
     ]
     assert (result.is_answer_stale, result.input_changes) == (True, ["may has changed."])
     same = run.replay_sync(input_files="may")

@@ -58,7 +58,7 @@ class Replay:
 
     @property
     def stale_calls(self) -> list[Redone]:
-        """The calls that hold a figure copied from the old data's results, or use what such a call made."""
+        """The calls that hold a result copied from the old data's outputs, or use what such a call made."""
         return [call for call in self.calls if call.is_stale]
 
     @property
@@ -193,7 +193,7 @@ class _Replayer(CallReplayer):
 
     def redone(self, call: Redone) -> None:
         if self.stale:
-            self.stale.old.figures.add(call.recorded.content, call.result.text)
+            self.stale.old.add(call.recorded, call.result)
             call = replace(call, is_stale=self._is_call_stale)
         self.result.calls.append(call)
         if self.on_call:

@@ -39,8 +39,9 @@ def _paragraphs(steps: Steps, input_changes: Sequence[str]) -> Iterator[str]:
     if steps.outputs:
         yield f"The recorded run handed over these files: {clip(', '.join(steps.outputs), MAX_OUTPUTS)}"
     yield (
-        "Do all that remains in one reply if you can, with several calls if need be. Then finish, with an answer to "
-        "the task from the current outputs alone."
+        "Do all that remains in your next reply. One call can do many steps: join their code, and have it write "
+        "any text file too, with the figures filled in from variables. Then finish, with an answer to the task from "
+        "the current outputs alone."
     )
 
 
@@ -48,6 +49,8 @@ def _describe(number: int, left: LeftStep, figures: OldFigures) -> Iterator[str]
     call = left.step.call
     failed = " It failed in the recorded run." if left.step.recorded.is_error else ""
     yield f"Step {number}, {call.name}, was not run because {left.reason.value}.{failed}"
+    if names := left.old.names:
+        yield f"These were results then, and may be others now: {clip(', '.join(names), MAX_OUTPUTS)}"
     typed = (figure.text for text in left.old.typed.values() for figure in figures_in(text))
     old = [*left.old.figures, *(each.decimal for text in typed for each in numbers_in(text))]
     for name, value in call.arguments.items():

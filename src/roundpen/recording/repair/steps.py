@@ -8,11 +8,11 @@ from enum import Enum
 from roundpen.core.events import ToolFinished
 from roundpen.core.messages import ToolCall, ToolMessage
 from roundpen.recording.rerun import TOOLS
-from roundpen.recording.stale.effects import Effects, names_any, text_of
+from roundpen.recording.stale.effects import Effects, names_any
 from roundpen.recording.stale.tracker import Dependencies, OldContent, OldResults
 from roundpen.runs.transcript import Action, Transcript, Turn
 from roundpen.session.subagents.tool import SubAgent
-from roundpen.tools.base import Tool
+from roundpen.tools.base import Tool, ToolResult
 
 
 class Reason(Enum):
@@ -108,7 +108,7 @@ class Steps:
 
     def take_in(self, step: Step, finished: ToolFinished) -> None:
         """A step that failed in the recorded run too is only one of its failed tries."""
-        self.old.figures.add(step.recorded.content, finished.result.content)
+        self.old.add(step.recorded, ToolResult(finished.result.content, is_error=finished.result.is_error))
         is_as_recorded = finished.outcome == "error" and step.recorded.is_error
         self.has_failed |= finished.outcome != "ok" and not is_as_recorded
 
@@ -141,7 +141,6 @@ class Steps:
         self._needed.words |= effects.words
 
     def _note_not_run(self, steps: Iterable[Step]) -> None:
-        """Nothing is known to replace their outputs. Only what they repeated from their own code still holds."""
         for step in steps:
             if step.call.name in TOOLS or step.child:
-                self.old.figures.add(step.recorded.content, text_of(step.call))
+                self.old.add_unrepeated(step.call, step.recorded.content)

@@ -181,8 +181,10 @@ class ScriptExport:
             yield f"The model typed the text of {_some(typed)}, which will not follow new data."
         for step in self._steps.all:
             code = "\n".join(each.source for each in selection.of(step))
-            kept = {each.text for each in literals_in(code)}
-            if not step.old.typed and (copied := [each for each in step.old.figures if each in kept]):
+            kept = {each.text for each in literals_in(code)} | {
+                each for each in step.old.names if each in code
+            }
+            if not step.old.typed and (copied := [each for each in step.old.copied if each in kept]):
                 yield f"{step.title} has {_some(copied)} copied from an earlier result, which will not follow new data."
         steps = (step for step in self._steps.all if step.results_of and selection.of(step))
         calls = (each for step in steps if (call := step.call) for each in call.cell_calls or [call])

@@ -15,7 +15,6 @@ from roundpen.core.messages import ToolCall
 from roundpen.core.text import printable
 from roundpen.guest import magics
 from roundpen.recording.script.inputs import ScriptInputs
-from roundpen.recording.stale.effects import text_of
 from roundpen.recording.stale.tracker import PROGRAMS, OldContent, OldResults
 from roundpen.report.notebook import KERNEL_DIED, OUT_OF_MEMORY, TIMED_OUT, literal
 from roundpen.runs.bundle import RunBundle
@@ -81,7 +80,7 @@ class Step:
     #: The agent whose recorded results of tools the step needs, if it needs any.
     results_of: Transcript | None = None
     #: What the call holds of the recorded data, and so cannot work out again for other data.
-    old: OldContent = field(default_factory=lambda: OldContent([], {}))
+    old: OldContent = field(default_factory=OldContent)
 
     @property
     def output(self) -> str:
@@ -171,7 +170,7 @@ class Steps:
         for call in turn.calls_that_ran:
             if call.child:
                 yield from self._of_sub_agent(call, call.child)
-                self._seen.figures.add(call.output, text_of(call.request))
+                self._seen.add_unrepeated(call.request, call.output)
             elif call.request.name not in agent.finish_tools and (step := self._of_call(agent, call)):
                 step.title, step.remark = title, turn.reply.message.content
                 step.written = self._written[agent.path, turn.number, call.request.id]
@@ -217,7 +216,7 @@ class Steps:
             self._note(f"The script does not call {name} again. What the model took from it stays as it was.")
         if step:
             step.call, step.old = call, self._seen.held_by(call.request)
-        self._seen.figures.add(call.output, text_of(call.request))
+        self._seen.add_unrepeated(call.request, call.output)
         return step
 
     def _of_cell(self, call: Call) -> Step:

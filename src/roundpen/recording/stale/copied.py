@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from roundpen.core.messages import ToolCall
 from roundpen.recording.rerun import INCIDENTAL
-from roundpen.recording.stale.effects import called, parse, text_of
+from roundpen.recording.stale.effects import called, python_in, text_of
 from roundpen.runs.figures import Figure
 from roundpen.runs.numbers import NumberIndex, literals_in, numbers_in
 
@@ -84,10 +84,8 @@ def _digits(literal: Figure) -> int:
 
 def _literals(call: ToolCall) -> Iterator[Figure]:
     """The numbers in a call. Of Python, comments, formats and short settings are left out."""
-    text = text_of(call)
-    is_python = call.name == "python" or str(call.arguments.get("path")).endswith(".py")
-    if not (is_python and (tree := parse(text))):
-        yield from literals_in(text)
+    if not (tree := python_in(call)):
+        yield from literals_in(text_of(call))
         return
     nodes = list(ast.walk(tree))
     settings = {each for node in nodes for each in _settings_in(node)}

@@ -9,15 +9,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from roundpen.core.messages import ToolCall
+from roundpen.recording import known_calls as known
 
 FILE_TOOLS = ("write_file", "edit_file")
-#: Functions whose first argument is a file that they replace.
-_SAVES = re.compile(r"to_(?!datetime|numeric)\w+|save\w*|write_\w+")
-#: Methods that leave their object as it is.
-_ONLY_LOOKS = re.compile(
-    rf"{_SAVES.pattern}|plot|hist|boxplot|head|tail|sample|info|describe|summary|show|sum|mean|median|min|max"
-    r"|std|count|corr|value_counts|nunique|unique|round|sort_values"
-)
+#: Calls that leave their object and their arguments as they are.
+_ONLY_LOOKS = (known.PURE, known.VIEWS, known.PRINTS, known.PLOTS, known.REPLACES)
 _MAGIC = re.compile(r"^(\s*)[!%].*", re.MULTILINE)
 _REDIRECTION = re.compile(r"(?<!>)>[ \t]*[\"']?([^\s\"';|&>]+)")
 
@@ -27,7 +23,8 @@ class Effects:
     """`reads` are the variables that a call takes from earlier ones. A variable of the shell starts with "$".
 
     `binds` are those that it gives a new value, and `changes` those whose value it alters. `words` may be the names
-    of files that it reads, and `saves` are files that it replaces. `functions` has the effects of calling each.
+    of files that it reads, and `saves` are files that it replaces. `later` has the effects of using a variable
+    that holds a function or a path.
     """
 
     reads: set[str] = field(default_factory=set)
@@ -36,7 +33,7 @@ class Effects:
     imports: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
     saves: set[str] = field(default_factory=set)
-    functions: dict[str, "Effects"] = field(default_factory=dict)
+    later: dict[str, "Effects"] = field(default_factory=dict)
 
     def include(self, inner: "Effects") -> None:
         """Add the effects of a scope inside this one, whose own variables are of no concern here."""
@@ -83,6 +80,12 @@ def parse(code: str) -> ast.Module | None:
     return None
 
 
+def python_in(call: ToolCall) -> ast.Module | None:
+    """The syntax tree of a cell, or of a program that a file tool writes."""
+    is_python = call.name == "python" or str(call.arguments.get("path")).endswith(".py")
+    return parse(text_of(call)) if is_python else None
+
+
 def called(node: ast.Call) -> str:
     """The name of the function or method."""
     return getattr(node.func, "attr", None) or getattr(node.func, "id", "")
@@ -108,6 +111,8 @@ class _Reader(ast.NodeVisitor):
 
     def __init__(self, own: Iterable[str] = ()) -> None:
         self.effects = Effects(binds=set(own))
+        #: For each variable that holds a part of others, as `row` does in `for row in rows`, those others.
+        self._wholes: dict[str, set[str]] = {}
 
     @classmethod
     def read(cls, nodes: Iterable[ast.AST], own: Iterable[str] = ()) -> Effects:
@@ -127,6 +132,10 @@ class _Reader(ast.NodeVisitor):
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self._visit_all(node.value, *node.targets)
+        for name in (each.id for each in node.targets if isinstance(each, ast.Name)):
+            self._wholes[name] = self._parts_in(node.value)
+            if _is_a_path(node.value):
+                self.effects.later[name] = Effects(words=self.read([node.value]).words)
 
     def visit_AnnAssign(self, node: ast.AnnAssign | ast.NamedExpr) -> None:
         self._visit_all(node.value, node.target)
@@ -145,25 +154,33 @@ class _Reader(ast.NodeVisitor):
     visit_Subscript = visit_Attribute
 
     def visit_Expr(self, node: ast.Expr) -> None:
-        """A method whose result is not used is called for what it does to its object."""
-        if isinstance(call := node.value, ast.Call) and isinstance(call.func, ast.Attribute):
-            is_in_place = any(keyword.arg == "inplace" for keyword in call.keywords)
-            names = (call.func.attr, getattr(call.func.value, "attr", ""))
-            if is_in_place or not any(map(_ONLY_LOOKS.fullmatch, names)):
-                self._change(call.func)
+        """A call whose result is not used is made for what it does to its object, or else to its arguments."""
+        if isinstance(call := node.value, ast.Call):
+            names = (called(call), getattr(getattr(call.func, "value", None), "attr", ""))
+            if not any(_is_among(name, *_ONLY_LOOKS) for name in names):
+                self._change(*([call.func] if isinstance(call.func, ast.Attribute) else call.args))
         self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> None:
-        texts = [each.value for each in node.args[:2] if isinstance(each, ast.Constant)]
-        is_opened_anew = called(node) == "open" and len(texts) == 2 and str(texts[1]).startswith("w")
-        is_saved = _SAVES.fullmatch(called(node)) and called(node) not in ("write_text", "write_bytes")
-        if texts and isinstance(node.args[0], ast.Constant) and (is_opened_anew or is_saved):
-            self.effects.saves.add(str(texts[0]))
-            self._visit_all(node.func, *node.args[1:], *node.keywords)
-        else:
-            self.generic_visit(node)
+        keywords = {each.arg: each.value for each in node.keywords}
+        if "inplace" in keywords or (
+            known.MUTATORS.fullmatch(called(node)) and not _is_among(called(node), *_ONLY_LOOKS)
+        ):
+            self._change(node.func)
+        given = keywords.get("mode") or (node.args[1] if called(node) == "open" and node.args[1:] else None)
+        mode = getattr(given, "value", "") if given or called(node) == "open" else "w"
+        match node.args:
+            case [ast.Constant(str(path)), *rest] if (
+                known.REPLACES.fullmatch(called(node)) and str(mode)[:1] == "w"
+            ):
+                self.effects.saves.add(path)
+                self._visit_all(node.func, *rest, *node.keywords)
+            case _:
+                self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> None:
+        wholes = self._parts_in(node.iter)
+        self._wholes |= {each.id: wholes for each in ast.walk(node.target) if isinstance(each, ast.Name)}
         self._visit_all(node.iter, node.target, *node.body, *node.orelse)
 
     def visit_comprehension(self, node: ast.comprehension) -> None:
@@ -178,7 +195,7 @@ class _Reader(ast.NodeVisitor):
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         self.visit(node.args)
         self.effects.binds.add(node.name)
-        self.effects.functions[node.name] = inner = self.read(node.body, _parameters(node.args))
+        self.effects.later[node.name] = inner = self.read(node.body, _parameters(node.args))
         self.effects.include(inner)
 
     visit_AsyncFunctionDef = visit_FunctionDef
@@ -201,12 +218,39 @@ class _Reader(ast.NodeVisitor):
         for node in filter(None, nodes):
             self.visit(node)
 
-    def _change(self, node: ast.expr) -> None:
-        while isinstance(node, ast.Attribute | ast.Subscript):
-            node = node.value
-        if isinstance(node, ast.Name):
-            self.visit(ast.Name(node.id, ast.Load()))
-            self.effects.changes.add(node.id)
+    def _change(self, *nodes: ast.expr) -> None:
+        for node in nodes:
+            owner = node
+            while isinstance(owner, ast.Attribute | ast.Subscript):
+                owner = owner.value
+            if isinstance(owner, ast.Name):
+                self.visit(ast.Name(owner.id, ast.Load()))
+                self.effects.changes |= self._parts_in(owner)
+
+    def _parts_in(self, node: ast.expr) -> set[str]:
+        """The variables whose value, or a part of it, an expression gives without a copy."""
+        match node:
+            case ast.Name(name):
+                return {name, *self._wholes.get(name, ())}
+            case ast.Attribute(owner) | ast.Subscript(owner, ast.Constant() | ast.Name()):
+                return self._parts_in(owner)
+            case ast.List(parts) | ast.Tuple(parts):
+                return set().union(*map(self._parts_in, parts))
+            case ast.Call(function, parts) if _is_among(called(node), known.VIEWS, known.STREAMS):
+                return set().union(
+                    *map(self._parts_in, parts if isinstance(function, ast.Name) else [function])
+                )
+        return set()
+
+
+def _is_among(name: str, *kinds: re.Pattern[str]) -> bool:
+    return any(kind.fullmatch(name) for kind in kinds)
+
+
+def _is_a_path(node: ast.expr) -> bool:
+    """Whether it may be one, by the way in which it is put together."""
+    is_joined = isinstance(node, ast.Call) and called(node) in ("Path", "join")
+    return is_joined or isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp)
 
 
 def _parameters(arguments: ast.arguments) -> set[str]:

@@ -13,7 +13,7 @@ from roundpen.sandbox.sandbox import Sandbox
 
 
 class StaleFiles:
-    """A call is stale if it holds a copied figure, or uses a variable or a file that is stale.
+    """A call is stale if it holds a copied result, or uses a variable or a file that is stale.
 
     So is all that it writes, and any file that a call types.
     """
@@ -22,6 +22,8 @@ class StaleFiles:
         self.old = old
         #: By their paths in the sandbox that they were written in.
         self._verdicts: dict[str, Verdict] = {}
+        #: The files whose text a call has typed. It may be a later call that writes them.
+        self._typed: set[str] = set()
         self._kernels: dict[str, Dependencies] = {}
 
     def verdict_of(self, output: str) -> Verdict | None:
@@ -34,23 +36,28 @@ class StaleFiles:
         """Run a call in this block. Yields whether it is stale."""
         stale, old = self._kernel_of(agent), self.old.held_by(call)
         stale.files, effects = set(self._verdicts), stale.effects_of(call)
-        is_stale = bool(old.figures) or stale.are_used_by(effects)
+        is_stale = bool(old.copied) or stale.are_used_by(effects)
         stale.note_run(effects)
         if is_stale:
             stale.add(effects, ())
-        if not (is_stale or old or self._verdicts):
+        self._typed.update(old.typed)
+        if not (is_stale or self._typed or self._verdicts):
             yield False
             return
         before = await sandbox.files.snapshot()
         yield is_stale
+        written = set[str]()
         for path, entry in (await sandbox.files.snapshot()).items():
             if entry.kind == "file" and entry != before.get(path):
-                if names_any(old.typed, [path.rpartition("/")[2]]):
+                name = path.rpartition("/")[2]
+                if typed := {each for each in self._typed if names_any([each], [name])}:
                     self._verdicts[path] = "typed"
+                    written |= typed
                 elif is_stale:
                     self._verdicts[path] = "stale"
-                elif names_any(effects.saves, [path.rpartition("/")[2]]):
+                elif names_any(effects.saves, [name]):
                     self._verdicts.pop(path, None)
+        self._typed -= written
 
     def _kernel_of(self, agent: Transcript) -> Dependencies:
         if agent.path not in self._kernels:

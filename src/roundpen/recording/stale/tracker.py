@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from roundpen.core.events import MessageAdded, RunStarted
-from roundpen.core.messages import Message, ToolCall, UserMessage
+from roundpen.core.messages import Message, ToolCall, ToolMessage, UserMessage
 from roundpen.recording.stale.copied import OldFigures
 from roundpen.recording.stale.effects import FILE_TOOLS, Effects, effects_of, names_any, text_of
+from roundpen.recording.stale.names import OldNames
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import TaskRun, Transcript
-from roundpen.runs.typed import TypedText
+from roundpen.runs.typed import PHRASE, TypedText
+from roundpen.tools.base import ToolResult
 
 #: No model types more than this into one file.
 MAX_TYPED = 1024**2
@@ -21,13 +23,18 @@ PROGRAMS = (".py", ".sh", ".sql", ".r", ".js", ".css", ".toml", ".yaml", ".yml",
 
 @dataclass(frozen=True)
 class OldContent:
-    """What a call itself holds of the old data: the `figures` that it copied, and the text of the files it `typed`."""
+    """What a call itself holds of the old data: the `figures` and `names` it copied, and the files it `typed`."""
 
-    figures: list[str]
-    typed: dict[str, str]
+    figures: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    typed: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def copied(self) -> list[str]:
+        return [*self.figures, *self.names]
 
     def __bool__(self) -> bool:
-        return bool(self.figures or self.typed)
+        return bool(self.copied or self.typed)
 
 
 class OldResults:
@@ -36,33 +43,47 @@ class OldResults:
     def __init__(self, bundle: RunBundle, root: Transcript) -> None:
         given = [each.content for run in root.runs for each in messages_from_user(root, run)]
         given += [each.instructions or "" for each in root.walk()]
-        self.figures = OldFigures("\n".join(given))
+        self.figures, self._names = OldFigures("\n".join(given)), OldNames("\n".join(given))
         self._texts: list[tuple[str, str]] = []
         for output in (*bundle.manifest.earlier_outputs, *bundle.manifest.outputs):
             if output.size <= MAX_TYPED and (found := bundle.artifact(output)):
                 self._texts.append((output.path, found.path.read_text("utf-8", errors="replace")))
 
+    def add(self, recorded: ToolMessage, now: ToolResult) -> None:
+        """A call has run again."""
+        self.figures.add(recorded.content, now.text)
+        if not (recorded.is_error or now.is_error):
+            self._names.add(recorded.content, now.text)
+
+    def add_unrepeated(self, call: ToolCall, output: str) -> None:
+        """A call has not run again. Of its output, only what it repeated from its own code is known to hold."""
+        self.figures.add(output, text_of(call))
+        self._names.add_unrepeated(output, text_of(call))
+
     def held_by(self, call: ToolCall) -> OldContent:
         typed = {
             path: text for path, text in self._typed_by(call).items() if not path.lower().endswith(PROGRAMS)
         }
-        return OldContent(self.figures.copied_into(call), typed)
+        return OldContent(self.figures.copied_into(call), self._names.copied_into(call), typed)
 
     def _typed_by(self, call: ToolCall) -> dict[str, str]:
-        """A file tool types its file. So does a call that names an output, and spells out a figure or all of it."""
+        """A file tool types its file. So does a call that spells out all of an output, or names it and a figure in it.
+
+        A text that is very short is in many calls by chance, so those have to name the file too.
+        """
         text = text_of(call)
         if call.name in FILE_TOOLS:
             return {str(call.arguments.get("path")): text}
         typed, spelled = TypedText([call]), _words(text)
 
         def is_typed(path: str, content: str) -> bool:
-            lines = [line for line in content.splitlines() if re.search(r"\w", line)]
-            if lines and all(_words(line) in spelled for line in lines):
-                return True
-            return any(map(self.figures.may_be_a_result, typed.figures_in(path, content)))
+            is_named = posixpath.basename(path) in text
+            lines = re.finditer(r"\w.*", content)
+            if re.search(r"\w", content) and all(_words(line[0]) in spelled for line in lines):
+                return is_named or len(content.split()) >= PHRASE
+            return is_named and any(map(self.figures.may_be_a_result, typed.figures_in(path, content)))
 
-        named = (each for each in self._texts if posixpath.basename(each[0]) in text)
-        return {path: content for path, content in named if is_typed(path, content)}
+        return {path: content for path, content in self._texts if is_typed(path, content)}
 
 
 @dataclass
@@ -72,16 +93,18 @@ class Dependencies:
     variables: set[str] = field(default_factory=set)
     files: set[str] = field(default_factory=set)
     _modules: set[str] = field(default_factory=set)
-    _functions: dict[str, Effects] = field(default_factory=dict)
+    _later: dict[str, Effects] = field(default_factory=dict)
 
     def effects_of(self, call: ToolCall) -> Effects:
-        """A call's effects, with those of the functions from earlier calls that it uses."""
+        """A call's effects, with those of the functions and paths from earlier calls that it uses."""
         effects, followed = effects_of(call), set[str]()
-        while names := (effects.reads & self._functions.keys()) - followed:
+        while names := (effects.reads & self._later.keys()) - followed:
             followed |= names
             for name in names:
-                effects.include(self._functions[name])
-        self._functions |= effects.functions
+                effects.include(self._later[name])
+        for name in effects.binds:
+            self._later.pop(name, None)
+        self._later |= effects.later
         # A cell's figures are closed when it ends, so `plt.title(...)` leaves nothing in `plt`.
         effects.changes -= self._modules | effects.imports
         return effects
