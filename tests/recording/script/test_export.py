@@ -12,6 +12,7 @@ from importlib.metadata import version
 import pytest
 
 from roundpen import RoundpenError, SetupError, load_run
+from roundpen.recording.script.source import HELPERS_FOLLOW, _fits_in_a_function
 from roundpen.testing import call
 from tests.recording.test_recorded_calls import EXPECTED, Office
 from tests.report.recorded import SALES, agent, edit_manifest, python, record, shell
@@ -24,7 +25,7 @@ SAVE = "open('total.txt', 'w').write(str(total))"
 
 
 class Script:
-    """The script of a run, with the `notes` that came with it. `steps` is its text below the helpers."""
+    """The script of a run, with the `notes` that came with it. `steps` is its text without the helpers."""
 
     def __init__(self, bundle, **options):
         self.path = bundle.parent.parent / "script.py"
@@ -32,7 +33,7 @@ class Script:
             assert load_run(bundle).export("script", self.path, **options) == self.path
         self.notes = " ".join(str(each.message) for each in caught)
         self.text = self.path.read_text()
-        self.steps = self.text.partition(" = Workspace(")[2]
+        self.steps = self.text.partition(" = Workspace(")[2].partition(HELPERS_FOLLOW)[0]
         self.docstring = " ".join(ast.get_docstring(ast.parse(self.text)).split())
 
     def run(self, folder, *arguments, files=None):
@@ -69,7 +70,7 @@ def bundle(tmp_path_factory):
         python("rows[:] = [row for row in rows if row['revenue']]  # none is empty today"),
         python(f"{TOTAL}; rows[0]['misspelt']\ntotal = 0"),
         python("this is not Python"),
-        python(SAVE),
+        python(f"shutil = total\n{SAVE.replace('(total)', '(shutil)')}"),  # a name that the helpers use too
         call("finish", answer="Done."),
     ]
     return record(tmp_path_factory.mktemp("run"), agent(lines))
@@ -88,13 +89,29 @@ def test_it_has_only_what_the_outputs_need(script):
         "# Turn 7",
     ]
     assert not re.search(r"peek|misspelt|ls -la|rows\[:2\]|total = 0|/workspace|def shell", script.text)
-    assert "# none is empty today" in script.steps
+    assert script.text.index("# none is empty today") < script.text.index("class Workspace")
     assert metadata(script.text) == {
         "requires-python": ">={}.{}".format(*sys.version_info),
         "dependencies": [],
     }
     assert "gave the same outputs" in script.docstring
     assert script.notes == ""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sum = sum(values)",
+        "from math import *",
+        "def count():\n    global n\n    n += 1",
+        "class Row:\n    size = size",
+        "exec('n = 1')",
+        "parts = [df.query('amount > @limit') for _ in 'ab']",
+        "def work(): pass\npickle.dumps(work)",
+    ],
+)
+def test_code_that_needs_a_module_is_not_put_in_a_function(code):
+    assert not _fits_in_a_function(code)
 
 
 def test_a_new_input_is_read_under_any_name_and_not_the_old_one(script, tmp_path):

@@ -1,6 +1,7 @@
-"""The text of a script: its header, its docstring, the helpers that it uses, and the chosen statements."""
+"""The text of a script: its header, its docstring, the chosen statements, and the helpers that they use."""
 
 import ast
+import builtins
 import re
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
@@ -10,9 +11,11 @@ from importlib.resources import files
 from itertools import groupby
 
 from roundpen.core.text import printable
+from roundpen.recording import known_calls as known
 from roundpen.recording.script.selection import Selection
 from roundpen.recording.script.steps import Statement, Step, Steps
 from roundpen.recording.script.trial import Requirements
+from roundpen.recording.stale.effects import called
 from roundpen.report.recorded_tools import RecordedTools
 
 WIDTH = 100
@@ -20,7 +23,18 @@ MAX_REMARK = 200
 #: The files that helpers are copied from. Those of the guest are the kernel's own code.
 HELPER_FILES = ("guest/magics.py", "guest/libraries.py", "guest/figures.py", "recording/script/runtime.py")
 FUTURE = "from __future__ import annotations"
+HELPERS_FOLLOW = "# The analysis ends here. The rest reads the arguments, and stands in for the sandbox."
+STEPS_FOLLOW = (
+    '# These helpers read the arguments, and stand in for the sandbox. The analysis is under "The steps".'
+)
+RUN_MAIN = 'if __name__ == "__main__":\n    main()'
 APPENDIX = "\n\n# The rest is what load_recorded_tools runs: the tools' results, and the code to read them."
+#: Code that does something else inside a function, since it binds, looks up or pickles by a module's names.
+NEEDS_GLOBALS = re.compile(
+    r"^\s*(class|global) |import \*|(?<![\w.])(exec|eval|globals)\("
+    r"|\b(run_async|start_sub_agent|run_\w+_magic|pickle|joblib|multiprocessing|concurrent)\b",
+    re.MULTILINE,
+)
 EXITS = re.compile(r"\b(exit|quit)\(|SystemExit")
 
 
@@ -61,11 +75,32 @@ def program(steps: Steps, selection: Selection, arguments: Sequence[str], output
     used = {*re.findall(rf"\b{name}(\.\w+)", body), *re.findall(r"\w+", "\n".join(opening))}
     used |= {*re.findall(r"\b(display|run_line_magic|run_cell_magic)\(", body)} - own
     futures = {FUTURE, *(ast.unparse(node) for node in nodes if _is_future(node))}
-    helpers = _helpers({each for each in used if not (selection.is_exact and each == "display")})
-    parts = [*sorted(futures), "", helpers, "", "", body]
+    imports, helpers = _helpers({each for each in used if not (selection.is_exact and each == "display")})
+    if _fits_in_a_function(body):
+        blocks = [f"def main():\n{_indent(body)}", f"{HELPERS_FOLLOW}\n\n\n{helpers}", RUN_MAIN]
+    else:
+        blocks = [f"{STEPS_FOLLOW}\n\n\n{helpers}", f"# The steps\n\n{body}"]
+    parts = [*sorted(futures), "", "\n\n\n".join([imports, *blocks])]
     if tools := recorded.source():
         parts += [APPENDIX, *(f"#| {line}".rstrip() for line in tools.split("\n"))]
     return "\n".join(parts) + "\n"
+
+
+def _fits_in_a_function(code: str) -> bool:
+    """Whether code does the same with local variables. In a function it can come first, above its helpers."""
+    nodes = list(ast.walk(ast.parse(code)))
+    bound = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    bound |= {each.name for each in nodes if isinstance(each, ast.FunctionDef | ast.alias)}
+    loaded = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
+    # A query such as "amount > @limit" finds no variable of an enclosing function.
+    scopes = (
+        each
+        for each in nodes
+        if isinstance(each, ast.FunctionDef | ast.Lambda) or hasattr(each, "generators")
+    )
+    calls = (called(each) for scope in scopes for each in ast.walk(scope) if isinstance(each, ast.Call))
+    hides_a_builtin = bound & loaded & {*vars(builtins), "display"}
+    return not (NEEDS_GLOBALS.search(code) or hides_a_builtin or any(map(known.EVALUATES.fullmatch, calls)))
 
 
 class _Body:
@@ -88,7 +123,7 @@ class _Body:
                 imports.append(self._code(step))  # they go with the next step, which has a use for them
                 continue
             if step.title or step.kind == "start":
-                yield from ("", "", *_heading(step))
+                yield from ("", *_heading(step))
             yield from filter(None, dict.fromkeys(imports))
             imports.clear()
             if step.results_of and step.call:
@@ -209,15 +244,15 @@ class _Definition:
     uses: frozenset[str]
 
 
-def _helpers(used: Collection[str]) -> str:
-    """The definitions of these names, and of all that they use."""
+def _helpers(used: Collection[str]) -> tuple[str, str]:
+    """The imports and the other definitions of these names, and of all that they use."""
     definitions, names, size = _definitions(), set(used), 0
     while size != (size := len(names)):
         names.update(*(each.uses for each in definitions if each.name in names))
     sources = list(dict.fromkeys(each.source for each in definitions if each.name in names))
     imports = sorted((each for each in sources if each.startswith(("import ", "from "))), key=_import_order)
     others = (("\n\n" if each[0] == " " else "\n\n\n") + each for each in sources if each not in imports)
-    return "\n".join(imports) + "".join(others)
+    return "\n".join(imports), "".join(others).lstrip()
 
 
 def _import_order(line: str) -> tuple[bool, str]:
