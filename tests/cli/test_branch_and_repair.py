@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,6 @@ from typer.testing import CliRunner
 from roundpen import load_run
 from roundpen.cli.app import app
 from tests.support.agents import tree_of
-from tests.support.cli import roundpen
 from tests.support.model_server import ModelServer, call
 from tests.support.runs import TASK, agent_of, shell
 
@@ -22,6 +22,12 @@ SAVE = "typical = statistics.{}(amounts)\nprint(typical, file=open('typical.txt'
 
 def python(code):
     return call("python", code=code)
+
+
+def roundpen(*arguments, cwd):
+    """In this process, as a new one takes seconds to import the model's SDK."""
+    with chdir(cwd):
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +45,7 @@ def story(server, tmp_path_factory):
     def command(*arguments, replies):
         server.script += replies
         done = roundpen(*arguments, "--json", cwd=folder)
-        assert done.returncode == 0, done.stderr
+        assert done.exit_code == 0, done.stderr
         return SimpleNamespace(**json.loads(done.stdout), last_request=str(server.requests[-1]))
 
     first = command(
@@ -102,7 +108,7 @@ def test_the_repair_mends_the_renamed_column(story):
 def test_without_a_model_stale_results_fail_the_replay(story):
     (story.folder / "july.csv").write_text("region,amount\nNorth,1.5\n")
     done = roundpen("replay", story.branch.run_dir, "-i", "july.csv", cwd=story.folder)
-    assert done.returncode == 1
+    assert done.exit_code == 1
     assert done.stdout.startswith("may.csv has new contents, with the same columns and types.")
     assert "stale      note.md\ndifferent  typical.txt" in done.stdout
     assert "The recorded answer is stale" in done.stdout.splitlines()[-1]
@@ -115,14 +121,14 @@ def test_a_run_that_a_program_started_is_repaired_with_its_recorded_instructions
     run_dir = agent.run_sync(TASK, runs_dir=tmp_path / "runs").run_dir
     server.script.append("Done again.")
     done = roundpen("replay", run_dir, "--repair", "-m", "mock", "--base-url", server.url, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "Done again.\n"), done.stderr
+    assert (done.exit_code, done.stdout) == (0, "Done again.\n"), done.stderr
     assert "identical  out" in done.stderr
     assert "Be brief." in str(server.requests[-1])
 
 
 def test_the_script_of_the_repair_gives_the_same_outputs_without_roundpen(story, tmp_path):
     done = roundpen("export", story.repair.run_dir, "--format", "script", "-o", "typical.py", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "typical.py\n"), done.stderr
+    assert (done.exit_code, done.stdout) == (0, "typical.py\n"), done.stderr
     assert "follow new data" not in done.stderr
     assert "row['amount']" not in (tmp_path / "typical.py").read_text()
     command = [sys.executable, "-S", tmp_path / "typical.py", "-o", tmp_path / "again"]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 import warnings
+from functools import partial
 from importlib.metadata import version
 
 import pytest
@@ -15,13 +16,16 @@ from roundpen import RoundpenError, SetupError, load_run
 from roundpen.recording.script.source import HELPERS_FOLLOW, _fits_in_a_function
 from roundpen.testing import call
 from tests.recording.test_recorded_calls import EXPECTED, Office
-from tests.report.recorded import SALES, agent, edit_manifest, python, record, shell
+from tests.report import recorded
+from tests.report.recorded import SALES, edit_manifest, python, record, shell
 from tests.support.cli import roundpen
 
 JUNE = "region,revenue\nNorth,1000\nEast,\nEast,2345\n"
 LOAD = "import csv\nrows = list(csv.DictReader(open('/workspace/sales.csv')))"
 TOTAL = "total = sum(int(row['revenue']) for row in rows)"
 SAVE = "open('total.txt', 'w').write(str(total))"
+
+agent = partial(recorded.agent, profile_inputs="none")  # a profile would start pandas in every run
 
 
 class Script:
