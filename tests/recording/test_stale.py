@@ -164,21 +164,27 @@ def test_on_new_data_cells_with_a_copied_figure_are_stale_with_all_that_comes_of
         python("note = 'Sales rose all month.'; ['South', 'North'][values[1] > values[0]]"),
         python("open('words', 'w').write(note)"),
         python("open('by-name', 'w').write(str({'North': values[1]}))"),
+        python("mean * 7"),
+        python("open('second-hand', 'w').write(str(values[0] / 290.85))"),
+        [call("write_file", path=name, content="trend: rising") for name in ("findings.yaml", "rules.yaml")],
+        shell("test -e rules.yaml"),
         "The mean is 41.55.",
         tools=[child.to_tool()],
     ).run_sync(TASK, input_files="may", runs_dir="runs")
     run = load_run(recorded.run_dir)
     result = run.replay_sync(input_files="june")
     assert result.outputs == {
-        **dict.fromkeys(["direct", "by-variable", "by-file", "child-1/sum", "by-name"], "stale"),
-        **dict.fromkeys(["derived", "words"], "typed"),
+        **dict.fromkeys(
+            ["direct", "by-variable", "by-file", "child-1/sum", "by-name", "second-hand"], "stale"
+        ),
+        **dict.fromkeys(["derived", "words", "findings.yaml"], "typed"),
         **dict.fromkeys(["fresh", "redone", "by-program", "label"], "different"),
-        "count.py": "identical",
+        **dict.fromkeys(["count.py", "rules.yaml"], "identical"),
     }
     assert [(call.agent, call.turn) for call in result.stale_calls] == [
         *(("lead", turn) for turn in (2, 3, 4)),
         ("lead/child-1", 1),
-        ("lead", 13),
+        *(("lead", turn) for turn in (13, 14, 15)),
     ]
     assert (result.is_answer_stale, result.input_changes) == (True, ["may has changed."])
     same = run.replay_sync(input_files="may")

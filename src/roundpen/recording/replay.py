@@ -193,8 +193,10 @@ class _Replayer(CallReplayer):
 
     def redone(self, call: Redone) -> None:
         if self.stale:
-            self.stale.old.add(call.recorded, call.result)
             call = replace(call, is_stale=self._is_call_stale)
+            self.stale.old.add(call.recorded, call.result)
+            if call.is_stale:  # what it shows again is not current for that
+                self.stale.old.add_unrepeated(call.call, call.recorded.content)
         self.result.calls.append(call)
         if self.on_call:
             self.on_call(call)

@@ -15,7 +15,7 @@ from roundpen.recording import known_calls as known
 from roundpen.recording.script.selection import Selection
 from roundpen.recording.script.steps import Statement, Step, Steps
 from roundpen.recording.script.trial import Requirements
-from roundpen.recording.stale.effects import called
+from roundpen.recording.stale.effects import called, parse
 from roundpen.report.recorded_tools import RecordedTools
 
 WIDTH = 100
@@ -88,7 +88,9 @@ def program(steps: Steps, selection: Selection, arguments: Sequence[str], output
 
 def _fits_in_a_function(code: str) -> bool:
     """Whether code does the same with local variables. In a function it can come first, above its helpers."""
-    nodes = list(ast.walk(ast.parse(code)))
+    if not (tree := parse(code)):
+        return False
+    nodes = list(ast.walk(tree))
     bound = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
     bound |= {each.name for each in nodes if isinstance(each, ast.FunctionDef | ast.alias)}
     loaded = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
@@ -211,7 +213,8 @@ def _list(names: Sequence[str]) -> str:
 
 def _indent(code: str) -> str:
     """Indent each line but those that go on with a string."""
-    strings = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant | ast.JoinedStr))
+    nodes = ast.walk(parse(code) or ast.Pass())
+    strings = (node for node in nodes if isinstance(node, ast.Constant | ast.JoinedStr))
     inside = {number for node in strings for number in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
     lines = enumerate(code.split("\n"), 1)
     return "\n".join(line if number in inside or not line else f"    {line}" for number, line in lines)

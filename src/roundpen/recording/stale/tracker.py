@@ -18,7 +18,8 @@ from roundpen.tools.base import ToolResult
 #: No model types more than this into one file.
 MAX_TYPED = 1024**2
 #: Programs and their settings are typed by nature, and say nothing of the data unless they hold a copied figure.
-PROGRAMS = (".py", ".sh", ".sql", ".r", ".js", ".css", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".j2")
+SETTINGS = (".toml", ".yaml", ".yml", ".ini", ".cfg")
+PROGRAMS = (".py", ".sh", ".sql", ".r", ".js", ".css", ".j2", *SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class OldResults:
         given = [each.content for run in root.runs for each in messages_from_user(root, run)]
         given += [each.instructions or "" for each in root.walk()]
         self.figures, self._names = OldFigures("\n".join(given)), OldNames("\n".join(given))
+        calls = (call.request for agent in root.walk() for call in agent.calls)
+        self._code = "\n".join(
+            text_of(call) for call in calls if call.name in ("python", "shell", *FILE_TOOLS)
+        )
         self._texts: list[tuple[str, str]] = []
         for output in (*bundle.manifest.earlier_outputs, *bundle.manifest.outputs):
             if output.size <= MAX_TYPED and (found := bundle.artifact(output)):
@@ -56,15 +61,22 @@ class OldResults:
             self._names.add(recorded.content, now.text)
 
     def add_unrepeated(self, call: ToolCall, output: str) -> None:
-        """A call has not run again. Of its output, only what it repeated from its own code is known to hold."""
+        """For a call with no current output. Only what the recorded one repeated from its code still holds."""
         self.figures.add(output, text_of(call))
         self._names.add_unrepeated(output, text_of(call))
 
     def held_by(self, call: ToolCall) -> OldContent:
         typed = {
-            path: text for path, text in self._typed_by(call).items() if not path.lower().endswith(PROGRAMS)
+            path: text for path, text in self._typed_by(call).items() if not self._is_program(path, call)
         }
         return OldContent(self.figures.copied_into(call), self._names.copied_into(call), typed)
+
+    def _is_program(self, path: str, writer: ToolCall) -> bool:
+        """A file in a format for settings holds findings instead, if no other call names it."""
+        name = posixpath.basename(path)
+        if name.lower().endswith(SETTINGS):
+            return self._code.count(name) > text_of(writer).count(name)
+        return name.lower().endswith(PROGRAMS)
 
     def _typed_by(self, call: ToolCall) -> dict[str, str]:
         """A file tool types its file. So does a call that spells out all of an output, or names it and a figure in it.
