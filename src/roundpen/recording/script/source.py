@@ -32,7 +32,7 @@ APPENDIX = "\n\n# The rest is what load_recorded_tools runs: the tools' results,
 #: Code that does something else inside a function, since it binds, looks up or pickles by a module's names.
 NEEDS_GLOBALS = re.compile(
     r"^\s*(class|global) |import \*|(?<![\w.])(exec|eval|globals)\("
-    r"|\b(run_async|start_sub_agent|run_\w+_magic|pickle|joblib|multiprocessing|concurrent)\b",
+    r"|\b(run_async|start_sub_agent|pickle|joblib|multiprocessing|concurrent)\b",
     re.MULTILINE,
 )
 EXITS = re.compile(r"\b(exit|quit)\(|SystemExit")
