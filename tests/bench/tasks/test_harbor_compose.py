@@ -5,11 +5,14 @@ import secrets
 
 import pytest
 
-from roundpen import SetupError
+from roundpen import DockerCodeExecToolProvider, SetupError
 from roundpen.backends.docker.compose.program import find_compose
+from roundpen.backends.docker.compose.project import _with_guest
+from roundpen.backends.docker.launcher import VOLUME
 from roundpen.bench import CommandAgent, load_tasks, run_job
 from roundpen.bench.base import JobOptions
 from tests.support.docker import base_image, engine, needs_compose, no_python_image
+from tests.support.model_server import ModelServer
 from tests.support.waiting import until
 
 docker = pytest.mark.docker
@@ -58,6 +61,7 @@ def left_behind(label):
         (db("<<: *more").replace("services", "x-more: &more {cap_add: [SYS_ADMIN]}\nservices"), "cap_add"),
         (db("pid: host"), "pid"),
         (db("network_mode: host"), "network_mode"),
+        (db("network_mode: bridged-lan"), "network_mode"),
         (db("devices: [/dev/null]"), "devices"),
         (db("security_opt: ['seccomp:unconfined']"), "security_opt"),
         (db("volumes_from: ['container:other']"), "volumes_from"),
@@ -153,6 +157,12 @@ def test_unless_a_task_is_public_none_of_its_networks_leads_anywhere(resolved):
     assert not any(network.get("internal") for network in public["networks"].values())
 
 
+def test_no_service_can_mount_the_python_that_sandboxes_share(resolved):
+    config = resolved(db(f"volumes: ['{VOLUME}:/python']", f"volumes: {{{VOLUME}: {{}}}}"))
+    volumes = _with_guest(config, "main", "Unused", DockerCodeExecToolProvider())["volumes"]
+    assert volumes[VOLUME].keys() == {"labels"}
+
+
 def test_a_missing_or_old_compose_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "empty"))
     with pytest.raises(SetupError, match=r"Compose 2\.17 or later, and none is installed"):
@@ -226,6 +236,21 @@ async def test_the_agent_waits_for_the_entrypoint_of_main(compose_task, tmp_path
     task = compose_task(f"services: {{main: {{network_mode: none, entrypoint: {entrypoint}}}}}")
     [trial] = (await run_job(task, CommandAgent("ls /tmp/entered"), tmp_path / "job", retries=0)).trials
     assert (trial.error, trial.answer) == (None, "/tmp/entered")
+
+
+@docker
+async def test_the_gateway_serves_main_beside_an_allow_list(compose_task, tmp_path):
+    task = compose_task(
+        "services: {main: {user: nobody}}",
+        environment='network_mode = "allowlist"\nallowed_hosts = ["unused.example"]',
+    )
+    ask = """python3 -c 'import sys, urllib.request as web
+print(web.urlopen(sys.argv[1], sys.argv[2].encode()).status)' $OPENAI_BASE_URL/chat/completions"""
+    body = '{"messages": [{"role": "user", "content": "Hello."}]}'
+    with ModelServer(["Yes."]) as server:
+        agent = CommandAgent(f"{ask} '{body}'", model={"name": "real", "base_url": server.url})
+        [trial] = (await run_job(task, agent, tmp_path / "job", retries=0)).trials
+    assert (trial.error, trial.answer, trial.usage.calls) == (None, "200", 1)
 
 
 @docker

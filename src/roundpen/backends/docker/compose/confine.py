@@ -70,8 +70,7 @@ def _take_offline(config: Config) -> None:
         network.update(OFFLINE_NETWORK)
     for name, service in config["services"].items():
         if not (mode := service.get("network_mode")):
-            service["dns"] = [
-                "127.0.0.1"
-            ]  # or some engines pass the queries that they cannot answer to the host
-        elif not mode.startswith(("service:", "none")):
+            # Some engines would pass the queries that they cannot answer to the host.
+            service["dns"] = ["127.0.0.1"]
+        elif mode != "none" and not mode.startswith("service:"):
             raise SetupError(f"The service {name} has `network_mode: {mode}`, which {advice}")

@@ -4,6 +4,7 @@ The keys are listed, so one that a later Compose adds needs consent until it is 
 """
 
 import os
+import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,13 +28,13 @@ SERVICE_KEYS = {
     *("stop_grace_period", "stop_signal", "sysctls", "tmpfs", "tty", "ulimits", "user", "volumes"),
     "working_dir",
 }
-#: The keys that need no consent if each of their values starts in one of these ways.
+#: The keys that need no consent if each of their values matches this pattern.
 SERVICE_VALUES = {
-    "network_mode": ("service:", "none", "bridge"),
-    "pid": ("service:",),
-    "ipc": ("service:", "none", "private", "shareable"),
-    "cgroup": ("private",),
-    "security_opt": ("no-new-privileges",),
+    "network_mode": "service:.+|none|bridge",
+    "pid": "service:.+",
+    "ipc": "service:.+|none|private|shareable",
+    "cgroup": "private",
+    "security_opt": "no-new-privileges([:=].+)?",
 }
 #: The keys of each network, volume, secret and config at the top of a file.
 RESOURCE_KEYS = {
@@ -88,7 +89,9 @@ class Consent:
     def _service(self, service: Config, where: str) -> Iterator[Request]:
         for key in _keys(service) - SERVICE_KEYS - {"volumes_from"}:
             values = service[key] if isinstance(service[key], list) else [service[key]]
-            if not all(str(value).startswith(SERVICE_VALUES.get(key, ())) for value in values):
+            if not (
+                key in SERVICE_VALUES and all(re.fullmatch(SERVICE_VALUES[key], each) for each in values)
+            ):
                 yield key, where
         if any(each.startswith("container:") for each in service.get("volumes_from", ())):
             yield "volumes_from", where

@@ -5,6 +5,7 @@ agent started. It then runs the service's own entrypoint and command.
 """
 
 import os
+import secrets
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
@@ -208,8 +209,10 @@ def _with_guest(config: Config, main: str, image: str, provider: DockerCodeExecT
             if not each.get("external"):
                 each.setdefault("labels", {})[OWNER_LABEL] = this_process()
     service, python = config["services"][main], lent_python_mount()
-    config.setdefault("volumes", {})[python["Source"]] = {"external": True}
-    mount = {"source": python["Source"], "target": python["Target"], "volume": {"nocopy": True}}
+    # All sandboxes share this volume. Under a key that the file could know, another service could write to it.
+    key = f"python-{secrets.token_hex(8)}"
+    config.setdefault("volumes", {})[key] = {"external": True, "name": python["Source"]}
+    mount = {"source": key, "target": python["Target"], "volume": {"nocopy": True}}
     service.setdefault("volumes", []).append({"type": "volume", "read_only": True, **mount})
     service["environment"].update(provider.resolved_env())
     if service.get("cap_drop"):
