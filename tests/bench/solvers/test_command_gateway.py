@@ -3,12 +3,14 @@
 import json
 import pickle
 import shlex
+import subprocess
 
 import pytest
 
 from roundpen import Budget, DockerCodeExecToolProvider, LocalCodeExecToolProvider, SetupError, load_run
 from roundpen.bench import CommandAgent, Question, run_job
 from roundpen.bench.run.dask import pickle_without_keys
+from roundpen.bench.solvers.install import RUN_SCRIPT
 from tests.support.cli import roundpen
 from tests.support.docker import base_image, engine
 from tests.support.model_server import Fail, ModelServer, call
@@ -144,3 +146,7 @@ async def test_the_set_up_step_runs_once_and_only_it_has_a_network(tmp_path):
             client.images.remove((await agent.prepare_sandbox(sandbox)).image)
     [answer] = {trial.answer for trial in job.trials}
     assert answer.split()[1:] == ["1", "0"]
+
+
+def test_a_set_up_step_fails_when_the_download_of_its_installer_does():
+    assert subprocess.run([*RUN_SCRIPT, "(exit 22) | sh; true"], check=False).returncode == 22

@@ -15,8 +15,12 @@ from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.digests import digest_of
 from roundpen.core.errors import SetupError
 
-#: Runs its argument as a command is run, with bash if there is one. The first step that fails ends it.
-RUN_SCRIPT = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -ec "$0"']
+#: Runs its argument as a command is run, with bash if there is one. The first step that fails ends it, even in a pipe.
+RUN_SCRIPT = [
+    "/bin/sh",
+    "-c",
+    'command -v bash >/dev/null && exec bash -o pipefail -ec "$0"; exec sh -ec "$0"',
+]
 
 
 async def with_agent(
