@@ -214,7 +214,6 @@ class Task(Portable, ABC):
 
     id: str
     metadata: Mapping[str, Any]
-    needs_docker: ClassVar[bool] = False
     #: Whether it has `regrade`. If its grading fails, only that is tried again, and the solver's work is kept.
     can_regrade: ClassVar[bool] = False
 

@@ -170,6 +170,25 @@ async def test_a_task_gets_its_users_limits_variables_files_and_artifacts(
 
 
 @docker
+async def test_the_key_of_a_tasks_tests_is_needed_first_and_is_not_stored(harbor_task, tmp_path, monkeypatch):
+    task = harbor_task(toml='verifier = {env = {KEY = "${JUDGE_KEY}"}}', test="echo $KEY; pass")
+    agent, options = Agent(client := ScriptedClient(["Done."]), "model"), {"allow_env": ["JUDGE_KEY"]}
+    [trial] = (await run_job(task, agent, tmp_path / "unset", **options)).trials
+    assert (trial.cause, len(client.requests)) == ("setup", 0)
+
+    monkeypatch.setenv("JUDGE_KEY", "sk-judge-0123456789")
+    [trial] = (await run_job(task, agent, tmp_path / "set", **options)).trials
+    assert (tmp_path / "set" / trial.path / "verifier/test-stdout.txt").read_text() == "[key]\n"
+
+
+async def test_an_engine_that_is_down_is_named_once(harbor_task, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    tasks = [harbor_task(name, image=lambda: "unused") for name in "ab"]
+    with pytest.raises(SetupError, match=r"\ACannot run a\. .*Docker.*\Z"):
+        await run_job(tasks, "nop", tmp_path / "job")
+
+
+@docker
 async def test_an_allowlist_lets_a_task_reach_the_listed_host_alone(harbor_task, run):
     with ModelServer(models=["reached"]) as server:
         fetch = (

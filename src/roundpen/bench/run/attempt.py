@@ -11,6 +11,7 @@ What giving up is worth is found by a control: the same task, with a solver that
     It cannot even be set up.       The machine has broken down. The trial is left out, and retried.
 """
 
+import os
 import tempfile
 import time
 from collections.abc import Awaitable
@@ -50,7 +51,7 @@ from roundpen.core.errors import (
 from roundpen.core.text import clip
 from roundpen.core.usage import Usage
 from roundpen.runs.bundle import MANIFEST
-from roundpen.runs.keys import remove_keys
+from roundpen.runs.keys import keys_in_variables, remove_keys
 from roundpen.runs.redaction import Redactor
 
 MAX_TEXT = 4000
@@ -159,6 +160,8 @@ class Attempt(TrialContext):
         self._solved: SolverResult | None = None
         self._steps: list[str] = []
         self._agent_usage, self._grading_usage, self._agent_seconds = Usage(), Usage(), 0.0
+        self._tasks_keys = keys_in_variables({name: os.getenv(name, "") for name in self.options.allow_env})
+        self.redactor.add_keys(self._tasks_keys)
 
     async def provider(self) -> CodeExecToolProvider | None:
         if provider := self.options.sandbox or await self._spec.solver.sandbox():
@@ -191,6 +194,7 @@ class Attempt(TrialContext):
             raise SandboxLostError(str(error)) from error
         finally:
             self.folder = trial_folder
+            self.redactor.add_keys(self._tasks_keys)  # the solver may have set a redactor of its own
             self._agent_usage += self.usage
             self._agent_seconds += time.monotonic() - started
         self._phase, self.has_solved = "verify", True

@@ -10,7 +10,7 @@ from roundpen.bench.digests import FileDigests
 from roundpen.bench.results.folder import JobPlan
 from roundpen.bench.results.labels import Labels, find_key, labels_of
 from roundpen.bench.solvers.agent import describe_sandbox
-from roundpen.core.errors import SetupError
+from roundpen.core.errors import SandboxStartError, SetupError
 
 LISTED = 10
 
@@ -23,6 +23,8 @@ def check_tasks(tasks: Iterable[Task], check: Callable[[Task], None]) -> None:
     for task in tasks:
         try:
             check(task)
+        except SandboxStartError as error:  # the engine is down, and so it is for all the tasks
+            raise SetupError(f"Cannot run {task.id}. {error}") from None
         except SetupError as error:
             refusals.append(f"Cannot run {task.id}. {error}")
     if len(refusals) > LISTED:

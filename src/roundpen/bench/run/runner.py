@@ -10,8 +10,6 @@ import anyio
 from anyio.to_thread import run_sync
 from pydantic import Field
 
-from roundpen.backends.docker.engine import docker_problem
-from roundpen.backends.kubernetes.provider import KubernetesCodeExecToolProvider
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.bench.base import JobOptions, Solver, Task
 from roundpen.bench.results.folder import JobWriter
@@ -25,7 +23,6 @@ from roundpen.bench.run.scheduler import Execute, Scheduler
 from roundpen.bench.run.selection import named_trials, sample_tasks
 from roundpen.bench.solvers.load import AgentSource, load_solvers
 from roundpen.bench.tasks.load import tasks_by_id
-from roundpen.core.errors import SetupError
 from roundpen.core.validation import Count, Number, Positive, StrPath, check_arguments
 from roundpen.sandbox.sandbox import as_texts
 
@@ -175,10 +172,6 @@ async def _executor(
             cluster = await stack.enter_async_context(open_cluster(scheduler, [*solvers, *tasks, options]))
             yield cluster.execute, cluster.threads
             return
-        in_pods = isinstance(options.sandbox, KubernetesCodeExecToolProvider)
-        in_docker = [task.id for task in tasks if task.needs_docker and not in_pods]
-        if in_docker and (problem := await run_sync(docker_problem)):
-            raise SetupError(f"The task {in_docker[0]} needs Docker. {problem}")
         await run_sync(check_tasks, tasks, lambda task: task.check_machine(options))
         for each in (*(solver.ready() for solver in solvers), *(task.ready() for task in tasks)):
             await stack.enter_async_context(each)

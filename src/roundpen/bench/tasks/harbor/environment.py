@@ -127,8 +127,8 @@ class EnvironmentSpec:
         """Raise `SetupError` if it cannot run here, and return the names of its services. It blocks."""
         if self.as_pod(options):
             return {MAIN}
-        compose, sources = self.resolve(options)
         with closing(connect()) as api:
+            compose, sources = self.resolve(options)
             for build in (each for each in sources.values() if isinstance(each, Build)):
                 build.read_dockerfile().check(api)
             if compose:
@@ -154,9 +154,7 @@ class EnvironmentSpec:
             for name, service in compose["services"].items():
                 service.pop("build", None)
                 service.update(image=images[name].id, pull_policy="never")
-            if not isinstance(
-                self.network, str
-            ):  # the proxy is on the host, which does not know the services
+            if isinstance(self.network, tuple):  # the proxy is on the host, which does not know the services
                 direct = [host for host in LOOPBACK if not AllowList(self.network).lists(host)]
                 env["no_proxy"] = ",".join([*direct, *host_names(compose)])
         provider = DockerCodeExecToolProvider(

@@ -47,7 +47,9 @@ class TaskRun:
         context = self.context
         spec = EnvironmentSpec.of_agent(self.folder, self.config, self.steps[0])
         environment = await spec.prepare(context, for_agent=True)
-        # Every image comes first, so that a failed build costs no tokens.
+        # Every variable and image comes first, so that one that is missing costs no tokens.
+        for step in self.steps:
+            resolve_env(step.verifier.env, context.options.allow_env)
         runs = [StepRun(self, step, await self._prepare_verifier(step)) for step in self.steps]
         graded: list[Rewards] = []
         try:

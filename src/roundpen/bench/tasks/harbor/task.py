@@ -35,7 +35,6 @@ class HarborTask(Task):
     metadata: Mapping[str, Any]
 
     exact_copy = True
-    needs_docker = True
 
     @classmethod
     def read(cls, folder: Path) -> Self:
