@@ -9,7 +9,7 @@ from the moment the solver starts, a failure is the solver's own unless it is an
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -187,6 +187,9 @@ class TrialContext(Protocol):
 
     async def solve(self, environment: TaskEnvironment) -> SolverResult:
         """Run the trial's solver in `environment`."""
+
+    def control(self) -> AbstractContextManager["TrialContext"]:
+        """Yield a context whose solver does nothing, to find what giving up is worth. Its files are not kept."""
 
 
 class Portable:

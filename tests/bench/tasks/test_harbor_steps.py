@@ -102,3 +102,14 @@ async def test_a_step_that_is_never_graded_counts_as_failed(harbor_task, tmp_pat
         (0.25, "broke_grading", 2, ()),
     ]
     assert job.trials[0].reason.endswith("counted as failed: three, four.")
+
+
+@docker
+async def test_wrecking_a_step_does_not_escape_its_penalty(harbor_task, tmp_path):
+    penalty = {"steps/two/tests/test.sh": "#!/bin/sh\necho -1 >/logs/verifier/reward.txt"}
+    task = harbor_task(
+        toml='steps = [{name = "one"}, {name = "two"}]', files=step_files("one") | step_files("two") | penalty
+    )
+    wreck = CommandAgent('[ "$ROUNDPEN_TASK" = one ] || { rm -rf /logs; touch /logs; }')
+    [trial] = (await run_job(task, wreck, tmp_path / "job")).trials
+    assert (trial.reward, trial.cause) == (0, "broke_grading")

@@ -14,7 +14,8 @@ What giving up is worth is found by a control: the same task, with a solver that
 import os
 import tempfile
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -200,6 +201,11 @@ class Attempt(TrialContext):
         self._phase, self.has_solved = "verify", True
         return self._solved
 
+    @contextmanager
+    def control(self) -> Iterator["Attempt"]:
+        with tempfile.TemporaryDirectory(prefix="roundpen-control-") as folder:
+            yield Attempt(replace(self._spec, solver=_Idle(self._spec.solver)), Path(folder), self._images)
+
     async def run(self) -> AttemptResult:
         if stored := self._spec.stored:
             return await self._run_on(stored)
@@ -280,8 +286,7 @@ class Attempt(TrialContext):
 
     async def _forfeit(self, error: BaseException) -> Verdict:
         """Judge a failure that the agent may have caused, by what happens to an agent that does nothing."""
-        with tempfile.TemporaryDirectory(prefix="roundpen-control-") as folder:
-            control = self._control(folder)
+        with self.control() as control:
             try:
                 grade = await self._spec.task.run(control)
             except Exception as also:
@@ -303,15 +308,12 @@ class Attempt(TrialContext):
         self._phase = "verify"
         if isinstance(error, Blameless):
             return self._error(error, final=True)
-        with tempfile.TemporaryDirectory(prefix="roundpen-control-") as folder:
+        with self.control() as control:
             try:
-                reward = self._reward_of(await self._spec.task.regrade(None, self._control(folder)))
+                reward = self._reward_of(await self._spec.task.regrade(None, control))
             except Exception:
                 reward = None
         return self._error(error, cause="grading_error", counts_as=min(0.0, reward or 0.0), final=True)
-
-    def _control(self, folder: str) -> "Attempt":
-        return Attempt(replace(self._spec, solver=_Idle(self._spec.solver)), Path(folder), self._images)
 
     def _reward_of(self, grade: Grade) -> float | None:
         return choose_reward(grade.rewards, self.options.reward_key) if grade.rewards else grade.reward

@@ -1,7 +1,8 @@
 """One attempt at a Harbor task: start its environment, and for each step run the solver and then the tests."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -44,28 +45,37 @@ class TaskRun:
     context: TrialContext
 
     async def run(self) -> Grade:
-        context = self.context
-        spec = EnvironmentSpec.of_agent(self.folder, self.config, self.steps[0])
-        environment = await spec.prepare(context, for_agent=True)
-        # Every variable and image comes first, so that one that is missing costs no tokens.
-        for step in self.steps:
-            resolve_env(step.verifier.env, context.options.allow_env)
-        runs = [StepRun(self, step, await self._prepare_verifier(step)) for step in self.steps]
         graded: list[Rewards] = []
         try:
-            async with environment.start() as main:
-                if ".git" in main.from_image and (leak := await leaked_history(main.sandbox)):
-                    context.warnings.append(leak)
-                for run in runs:
-                    graded.append(await run.run(main))
-                    if not run.step.may_go_on(graded[-1]):
-                        break
+            await self._run_steps(graded.append)
         except (RoundpenError, OSError) as error:
             if isinstance(error, Blameless) or not graded:
                 raise
             cause = "broke_sandbox" if isinstance(error, SandboxError) else "broke_grading"
-            return self._grade(runs, graded, cause, str(error))
-        return self._grade(runs, graded, "failed_tests", "The last of those is below its min_reward.")
+            return self._grade(graded, cause, str(error), await self._rewards_of_giving_up())
+        return self._grade(graded, "failed_tests", "The last of those is below its min_reward.")
+
+    async def _run_steps(self, on_graded: Callable[[Rewards], None]) -> None:
+        context = self.context
+        spec = EnvironmentSpec.of_agent(self.folder, self.config, self.steps[0])
+        # Every variable and image comes first, so that one that is missing costs no tokens.
+        for step in self.steps:
+            resolve_env(step.verifier.env, context.options.allow_env)
+        environment = await spec.prepare(context, for_agent=True)
+        runs = [StepRun(self, step, await self._prepare_verifier(step)) for step in self.steps]
+        async with environment.start() as main:
+            if ".git" in main.from_image and (leak := await leaked_history(main.sandbox)):
+                context.warnings.append(leak)
+            for run in runs:
+                on_graded(rewards := await run.run(main))
+                if not run.step.may_go_on(rewards):
+                    break
+
+    async def _rewards_of_giving_up(self) -> list[Rewards]:
+        graded: list[Rewards] = []
+        with self.context.control() as control, suppress(RoundpenError, OSError):
+            await replace(self, context=control)._run_steps(graded.append)
+        return graded
 
     @property
     def is_strict(self) -> bool:
@@ -77,10 +87,10 @@ class TaskRun:
         return await EnvironmentSpec.of_verifier(self.folder, self.config, step).prepare(self.context)
 
     def _grade(
-        self, runs: Sequence["StepRun"], graded: Sequence[Rewards], cause: str, why_short: str
+        self, graded: Sequence[Rewards], cause: str, why_short: str, control: Sequence[Rewards] = ()
     ) -> Grade:
         """A task's grading is named for its step that is most open to the agent."""
-        is_separate = all(run.verifier for run in runs)
+        is_separate = all(step.verifier.is_separate for step in self.steps)
         grading = "separate" if is_separate else "strict" if self.is_strict else "shared"
         if not self.config.steps:
             return Grade(None, grading, graded[0], cause=cause)
@@ -90,7 +100,7 @@ class TaskRun:
         ]
         if left := [str(step.name) for step in self.steps[len(graded) :]]:
             lines += [why_short, f"Not graded, and counted as failed: {', '.join(left)}."]
-        rewards = combine(graded, len(self.steps), self.config.multi_step_reward_strategy)
+        rewards = combine(graded, len(self.steps), self.config.multi_step_reward_strategy, control)
         return Grade(None, grading, rewards, reason="\n".join(lines), cause=cause)
 
 

@@ -83,14 +83,17 @@ def _overridden(task: Phase, step: Phase) -> Phase:
     return task.model_copy(update={key: getattr(step, key) for key in given})
 
 
-def combine(graded: Sequence[Rewards], count: int, strategy: str) -> dict[str, float]:
+def combine(
+    graded: Sequence[Rewards], count: int, strategy: str, control: Sequence[Rewards] = ()
+) -> dict[str, float]:
     """Return the rewards of a task with `count` steps, of which the first ones were `graded`.
 
     Harbor leaves out a step that was not graded, so an agent would gain by ending the run before a hard one. Here
-    it counts as 0, or as the lowest reward so far if that is negative.
+    it counts as 0, or as the lowest reward so far if that is negative. That includes the rewards of a `control`, in
+    which an agent did nothing.
     """
-    keys = dict.fromkeys(key for rewards in graded for key in rewards)
-    lowest = {key: min(0.0, *(rewards.get(key, 0.0) for rewards in graded)) for key in keys}
+    keys = dict.fromkeys(key for rewards in (*graded, *control) for key in rewards)
+    lowest = {key: min(0.0, *(rewards.get(key, 0.0) for rewards in (*graded, *control))) for key in keys}
     steps = [*graded, *[lowest] * (count - len(graded))]
     if strategy == "final":
         return dict(steps[-1])
