@@ -334,3 +334,10 @@ async def test_the_model_is_shown_bytes_and_nulls_and_no_result_replaces_another
         first, second = [await sql.execute(sql.validate(query), context) for _ in range(2)]
     assert first.text.splitlines()[2].startswith(r"b'\xff',NULL,,")
     assert first.files.keys() != second.files.keys()
+
+
+async def test_the_schema_quotes_names_as_a_duckdb_query_has_to(tmp_path):
+    with duckdb.connect(path := tmp_path / "sheets.db") as connection:
+        connection.execute('create table "Sheet 1" ("Unit Price" double, Total double)')
+    async with (database := Database(path)).open_tools(None):
+        assert database.instructions().endswith('"Sheet 1"("Unit Price" DOUBLE, Total DOUBLE)')

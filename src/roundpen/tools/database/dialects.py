@@ -171,8 +171,10 @@ class DuckDB(Dialect):
 
     title = "DuckDB"
     COLUMNS = """
-        select if(table_schema = 'main', table_name, table_schema || '.' || table_name),
-            list(column_name order by ordinal_position), list(data_type order by ordinal_position)
+        create temp macro spell(name) as
+            if(regexp_full_match(name, '[A-Za-z_][A-Za-z0-9_]*'), name, '"' || replace(name, '"', '""') || '"');
+        select if(table_schema = 'main', '', spell(table_schema) || '.') || spell(table_name),
+            list(spell(column_name) order by ordinal_position), list(data_type order by ordinal_position)
         from information_schema.columns where table_catalog = current_database() group by 1 order by 1"""
     NO_FILES = """
         set temp_directory = ''; set enable_external_access = false; set disabled_filesystems = 'LocalFileSystem';
