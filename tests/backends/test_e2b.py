@@ -137,6 +137,17 @@ async def test_sudo_works_only_if_it_is_asked_for(settings, is_root):
 
 
 @docker
+async def test_a_command_that_uses_up_the_memory_is_told_so():
+    account = Account()
+    account.needs_memory_limits()
+    async with account.provider(memory_mb=128).open() as sandbox:
+        result = await sandbox.run_command("python3 -c \"b'x' * 2**28\"")
+        assert (result.exit_code, result.out_of_memory) == (137, True)
+        result = await sandbox.run_command("true")
+        assert (result.exit_code, result.out_of_memory) == (0, False)
+
+
+@docker
 async def test_the_code_runs_as_the_user_and_sees_neither_the_key_nor_the_relay():
     account = Account()
     async with account.provider(api_key=f"{account.key}\n", env={"TOKEN": "private"}).open() as sandbox:
