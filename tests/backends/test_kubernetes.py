@@ -102,6 +102,8 @@ def test_a_pods_end_is_explained(given, words):
 
 def test_a_pod_on_its_way_has_not_failed():
     assert status.failure({"status": container(waiting={"reason": "ContainerCreating"})}) is None
+    throttled = container(waiting={"reason": "ErrImagePull", "message": "pull QPS exceeded"})
+    assert status.failure({"status": throttled}) is None
 
 
 def test_a_refusal_is_shown_as_text_whoever_sent_it():

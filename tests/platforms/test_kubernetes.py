@@ -95,13 +95,13 @@ async def test_the_cluster_is_told_no_secret_and_the_pod_gets_none(new_namespace
 @pytest.mark.parametrize("moment", ["waiting", "starting", "running"])
 async def test_nothing_is_left_after_a_kill(new_namespace, moment):
     namespace = await new_namespace()
-    settings = {"namespace": namespace, "lifetime": 10, "cpus": 9999 if moment == "waiting" else None}
+    settings = {"namespace": namespace, "lifetime": 20, "cpus": 9999 if moment == "waiting" else None}
     program = f"""
 import anyio
 from tests.platforms.kubernetes import provider
 async def main():
     async with provider(queue_timeout=600, **{settings}).open() as sandbox:
-        await sandbox.run_command("sleep 15")  # longer than its lifetime
+        await sandbox.run_command("sleep 25")  # longer than its lifetime
         print("running", flush=True)
         await sandbox.run_command("sleep 600")
 anyio.run(main)

@@ -141,7 +141,10 @@ class Api:
 
     async def _address(self, method: str, resource: str, query: Object) -> tuple[str, dict[str, str]]:
         if self.refresh_credentials:  # a cloud's token may last for less time than a session
-            await self.refresh_credentials()
+            try:
+                await self.refresh_credentials()
+            except Exception as error:  # each way to log in fails in ways of its own
+                raise ApiError(f"Cannot renew the credentials for Kubernetes. {error}") from error
         group = GROUPS.get(resource.partition("/")[0], "api/v1")
         _, url, headers, _, _ = await self.client.param_serialize(
             method,

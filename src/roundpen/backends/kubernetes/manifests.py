@@ -42,9 +42,8 @@ class PodSettings:
 
     def spec(self) -> Object:
         python = [self.guest[0], "-I", "-S", "-c"]
-        folders = {"shm": "/dev/shm"} | (
-            {"workspace": WORKSPACE} if self.ids and self.workdir == WORKSPACE else {}
-        )
+        has_volume = self.ids and (self.workdir or "").rstrip("/") == WORKSPACE
+        folders = {"shm": "/dev/shm"} | ({"workspace": WORKSPACE} if has_volume else {})
         container = {
             "image": self.image,
             "imagePullPolicy": "IfNotPresent",
@@ -119,7 +118,7 @@ def pod(job: Object, spec: Object) -> Object:
 
 
 def deny_all(pod: Object) -> Object:
-    """It belongs to the pod, and so stays until the last of the pod's processes has ended."""
+    """It belongs to the pod, and so outlasts a pod that Roundpen deletes."""
     selector = {"matchLabels": _labels(pod["metadata"]["name"])}
     return {
         "metadata": _owned_by(pod),

@@ -38,7 +38,7 @@ class KubernetesCodeExecToolProvider(CodeExecToolProvider):
         user: The user that the agent is, as "uid[:gid]". The default is 1000. With `root_guest` it may also be
             root or a name, and the default is the image's USER.
         root_guest: Run Roundpen's own program in the pod as root, so that `run_command(user=...)` works. The
-            pod then meets the Pod Security level "baseline", and not "restricted".
+            pod then meets the Pod Security level "baseline", and not "restricted": setuid programs work.
         use_entrypoint: Run the image's entrypoint first. It has to end by running its arguments, and does not
             get `env`.
         queue_timeout: Seconds to wait while a quota is used up, or no node can take the pod.
@@ -69,7 +69,7 @@ class KubernetesCodeExecToolProvider(CodeExecToolProvider):
     use_entrypoint: bool = False
     queue_timeout: Annotated[float, Field(ge=0)] = 10.0
     start_timeout: Positive = 600.0
-    lifetime: Annotated[int, Field(ge=10)] = 120
+    lifetime: Annotated[int, Field(ge=20)] = 120
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,7 +131,7 @@ class KubernetesCodeExecToolProvider(CodeExecToolProvider):
                 connector.stream,
                 workspace=self.workdir or facts["workdir"],
                 user=str(facts["user"] if self.user is None else self.user) if self.root_guest else None,
-                lease=self.lifetime,
+                lease=self.lifetime / 2,  # so the guest ends before the cluster deletes its policy
                 watchdog=True,
                 check_limits=True,
                 proxy=True,

@@ -40,6 +40,8 @@ def failure(pod: Object) -> str | None:
         return DELETED
     for container in reversed(status.get("containerStatuses", ())):  # the sandbox's comes last
         waiting, ended = container["state"].get("waiting", {}), container["state"].get("terminated")
+        if _is_waiting_to_pull(waiting):
+            continue
         if waiting.get("reason") in PULL_FAILURES:
             return (
                 f"The node cannot pull the image {container['image']}: {_cause(waiting)} "
@@ -50,6 +52,11 @@ def failure(pod: Object) -> str | None:
         if ended:
             return _ending(ended, container["image"])
     return None
+
+
+def _is_waiting_to_pull(state: Object) -> bool:
+    """A kubelet limits its rate of pulls, and tries again by itself."""
+    return "pull QPS exceeded" in state.get("message", "")
 
 
 def _ending(state: Object, image: str) -> str:
