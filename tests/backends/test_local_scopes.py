@@ -1,6 +1,7 @@
 """Scopes, against a stand-in for systemd whose cgroups are plain folders. No limit is really in force here."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -55,6 +56,14 @@ async def test_a_limit_that_does_not_read_back_stops_the_start(manager):
     with pytest.raises(SandboxStartError, match=r"did not take cpu\.max=100000 100000"):
         async with provider.open():
             pass
+
+
+def test_no_program_of_the_host_is_looked_for_on_the_sandboxes_path(manager, tmp_path):
+    (tmp_path / "env").write_text("#!/bin/sh\necho planted\n")
+    (tmp_path / "env").chmod(0o755)
+    command = scopes.Scope(manager / "app.slice", {"pids.max": 9}).run(["/bin/echo", "ours"], tmp_path)
+    ended = subprocess.run(command, env={"PATH": f"{tmp_path}:{os.defpath}"}, capture_output=True)
+    assert ended.stdout == b"ours\n"
 
 
 def test_a_controller_that_is_not_delegated_is_refused(manager):

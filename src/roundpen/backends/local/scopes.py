@@ -64,7 +64,9 @@ class Scope:
         bus = [f"{name}={os.environ[name]}" for name in BUS if name in os.environ]
         options = ["--user", "--scope", "--quiet", "--collect", "--property=Delegate=yes", f"--slice={SLICE}"]
         program = shutil.which("systemd-run") or "systemd-run"
-        return ["env", *bus, program, *options, f"--unit={self.name}", "/bin/sh", str(folder / "scope.sh")]
+        # Full paths, since this runs with the sandbox's PATH, which on the host starts in the shared /tmp.
+        shell = ["/bin/sh", str(folder / "scope.sh")]
+        return ["/usr/bin/env", *bus, program, *options, f"--unit={self.name}", *shell]
 
     def works(self) -> bool:
         with tempfile.TemporaryDirectory(prefix="roundpen-") as folder:
