@@ -128,7 +128,8 @@ class Processes:
         deadline = time.monotonic() + KILL_PATIENCE
         # Stopped first, none can fork into a freed slot. But gVisor would hang up on the rest of their group.
         signals = (signal.SIGKILL,) if is_gvisor() else (signal.SIGSTOP, signal.SIGKILL)
-        while (pids := find()) and time.monotonic() < deadline:
+        # The time comes first, so that what a slow search has found is still killed.
+        while time.monotonic() < deadline and (pids := find()):
             for number in signals:
                 for pid in pids:
                     send(pid, number)
