@@ -47,4 +47,6 @@ async def test_cpus_holds_or_is_refused(engine):
             if "cannot enforce cpus" not in str(error):
                 raise
             pytest.skip("the backend refuses cpus")
+        if "outside gVisor" in sandbox.details.get("limits", ""):
+            pytest.skip("gVisor counts waiting as processor time, so test_gvisor.py asks the cgroup")
         assert float((await sandbox.run_python(SPIN, timeout=60)).value) < 0.5
