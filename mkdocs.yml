@@ -104,5 +104,6 @@ nav:
       - behaviour.md
       - guarantees.md
       - security.md
+      - platforms.md
       - performance.md
       - glossary.md
