@@ -154,3 +154,8 @@ def test_a_subclass_is_built_from_a_config():
         pass
 
     assert type(Analyst.from_config({"name": "a", "sandbox": False}, client=CLIENT)) is Analyst
+
+
+def test_a_text_that_says_false_does_not_turn_a_setting_on():
+    with pytest.raises(SetupError, match="allow_new_privileges must be True or False"):
+        DockerCodeExecToolProvider(allow_new_privileges="false")

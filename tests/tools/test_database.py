@@ -341,3 +341,16 @@ async def test_the_schema_quotes_names_as_a_duckdb_query_has_to(tmp_path):
         connection.execute('create table "Sheet 1" ("Unit Price" double, Total double)')
     async with (database := Database(path)).open_tools(None):
         assert database.instructions().endswith('"Sheet 1"("Unit Price" DOUBLE, Total DOUBLE)')
+
+
+async def test_a_user_among_the_options_is_not_taken_for_a_password_and_a_host(postgres):
+    postgres.admin.execute(f"""create role "a@b" login password '{PASSWORD}'""")
+    address = postgres.url.rpartition("@")[2]
+    async with opened(f"postgresql://{address}?user=a@b", password=PASSWORD) as sql:
+        assert (await sql("select current_user::text who")).who[0] == "a@b"
+
+
+async def test_a_lock_ends_with_its_query(postgres):
+    async with opened(postgres.url) as sql:
+        await sql("select pg_advisory_lock(7)")
+        assert postgres.admin.execute("select pg_try_advisory_xact_lock(7)").fetchone() == (True,)

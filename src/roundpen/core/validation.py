@@ -40,8 +40,11 @@ def check_arguments(
     The error quotes the value, unless its name is in `secret`.
     """
     for name, value in arguments.items():
-        # Any value is true or false. And the built-in tools, made at import, must not wait for a validator.
-        if _annotations(owner)[name] in (bool, bool | None, type(value)):
+        if _annotations(owner)[name] in (bool, bool | None):  # any other value is plainly true or false
+            if isinstance(value, str) and value.strip().lower() in ("false", "no", "off", "0"):
+                raise SetupError(f"{name} must be True or False. It is the text {value!r}, which is true.")
+            continue
+        if _annotations(owner)[name] is type(value):  # tools made at import must not wait for a validator
             continue
         try:
             _adapter(owner, name).validate_python(value, strict=True)

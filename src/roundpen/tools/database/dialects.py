@@ -87,6 +87,7 @@ class PostgreSQL(Dialect):
                 for kind in "json", "jsonb":  # parsing it would round its numbers
                     cursor.adapters.register_loader(kind, TextLoader)
                 yield cursor
+            connection.execute("select pg_advisory_unlock_all()")  # these outlast a rollback
 
     def interrupt(self, cursor: Any) -> None:
         cursor.connection.cancel_safe(timeout=CONNECT_SECONDS)
@@ -111,6 +112,11 @@ class MySQL(Dialect):
         self.engine = sqlalchemy.create_engine(url, poolclass=NullPool, connect_args=options)
         with self.engine.connect() as connection:
             grants = connection.exec_driver_sql("show grants").scalars().all()
+        # The server's own timeout ends a query whose harness was killed.
+        seconds, is_mariadb = math.ceil(timeout + 1), getattr(self.engine.dialect, "is_mariadb", False)
+        self._limit = (
+            f"max_statement_time = {seconds}" if is_mariadb else f"max_execution_time = {seconds}000"
+        )
         if not all(map(self.HARMLESS_GRANT.match, grants)):
             self.warning = (
                 f"MySQL cannot hold the user {url.username} to reading, since a query can use any right that the "
@@ -124,6 +130,7 @@ class MySQL(Dialect):
         pooled = self.engine.raw_connection()
         cursor = pooled.cursor(SSCursor)
         try:
+            cursor.execute(f"set {self._limit}")
             yield cursor
         finally:
             # An orderly close would first read all the rows that are left, and there may be no end to them.
@@ -209,6 +216,7 @@ def connect(url: str, password: str | None, timeout: float) -> Dialect:
     if (name := file_of(url)) is not None:
         with (path := Path(name)).open("rb") as file:
             return DuckDB(path) if file.read(12).endswith(b"DUCK") else SQLite(path)
-    parsed = sqlalchemy.make_url(url)
+    address, mark, options = url.partition("?")
+    parsed = sqlalchemy.make_url(address + mark + options.replace("@", "%40"))  # or it would start a host
     kind = PostgreSQL if parsed.get_backend_name().startswith("postgres") else MySQL
     return kind(parsed.set(password=password), timeout)

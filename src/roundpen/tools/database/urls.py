@@ -4,8 +4,10 @@ import os
 import re
 from urllib.parse import unquote
 
-#: The password ends at the last "@", since people do not escape one that is part of it.
-_WITH_PASSWORD = re.compile(r"(?P<user>[^:/]+://[^:/]*):(?P<password>.*)(?P<host>@[^@]*)", re.DOTALL)
+#: The password ends at the last "@", since people do not escape one that is part of it. A port is no password.
+_WITH_PASSWORD = re.compile(
+    r"(?P<user>[^:/]+://[^:/]*):(?!\d+/[^@]*\?)(?P<password>.*)(?P<host>@[^@]*)", re.DOTALL
+)
 _FILE = re.compile(r"(?P<scheme>(?:sqlite|duckdb)[^:/]*:///|(?!.*://))(?P<path>[^?]+)(?:\?.*)?", re.DOTALL)
 
 
