@@ -111,6 +111,7 @@ async def _try_model(settings: dict[str, Any]) -> Check:
 
 
 def _sandboxes() -> Iterator[Check]:
+    from roundpen.backends.apptainer.provider import apptainer_problem
     from roundpen.backends.e2b.provider import e2b_problem
 
     yield Check("local sandbox", False, problem) if (problem := local_problem()) else anyio.run(_try_local)
@@ -119,6 +120,9 @@ def _sandboxes() -> Iterator[Check]:
     yield Check(
         "E2B", not problem, problem or "The SDK is installed and a key is set. The service was not called."
     )
+    problem = apptainer_problem() or ""
+    limits = "memory_mb: watchdog, max_processes: watchdog, cpus: not available"
+    yield Check("Apptainer", not problem, problem or f"Installed. No image was tried. Limits: {limits}.")
 
 
 async def _try_local() -> Check:
