@@ -39,7 +39,9 @@ EXTRAS = {
     "mcp": "mcp",
     "web": "trafilatura",
     "otel": "opentelemetry",
+    "db": "sqlalchemy",
     "dask": "distributed",
+    "kubernetes": "kubernetes",
 }
 
 
