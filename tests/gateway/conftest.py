@@ -13,7 +13,7 @@ from roundpen.gateway.upstream import Upstream
 from tests.gateway.requests import KEY, PRICES
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 async def sandbox():
     async with LocalCodeExecToolProvider(network="open").open() as opened:
         yield opened

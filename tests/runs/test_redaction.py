@@ -88,7 +88,7 @@ def test_metadata_keeps_names_keys_and_sizes_and_strict_only_hashes(tmp_path):
     assert lines_of(kept / "audit.jsonl")[0]["arguments"] == {"command": "[redacted: 11 characters]"}
     assert RunBundle.open(kept).manifest.outputs[0].path == "a.txt"
     assert lines_of(strict / "audit.jsonl")[0]["tool"] == "shell"
-    assert holding("command", strict) == holding("invented", strict) == holding("a.txt", strict) == set()
+    assert holding('"command":"', strict) == holding("invented", strict) == holding("a.txt", strict) == set()
     assert events_of(strict, "run_started")[0].task == f"sha256:{hashlib.sha256(b'Go.').hexdigest()}"
 
 

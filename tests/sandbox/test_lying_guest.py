@@ -23,7 +23,10 @@ class Guest(ByteStream):
     """Answers each op with bytes, or with an async function of itself and the stream's number."""
 
     def __init__(self, answers):
-        self.answers = {"main.configure": wire.message({"workspace": "/w", "scratch": "/s"}), **answers}
+        self.answers = {
+            "main.configure": wire.message({"workspace": "/w", "scratch": "/s", "enforcers": {}}),
+            **answers,
+        }
         self.deaf = False
         self._decoder, self._opened = None, set()
         self._say, self._said = anyio.create_memory_object_stream(1)
@@ -208,7 +211,7 @@ async def test_where_links_are_kept_nothing_may_be_listed_through_one(path):
 
 
 async def test_an_odd_workspace_does_not_turn_a_name_into_a_way_up(tmp_path):
-    folders = {"main.configure": wire.message({"workspace": "/w//", "scratch": "/s"})}
+    folders = {"main.configure": wire.message({"workspace": "/w//", "scratch": "/s", "enforcers": {}})}
     async with offering("/w/a../x", entry(""), **folders).open() as sandbox:
         saved = await sandbox.save_output_files(".", tmp_path)
     assert saved.paths == [f"{tmp_path}/w/a../x"]

@@ -58,7 +58,8 @@ async def test_code_gets_structured_content_as_data(http, tmp_path):
     tools = [LocalCodeExecToolProvider(), MCPToolProvider("db", **http)]
     agent = Agent(ScriptedClient([]), "lead", tools=tools, call_from_code=True)
     async with agent.session(output_dir=tmp_path) as session:
-        assert (await session.run_cell(code)).text == "(3, 'a')"
+        value, note = (await session.run_cell(code)).text.splitlines()
+        assert (value, "1 of db__echo" in note) == ("(3, 'a')", True)
         assert "tools.Error: fail" in (await session.run_cell("tools.db__fail()")).text
 
 
