@@ -28,8 +28,6 @@ UNDOCUMENTED = {
     "with_bridge",
     "finish_tools",
     "for_code",
-    "watched_by",
-    "with_bridge",
     "has_typed_result",
     "check",
     "ready",
