@@ -283,3 +283,18 @@ def test_a_tool_that_read_a_file_is_not_answered_from_the_record_on_new_inputs(t
     notes.write_text("longer")
     (problem,) = run.replay_sync(input_files=notes).problems
     assert "A call of size was not made" in problem
+
+
+def test_a_replay_that_makes_fewer_calls_says_so(tmp_path):
+    @tool
+    def book(name: str) -> None: ...
+
+    (names := tmp_path / "names.txt").write_text("ann bob")
+    cell = python("for name in open('names.txt').read().split(): tools.book(name)")
+    agent = agent_of(cell, "Done.", tools=[book], call_from_code=True)
+    run = load_run(agent.run_sync(TASK, input_files=names, runs_dir=tmp_path / "runs").run_dir)
+    names.write_text("ann")
+    assert (
+        "calls of book that it did not make"
+        in run.replay_sync(input_files=names).first_difference.result.text
+    )

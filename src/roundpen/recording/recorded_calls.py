@@ -54,6 +54,11 @@ class RecordedCalls(Bridge):
             for request, call in zip(requests, found, strict=True)
         ]
 
+    def notes(self, *, has_failed: bool) -> list[str]:
+        names = ", ".join(sorted(+self._not_repeated))
+        unused = f"This cell had made calls of {names} that it did not make this time. They have had their effects."
+        return [unused * bool(names), *super().notes(has_failed=has_failed)]
+
     def _take(self, request: Request) -> Call | None:
         if not (same := self._unused.get(request.fingerprint)):
             return None
@@ -108,12 +113,7 @@ class InterruptedCalls(RecordedCalls):
     """For a cell that was cut short. A call that was under way goes on under its id, and later ones are run."""
 
     def notes(self, *, has_failed: bool) -> list[str]:
-        names = ", ".join(sorted(+self._not_repeated))
-        unused = (
-            f"Before the interruption this cell had made calls of {names} that it did not make this time. They "
-            "have had their effects."
-        )
-        return [*self.problems, unused * bool(names), *super().notes(has_failed=has_failed)]
+        return [*self.problems, *super().notes(has_failed=has_failed)]
 
     def _job_for_new(self, request: Request, unfinished: Call | None) -> Job:
         if self._live is None:
