@@ -117,10 +117,11 @@ async def create_pod(api: Api, spec: Object, *, lifetime: int, queue_ends: float
     try:
         job = await api.request("POST", "jobs", manifests.job(name, spec, lifetime))
         pod = Pod(api, name, queue_ends)
-        async with in_background(keep_renewing, pod.follow):
+        async with in_background(keep_renewing):
             await pod.create(manifests.pod(job, spec))
-            await renew()  # a missing right shows now, and not as a pod that vanishes later
-            yield pod
+            async with in_background(pod.follow):
+                await renew()  # a missing right shows now, and not as a pod that vanishes later
+                yield pod
     finally:
         await uninterrupted(_delete(api, name))
 
