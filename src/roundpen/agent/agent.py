@@ -47,6 +47,9 @@ class Agent(AgentSettings):
             but the sandbox's own and the finish tool, and a list offers those that it names.
         check_claims: What to do about a figure in the answer that has no source. "mark" only notes it in
             `RunResult.claims`. "ask" first asks the model, once in a task, to compute it.
+        check_answer: A function, sync or async, that gets the answer: its text, or with `output_type` its value. It
+            returns None to accept it, or a message that sends the model back to work, up to three times in a task.
+            If the last answer does not pass, or the function raises, the run's status is "error".
 
     Raises:
         SetupError: A setting is wrong.
@@ -70,7 +73,7 @@ class Agent(AgentSettings):
         Args:
             source: A YAML, JSON or TOML file, a mapping or an `AgentConfig`.
             **overrides: Keys of the config, which win over its own. Also what no file can hold: `client`,
-                `approve`, `ask`, `finish_tool`, and objects for `sandbox` and `tools`.
+                `approve`, `ask`, `check_answer`, `finish_tool`, and objects for `sandbox` and `tools`.
 
         Returns:
             The agent, with its client, sandbox, tools and sub-agents.

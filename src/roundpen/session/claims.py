@@ -23,8 +23,8 @@ async def ask_for_sources(state: AgentState, ending: Ending) -> None:
     It is asked once in a task, and only if it has a tool, a turn to use it and a turn to answer.
     """
     run, agent = state.run, state.agent
-    can_compute = len(state.tools) > len(agent.finish_tools) and run.turn + 2 <= agent.max_turns
-    if agent.check_claims != "ask" or not can_compute or run.tracker.exceeded() or "claims" in run.told:
+    can_compute = len(state.tools) > len(agent.finish_tools) and state.has_turns_left(2)
+    if agent.check_claims != "ask" or not can_compute or "claims" in run.told:
         return
     if missing := unverified(await _find(state, ending, ending.outputs)):
         run.told.add("claims")

@@ -7,6 +7,7 @@ from roundpen.core.events import Notice
 from roundpen.sandbox.files.loose_files import find_twins, mentioned_in
 from roundpen.sandbox.files.output_plans import plan_for_ending, undelivered
 from roundpen.sandbox.results import Transfer
+from roundpen.session.answer_check import check_answer
 from roundpen.session.claims import ask_for_sources, with_claims
 from roundpen.session.io import SessionIO
 from roundpen.session.prompts import list_omissions, notices_of
@@ -18,7 +19,7 @@ async def review(state: AgentState, ending: Ending) -> Ending:
     """Return an answer's ending with a plan of its outputs, or raise `ToolError` to send the model back to work."""
     ending = await _with_plan(state, ending)
     await ask_for_sources(state, ending)
-    return ending
+    return await check_answer(state, ending)
 
 
 async def _with_plan(state: AgentState, ending: Ending) -> Ending:
@@ -45,7 +46,7 @@ async def _with_plan(state: AgentState, ending: Ending) -> Ending:
         for path, twin in twins.items()
     }
     is_new = [run.first_time(f"output {path}") for path in problems]
-    if any(is_new) and run.turn < state.agent.max_turns and not run.tracker.exceeded():
+    if any(is_new) and state.has_turns_left():
         raise ToolError(
             f"Not finished. These files cannot be handed over as they are: {list_omissions(problems)}. "
             "Fix that, and finish again."

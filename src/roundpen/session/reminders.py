@@ -83,7 +83,6 @@ def _objection_to_a_guess(answer: str, state: AgentState) -> str | None:
     if not seen and state.run.first_time("guess"):
         return "You have run no code on the files yet. Write a ```python block that computes and prints the answer."
     is_unseen = set(seen) == {f"[{SILENT_CELL}]"} and re.search(r"\b\d", _FILE_NAME_OR_BULLET.sub("", answer))
-    has_a_turn = state.run.turn < state.agent.max_turns and not state.run.tracker.exceeded()
-    if is_unseen and has_a_turn and state.run.first_time("unseen"):
+    if is_unseen and state.has_turns_left() and state.run.first_time("unseen"):
         return "Your code has printed nothing, so that number is a guess. Write a ```python block that prints it."
     return None

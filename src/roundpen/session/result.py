@@ -33,7 +33,7 @@ class RunResult:
 
     Attributes:
         status: "finished", "max_turns", "budget_exceeded", "cancelled" or "error". More may be added. If an output
-            did not arrive whole, it is "error".
+            did not arrive whole, or the answer did not pass `check_answer`, it is "error".
         answer: The model's answer, as text.
         output: The validated result of an agent that has an `output_type`. None if the run did not finish.
         claims: Each figure in the answer, with its source, and then each that the model typed into a text output.

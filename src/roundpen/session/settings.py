@@ -46,6 +46,7 @@ class AgentSettings:
     profile_inputs: ProfileMode = "values"
     call_from_code: Annotated[bool | list[str] | tuple[str, ...], "True, or a list of tools' names"] = False
     check_claims: Literal["mark", "ask"] = "mark"
+    check_answer: Callable[[Any], str | Awaitable[str | None] | None] | None = None
 
     def __post_init__(self) -> None:
         check_name("agent", self.name)

@@ -206,6 +206,10 @@ class AgentState:
         above = self.parent.approvers if self.parent else []
         return above + [each for each in own if each not in above]
 
+    def has_turns_left(self, turns: int = 1) -> bool:
+        """Whether the turn limit and the budget let the model be called again, so that it can mend something."""
+        return self.run.turn + turns <= self.agent.max_turns and not self.run.tracker.exceeded()
+
     def new_label(self, tool: str) -> str:
         """The name for the next sub-agent that this tool starts."""
         while True:

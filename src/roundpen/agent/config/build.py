@@ -38,7 +38,7 @@ AS_THEY_ARE = (
     "call_from_code",
     "check_claims",
 )
-NOT_DATA = ("client", "ask", "approve", "finish_tool", "output_type", "run_sync_in_thread")
+NOT_DATA = ("client", "ask", "approve", "check_answer", "finish_tool", "output_type", "run_sync_in_thread")
 
 
 def agent_from_config(kind: type[Built], source: ConfigSource, overrides: dict[str, Any]) -> Built:

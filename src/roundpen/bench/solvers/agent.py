@@ -316,6 +316,7 @@ def _describe_agent(agent: AgentSettings) -> dict[str, Any]:
         "context_summarization_cutoff": agent.context_summarization_cutoff,
         "sandbox": describe_sandbox(agent.sandbox),
         "tools": [describe_tool(each) for each in tools if each is not agent.sandbox],
+        **({"check_answer": True} if agent.check_answer else {}),
     }
 
 
