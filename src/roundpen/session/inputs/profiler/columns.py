@@ -9,6 +9,7 @@ import unicodedata
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 import pandas as pd
@@ -47,13 +48,18 @@ class Column:
         self.notes: list[Note] = []
         self.decimal_mark = ""  # set if the cells are spelled with thousands marks or decimal commas
         self.has_thousands = self.has_numbers_as_text = False
-        self.missing = int(cells.isna().sum())  # how many values `code` should leave missing
         present = cells.dropna().tolist()
-        self._counts = Counter(cell for cell in present if isinstance(cell, str))
+        self.missing = len(cells) - len(present)  # how many values `code` should leave missing
         self._others = [cell for cell in present if not isinstance(cell, str)]
-        self._markers = [text for text in self._counts if len(text) < 12 and is_marker(text)]
+        self._counts = Counter(
+            [cell for cell in present if isinstance(cell, str)] if self._others else present
+        )
+        # A plain number is no marker, and most cells are plain numbers.
+        self._unusual = list(filterfalse(_PLAIN.fullmatch, self._counts))
+        self._markers = [text for text in self._unusual if len(text) < 12 and is_marker(text)]
         self._texts = [text for text in self._counts if text not in self._markers]
         self._strays: list[str] = []
+        self._results: dict[str, pd.Series] = {}  # of each code that has been run
         self._options: list[str] = []  # the decimal marks, or the date formats, that fit
         if cells.dtype != object and not self._counts and cells.dtype.kind not in "if":
             return  # the file states its type
@@ -66,18 +72,23 @@ class Column:
         with suppress(ValueError, TypeError, OverflowError):
             if self.kind in readers:
                 readers[self.kind]()
-            self.values = eval(self.code, {"pd": pd, "s": self.cells})
+            self.values = self._converted()
             if self.kind == "text" or self.values.isna().sum() == self.missing:
                 return
         self.notes, self.decimal_mark, self.has_thousands = [], "", False
         self._note(f"CHECK: it looks like {self.kind}s, but cannot be converted, and is left as it is")
         self.kind, self.code, self.values = "text", "s", self.cells
 
+    def _converted(self) -> pd.Series:
+        if self.code not in self._results:
+            self._results[self.code] = eval(self.code, {"pd": pd, "s": self.cells})
+        return self._results[self.code]
+
     def _note(self, text: str, examples: Any = ()) -> None:
         self.notes.append(Note(text, quoted(examples), self.name))
 
     def _count(self, texts: list[str]) -> int:
-        return sum(self._counts[text] for text in texts)
+        return sum(map(self._counts.__getitem__, texts))
 
     def _is_mostly(self, strays: list[str]) -> bool:
         """Whether the cells that do not fit are a few words. With a digit, such as C1042 or <5, one is a value."""
@@ -89,7 +100,7 @@ class Column:
     def _examine_numbers(self) -> bool:
         if any(isinstance(cell, bool) or not pd.api.types.is_number(cell) for cell in self._others):
             return False
-        unusual = [text for text in self._texts if not _PLAIN.fullmatch(text)]
+        unusual = [text for text in self._unusual if text not in self._markers]
         if len(unusual) > 200 and not any(as_number(text.strip()) for text in unusual[:200]):
             return False
         parsed = {text: as_number(text.strip()) for text in unusual}
@@ -149,7 +160,7 @@ class Column:
             code += _replace("\u2212", "-") + _replace(r"^\(?([^(]+)[-)]$", r"-\1")
             self._note("negative numbers have brackets or an unusual minus sign", odd[:1])
         self.code = f"pd.to_numeric({code}{self._on_errors()})"
-        values = eval(self.code, {"pd": pd, "s": self.cells}).dropna()
+        values = self._converted().dropna()
         self._read_missing_codes(values)
         if values.dtype.kind == "f" and values.abs().between(2.0**53, sys.float_info.max).any():
             self._note(

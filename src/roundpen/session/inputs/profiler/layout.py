@@ -27,11 +27,11 @@ _UNIT = re.compile(r"[(\[].*[)\]]|\D{1,4}|\w{1,3}/\w{1,3}|(?i:units?|count|years
 
 def lay_out(table: Table, grid: list[Row], skips_blank_lines: bool) -> int:
     """Set the table's cells and the code that reads just those, and return the index at which the data starts."""
-    used = [index for index, row in enumerate(grid) if _filled(row)]
+    used = [index for index, row in enumerate(grid) if not _is_empty(row)]
     if not used:
         raise Unreadable("it is empty")
     size = max(map(len, grid))
-    rows = [row + [""] * (size - len(row)) for row in grid]
+    rows = [row if len(row) == size else row + [""] * (size - len(row)) for row in grid]
     typed = _typed_columns([rows[index] for index in used[:200]])
     header, start = _find_header(table, rows, used, typed)
     body = [index for index in used if index >= start]
@@ -68,12 +68,13 @@ def lay_out(table: Table, grid: list[Row], skips_blank_lines: bool) -> int:
         is_run = kept == list(range(kept[0], kept[-1] + 1))
         table.options["usecols"] = f"range({kept[0]}, {kept[-1] + 1})" if is_run else repr(kept)
     # pandas skips blank lines in text, and a sheet has no empty rows at its end.
-    has_gaps = any(not _filled(row) and (len(row) > 1 or not skips_blank_lines) for row in grid[start:])
+    gaps = set(range(start, len(grid))).difference(used)
+    has_gaps = any(len(grid[index]) > 1 or not skips_blank_lines for index in gaps)
     if footer:
         words = [cell for index in footer for cell in _filled(rows[index])]
         text = f"the last {len(footer)} row(s) hold totals or notes, and are dropped"
         table.notes.append(Note(text, quoted(words)))
-    table.cells = [[rows[index][n] for n in kept] for index in body]
+    table.cells = [rows[index] if len(kept) == size else [rows[index][n] for n in kept] for index in body]
     footer_cells = [rows[index][n] for index in footer for n in kept]
     # A row of the footer that is empty in the kept columns goes with the empty rows.
     dropped = sum(
@@ -104,6 +105,11 @@ def _is_lost_with_gaps(cell: Any) -> bool:
 
 def _filled(row: Row) -> Row:
     return [cell for cell in row if not isinstance(cell, str) or cell.strip()]
+
+
+def _is_empty(row: Row) -> bool:
+    """The first cell settles it for most rows."""
+    return not (row and str(row[0]).strip()) and not _filled(row)
 
 
 def _is_figure(cell: Any) -> bool:
@@ -266,12 +272,15 @@ def _is_sum(total: Any, cells: Row) -> bool:
 
 def _rows_that_are_not_data(rows: list[Row], indexes: list[int], names: Row, typed: list[int]) -> list[Note]:
     body = [rows[index] for index in indexes]
-    totals = [cell for row in body for cell in row[:3] if isinstance(cell, str) and _TOTAL.search(cell[:40])]
-    totals = [
-        cell for cell in totals if len(cell) < 40 and any(map(_TOTAL.fullmatch, cell.strip(":").split()))
-    ]
+    # There are many rows, so the few words that matter are found first.
+    labels = [cell for row in body for cell in row[:3] if isinstance(cell, str) and len(cell) < 40]
+    found = set(filter(_TOTAL.fullmatch, " ".join({cell.strip(":") for cell in labels}).split()))
+    totals = [cell for cell in labels if not found.isdisjoint(cell.strip(":").split())] if found else []
+    words = set(filter(_is_word, {row[typed[0]] for row in body})) if len(typed) > 1 else set()
     headers = [
-        row for row in body if row == names or (len(typed) > 1 and all(_is_word(row[n]) for n in typed))
+        row
+        for row in body
+        if row == names or (words and row[typed[0]] in words and all(_is_word(row[n]) for n in typed))
     ]
     headers = headers or [
         rows[index]

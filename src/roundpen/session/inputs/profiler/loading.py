@@ -60,13 +60,13 @@ class _Runner:
 
 def load(table: Table, shows_values: bool) -> Loaded:
     runner, options = _Runner(table), dict(table.options)
-    plain, line = runner.run(options, [])
+    plain, plain_line = runner.run(options, [])
     if not plain.columns.is_unique:
         raise Unreadable("its columns do not have distinct names")
     if table.cells is None:
         cells = plain
     elif len(table.cells) == len(plain):
-        rows = [[np.nan if cell == "" else cell for cell in row] for row in table.cells]
+        rows = [[np.nan if cell == "" else cell for cell in row] if "" in row else row for row in table.cells]
         cells = pd.DataFrame(rows, columns=plain.columns, dtype=object)
     else:
         raise Unreadable("pandas finds another number of rows than the file seems to have")
@@ -74,9 +74,9 @@ def load(table: Table, shows_values: bool) -> Loaded:
         if "set_axis" in table.trim:
             raise Unreadable("its header has two rows")
         if table.cells is not None:
-            plain, line = runner.run({**options, "dtype": "str"}, [])
+            plain, plain_line = runner.run({**options, "dtype": "str"}, [])
         note = Note("CHECK: the column names are withheld, as they may be values, and no column is converted")
-        return Loaded(plain, line, [*table.notes, note], hides_names=True)
+        return Loaded(plain, plain_line, [*table.notes, note], hides_names=True)
 
     habits = Habits(has_semicolons=options.get("sep") == "';'")
     columns = {}
@@ -89,7 +89,7 @@ def load(table: Table, shows_values: bool) -> Loaded:
 
     if table.cells is not None and len(columns) == cells.shape[1]:
         options.update(_reader_options(table, list(columns.values())))
-        plain, _ = runner.run(options, [])
+        plain, plain_line = runner.run(options, [])
     wrong = [name for name, each in columns.items() if not _agree(plain[name], each.values, each.kind)]
     if changed := [name for name in wrong if not _agree(plain[name], cells[name], "text")]:
         options["dtype"] = _dtype(table, [columns[name] for name in changed], list(cells))
@@ -98,8 +98,11 @@ def load(table: Table, shows_values: bool) -> Loaded:
     if any(isinstance(name, str) and name != name.strip() for name in cells):
         steps.append("df = df.rename(columns=lambda name: str(name).strip())")
     frame, line = runner.run(options, steps)
+    is_checked = line == plain_line and not wrong
     for name, column in columns.items():
-        if not _agree(frame.iloc[:, cells.columns.get_loc(name)], column.values, column.kind):
+        if not is_checked and not _agree(
+            frame.iloc[:, cells.columns.get_loc(name)], column.values, column.kind
+        ):
             raise Unreadable("no line was found that gives the values in its cells")
 
     notes = [*table.notes, *(note for column in columns.values() for note in column.notes)]

@@ -87,7 +87,7 @@ def _describe_column(column: pd.Series, shows_values: bool) -> tuple[str, str]:
     elif kind != "empty":
         if isinstance(values.iloc[0], dict) or pd.api.types.is_list_like(values.iloc[0]):
             kind = "nested"
-        counts = values.map(str).astype(object).value_counts()
+        counts = (values if kind == "text" else values.map(str)).astype(object).value_counts()
         if shows_values and len(counts) <= MAX_CATEGORIES and kind != "nested":
             facts += [quoted(counts.index, MAX_CATEGORIES, 30)] * (kind != "bool")
         else:
