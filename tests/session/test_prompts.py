@@ -104,9 +104,9 @@ async def test_a_file_that_is_not_utf_8_is_previewed_and_fails_with_the_encoding
     assert f"[For 't.txt', try encoding={encoding!r}" in played.results[0]
 
 
-def test_pandas_is_imported_ahead_for_a_table_and_no_name_is_defined(tmp_path):
+def test_pandas_is_imported_ahead_only_for_a_table(tmp_path):
     (tmp_path / "t.csv").write_text("a,b\n1,2\n")
-    look = scripted_call("python", code="import sys; 'pandas' in sys.modules, 'pandas' in dir()")
+    look = scripted_call("python", code="import sys, pandas; 'roundpen_guest.ahead' in sys.modules")
     agent = Agent(ScriptedClient([look, lambda request: request.messages[-1].content]), "a")
-    for inputs, seen in ((tmp_path / "t.csv", "(True, False)"), (None, "(False, False)")):
+    for inputs, seen in ((tmp_path / "t.csv", "True"), (None, "False")):
         assert agent.run_sync("Look.", input_files=inputs, output_dir=tmp_path / "out").answer == seen

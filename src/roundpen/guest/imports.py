@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import site
 import sys
 from contextlib import suppress
 from importlib.machinery import PathFinder
@@ -24,15 +25,17 @@ class ImportWatcher:
         self.folders: dict[str, str] = {}
         #: The same, of the kernel that this one is a copy of. Its working folder may have changed since.
         self.earlier_folders: dict[str, str] = {}
+        #: Where each top-level module that was looked for is, if anywhere.
+        self._locations: dict[str, str | None] = {}
         self._python_path = set(sys.path)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         earlier = self.earlier_folders.pop(name, None)
         spec = PathFinder.find_spec(name, [earlier, *sys.path] if earlier else path, target)
-        if spec and path is None:
-            location = next(iter(spec.submodule_search_locations or ()), spec.origin or "")
-            if (folder := os.path.dirname(location)) not in self._python_path:
+        if path is None:
+            location = self._locations[name] = _location(spec)
+            if location is not None and (folder := os.path.dirname(location)) not in self._python_path:
                 self.folders[name] = folder
         if spec is None or spec.origin is None:
             return spec
@@ -44,6 +47,10 @@ class ImportWatcher:
                     os.remove(spec.cached)
             self._sources[name] = spec.origin, _version(spec.origin)
         return spec
+
+    def would_find_the_same(self) -> bool:
+        """Whether each top-level module would be found where it was, and each that was missing still is."""
+        return all(_location(PathFinder.find_spec(name)) == was for name, was in self._locations.items())
 
     def report_stale_modules(self) -> None:
         """Say which modules have been edited since their import. Each edit is reported once."""
@@ -57,6 +64,17 @@ class ImportWatcher:
                     f"`from {name} import`.]",
                     file=sys.stderr,
                 )
+
+
+def notice_user_site() -> None:
+    """pip makes this folder when it cannot write elsewhere, and Python looks for it only as it starts."""
+    folder = site.USER_SITE
+    if site.ENABLE_USER_SITE and folder and folder not in sys.path and os.path.isdir(folder):
+        site.addsitedir(folder)
+
+
+def _location(spec: ModuleSpec | None) -> str | None:
+    return next(iter(spec.submodule_search_locations or ()), spec.origin or "") if spec else None
 
 
 def _call_afterwards(loader: Any, hook: Callable[[Any], object]) -> None:

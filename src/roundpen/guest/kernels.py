@@ -1,221 +1,39 @@
-"""Looking after Python kernels: starting, interrupting and replacing them. `repl.py` is what runs in one."""
+"""Which kernel each client has: starting one, replacing one that has died, and putting a spare in its place."""
 
 from __future__ import annotations
 
-import _socket  # `socket` is slow to import
-import json
-import marshal
-import os
-import selectors
-import signal
-import sys
-import time
-
 from . import wire
 from .capture import Capture
-from .foreground import end_foreground
-from .link import Call
-from .loop import Reader, Writer, discard, until
-from .processes import send
+from .kernel_process import Kernel
+from .spare_kernel import Spare, has_room
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .relay import Relay
+    from .link import Call
     from .state import Guest
-
-# Without the first entry of sys.path, a json.py in the workspace is not the kernel's json.
-BOOTSTRAP = (
-    "import marshal,sys;sys.path[:]=filter(None,sys.path);requests=open(3,'rb');bundle=marshal.load(requests);"
-    "exec(bundle['loader']);start(bundle,'repl',requests)"
-)
-# All kernels hash strings alike, so that sets keep their order in a copy. A Python that is started with -I, -E or
-# -R ignores the seed. It starts again without them, and without the variables that they made it ignore.
-RESTART_IF_UNSEEDED = f"""import sys
-if sys.flags.hash_randomization:
-    sys.path[:] = filter(None, sys.path)
-    import os, subprocess
-    flags = ["-s" if flag == "-I" else flag for flag in subprocess._args_from_interpreter_flags() if flag != "-E"]
-    env = {{k: v for k, v in os.environ.items() if not (sys.flags.ignore_environment and k.startswith("PYTHON"))}}
-    os.execve(sys.executable, [sys.executable, *flags, "-u", "-c", {BOOTSTRAP!r}], dict(env, PYTHONHASHSEED="0"))
-"""
-START_TIMEOUT = 120.0
-INTERRUPT_GRACE = 2.0
-FD_SIZE = 4
-MAX_REPLY = 32 * 1024 * 1024
-
-
-class Kernel:
-    """One kernel process. It says "started", then "ready" after its preloading, then "done" to each request."""
-
-    def __init__(self, guest: Guest, preload: list[str]) -> None:
-        self.said: dict[str, dict[str, Any]] = {}
-        self.variables: list[str] = []
-        self.busy = False
-        self.mourned = False
-        #: How the one before it died, until a reply has said so.
-        self.lost_earlier: dict[str, object] | None = None
-        self._guest = guest
-        self._stopped = False
-        self._line = bytearray()
-        self._breaches = dict(guest.limits.breaches)  # as of when it was last known to live
-        self._start_errors = Capture()
-        self._relay: Relay | None = None
-        self._calls, calls = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-        with guest.user:
-            requests, replies, stdout, stderr = (os.pipe() for _ in range(4))
-            self._requests = Writer(guest.loop, requests[1])
-            self._replies = Reader(guest.loop, replies[0], self._hear)
-            self._outputs = [Reader(guest.loop, pipe[0], self._start_errors.add) for pipe in (stdout, stderr)]
-            fds = {
-                0: os.open(os.devnull, os.O_RDONLY),
-                1: stdout[1],
-                2: stderr[1],
-                3: requests[0],
-                wire.CALLS_FD: calls.detach(),
-                9: replies[1],
-            }
-            command = [*guest.python, "-u", "-c", RESTART_IF_UNSEEDED + BOOTSTRAP]
-            try:
-                self.child = guest.processes.spawn(command, {**guest.env, "PYTHONHASHSEED": "0"}, fds)
-            except OSError:
-                self._requests.close()
-                raise
-        guest.loop.selector.register(self._calls, selectors.EVENT_READ, self._take_call)
-        self._requests.write(marshal.dumps(guest.bundle))
-        python_variables = {name: value for name, value in guest.env.items() if name.startswith("PYTHON")}
-        self._tell({"workspace": guest.workspace, "preload": preload, "python_variables": python_variables})
-
-    @property
-    def is_dying(self) -> bool:
-        """Killed by us, and not yet known to be gone. Whatever it has said, it will run no other cell."""
-        return self._stopped and not (self.child.ended or self.mourned)
-
-    async def wait_for(self, call: Call, word: str) -> dict[str, Any]:
-        await call.wait(lambda: word in self.said or self.child.ended, START_TIMEOUT)
-        if word not in self.said:
-            self.stop()
-            self.mourned = True
-            self._outputs[1].drain()
-            last_words = self._start_errors.value()[-2000:].decode(errors="replace")
-            raise ChildProcessError(f"The Python kernel did not start. {last_words}".strip())
-        return self.said[word]
-
-    async def ask(self, call: Call, request: dict[str, Any], outputs: list[Capture]) -> dict[str, Any]:
-        """Have the kernel do something, within the request's timeout."""
-        self.said.pop("done", None)
-        self._redirect([capture.add for capture in outputs])
-        mark = self._guest.processes.new_mark()
-        self._tell({**request, "mark": mark})
-        limits = self._guest.limits
-        if "stubs" in request:
-            from .relay import Relay
-
-            self._relay = Relay(self._guest.loop, call, mark)
-        in_time = await (self._relay.run_until if self._relay else until)(
-            lambda: self._is_idle() or call.cancelled or limits.ended_mark == mark, request["timeout"]
-        )
-        self._relay = None
-        if not self._is_idle():
-            await self._interrupt(mark)
-        self._replies.drain()
-        if self.is_dying:
-            await until(lambda: self.child.ended, 1)
-        self._redirect([discard, discard])
-        reply = self.said.get("done", {})
-        self.variables = reply.pop("variables", self.variables)
-        breaches = await limits.report()
-        if not reply or self.child.ended or self._stopped:
-            reply = {"lost": self.obituary(killed=not in_time)}
-            self.mourned = not call.cancelled
-        else:
-            self._breaches = dict(limits.breaches)
-        return {**reply, **breaches, "timed_out": not in_time}
-
-    def obituary(self, killed: bool = False) -> dict[str, object]:
-        self._close()
-        breached = [
-            name for name, count in self._guest.limits.breaches.items() if count > self._breaches[name]
-        ]
-        by_a_limit = breached and self.child.exit_code == 128 + signal.SIGKILL
-        cause = "ignored_interrupt" if killed else breached[0] if by_a_limit else "exited"
-        return {"cause": cause, "exit_code": self.child.exit_code, "variables": self.variables}
-
-    def stop(self) -> None:
-        self._close()
-        self._stopped = True
-        if not self.child.ended:
-            send(self.child.pid, signal.SIGKILL)
-
-    async def _interrupt(self, mark: int) -> None:
-        """Interrupt the cell and end what it started. A kernel that takes no notice is killed."""
-        deadline = time.monotonic() + INTERRUPT_GRACE
-        ends_all = not self._guest.keeps_background
-        while not self._is_idle() and time.monotonic() < deadline:
-            send(self.child.pid, signal.SIGINT)
-            # os.system() takes no notice until its child has ended.
-            if ends_all:
-                await self._guest.processes.end_marked(mark, spare=self.child.pid)
-            if not (await until(self._is_idle, 0.5) or ends_all):
-                await end_foreground(self._guest, self.child.pid, spare_root=True)
-        if not self._is_idle():
-            self.stop()
-        if ends_all:
-            await self._guest.processes.end_marked(mark, spare=self.child.pid)
-
-    def _close(self) -> None:
-        self._requests.close()
-        if self._calls.fileno() >= 0:
-            self._guest.loop.selector.unregister(self._calls)
-            self._calls.close()
-
-    def _take_call(self) -> None:
-        """A cell has passed us a socket, to call a tool. Between cells it is closed unanswered."""
-        try:
-            passed = self._calls.recvmsg(1, _socket.CMSG_LEN(FD_SIZE), _socket.MSG_DONTWAIT)[1]
-        except OSError:
-            return
-        for fd in (int.from_bytes(data, sys.byteorder) for _, _, data in passed if len(data) == FD_SIZE):
-            os.set_inheritable(fd, False)
-            (self._relay.accept if self._relay else os.close)(fd)
-
-    def _is_idle(self) -> bool:
-        return "done" in self.said or self.child.ended
-
-    def _redirect(self, sinks: list[Any]) -> None:
-        for reader, sink in zip(self._outputs, sinks):
-            reader.drain()
-            reader.sink = sink
-
-    def _tell(self, request: dict[str, Any]) -> None:
-        self._requests.write(json.dumps(request).encode() + b"\n")
-
-    def _hear(self, data: bytes) -> None:
-        self._line += data
-        try:
-            if b"\n" in data:
-                *lines, self._line = self._line.split(b"\n")
-                self.said.update(json.loads(line) for line in lines)
-        except (ValueError, TypeError, RecursionError):  # a cell wrote to a descriptor that was not its own
-            self.stop()
-        if len(self._line) > MAX_REPLY:
-            self._line.clear()
-            self.stop()
-
 
 #: The kernel of each client, by its number.
 kernels: dict[int, Kernel] = {}
+#: The kernels that import ahead, each until its client's first request.
+spares: dict[int, Spare] = {}
+#: The clients that have made one, and so can get no spare.
+have_asked: set[int] = set()
 
 
 async def describe(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
     """Start the client's kernel, and say what Python it is, without waiting for its preloading."""
-    return await _kernel_of(guest, request["client"]).wait_for(call, "started")
+    client = request["client"]
+    return await (spares.get(client) or _kernel_of(guest, client)).wait_for(call, "started")
 
 
 async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
     """Pass a request to the client's kernel, or to a new one if that has died."""
     client = request["client"]
+    have_asked.add(client)
+    if client in spares:
+        await _use_or_drop_spare(call, client, request)
     await guest.limits.check()  # in case a limit has killed the kernel since its last cell
     await call.wait(lambda: not (_kernel_of(guest, client).busy or kernels[client].is_dying))
     kernel = kernels[client]
@@ -234,6 +52,38 @@ async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, An
     await call.send(b"".join([end_of_calls, *(wire.blob(capture.value()) for capture in outputs)]))
     earlier, kernel.lost_earlier = kernel.lost_earlier, None
     return {**reply, "lost_earlier": earlier, "omitted_bytes": sum(capture.omitted for capture in outputs)}
+
+
+async def import_ahead(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """Start a spare, unless it is too late for one, the user has chosen what to preload, or the limits are tight."""
+    client = request["client"]
+    is_too_late = client in spares or client in have_asked
+    if has_room(guest.settings["limits"]) and not (is_too_late or guest.settings["preload"]):
+        spares[client] = Spare(guest, request["module"])
+
+
+async def call_apart(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
+    """Call a function in a fork of the client's spare, or else of one that is started for this."""
+    spare = spares.get(request["client"])
+    if spare is None or spare.busy or spare.child.ended:
+        spare = Spare(guest, None)
+    try:
+        reply = await spare.call(call, "ahead.call_in_fork", request["timeout"], **request["function"])
+    finally:
+        if spare.module is None:
+            spare.stop()
+    return {"data": reply.get("data"), "timed_out": reply["timed_out"]}
+
+
+async def _use_or_drop_spare(call: Call, client: int, request: dict[str, Any]) -> None:
+    can_serve = await spares[client].can_serve(call, request)
+    await call.give_way()  # a check that was cancelled has settled nothing
+    if not can_serve:
+        spares.pop(client).stop()
+        return
+    if client in kernels:
+        kernels[client].stop()
+    kernels[client] = spares.pop(client)
 
 
 def _kernel_of(guest: Guest, client: int) -> Kernel:

@@ -51,10 +51,11 @@ async def configure(guest: Guest, call: Call, request: dict[str, Any]) -> dict[s
 async def detach(guest: Guest, call: Call, request: dict[str, Any]) -> None:
     """Forget a client's shell state, and end its kernel."""
     from .commands import shells
-    from .kernels import kernels
+    from .kernels import have_asked, kernels, spares
 
     shells.pop(request["client"], None)
-    if kernel := kernels.pop(request["client"], None):
+    have_asked.discard(request["client"])
+    for kernel in filter(None, (kernels.pop(request["client"], None), spares.pop(request["client"], None))):
         kernel.stop()
 
 

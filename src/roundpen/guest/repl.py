@@ -9,7 +9,6 @@ import json
 import linecache
 import os
 import signal
-import site
 import stat
 import sys
 from contextlib import suppress
@@ -18,6 +17,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from .figures import Figures
+from .imports import notice_user_site
 from .libraries import adapt_libraries
 from .processes import JOB_OOM_SCORE, set_mark, set_oom_score
 from .settings import Settings
@@ -44,9 +44,9 @@ class Repl:
         self.namespace["__builtins__"] = builtins
         self.workspace = workspace
         self.figures = Figures(workspace)
-        self._imports = adapt_libraries(workspace, self.figures)
+        self.imports = adapt_libraries(workspace, self.figures)
         self._event_loop: Any = None
-        self.settings = Settings(workspace, self.figures, self._imports)
+        self.settings = Settings(workspace, self.figures, self.imports)
         self.cells = 0
         self._interruptible = False
         self.warnings: list[str] = []
@@ -82,7 +82,7 @@ class Repl:
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         while self.warnings:
             print(self.warnings.pop(), file=sys.stderr)
-        _notice_user_site()
+        notice_user_site()
         if "stubs" in request:
             import_module(".bridge", __package__).offer(request["stubs"], self, request["copies"])
         self.cells += 1
@@ -126,7 +126,7 @@ class Repl:
     def _end_cell(self, request: dict[str, Any]) -> dict[str, Any]:
         if _is_writing_a_file():  # the shell and the file tools should see what was written to it
             import_module(".loose_files", __package__).flush_plain_files()
-        self._imports.report_stale_modules()
+        self.imports.report_stale_modules()
         return {"figures": self.figures.collect()}
 
     def _on_interrupt(self, *_: object) -> None:
@@ -164,7 +164,8 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     sys.path.append("")  # last, so that the workspace's modules can be imported but hide no others
     repl = Repl(settings["workspace"])
     repl.preload(settings["preload"])
-    say("ready", {})
+    ahead = settings["ahead"] and import_module(".ahead", __package__)
+    say("ready", {"imported": ahead and ahead.import_installed(settings["ahead"], repl.workspace)})
     for line in requests:
         say("done", repl.answer(json.loads(line)))
     os._exit(0)
@@ -221,13 +222,6 @@ def _is_writing_a_file() -> bool:
         except OSError:  # the listing's own descriptor is closed by now
             pass
     return False
-
-
-def _notice_user_site() -> None:
-    """pip makes this folder when it cannot write elsewhere, and Python looks for it only as it starts."""
-    folder = site.USER_SITE
-    if site.ENABLE_USER_SITE and folder and folder not in sys.path and os.path.isdir(folder):
-        site.addsitedir(folder)
 
 
 def _format(error: BaseException, workspace: str) -> str:

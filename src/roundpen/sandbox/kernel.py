@@ -13,7 +13,7 @@ from roundpen.core.record import Record
 from roundpen.core.text import clip
 from roundpen.sandbox import values
 from roundpen.sandbox.guest_client import KERNEL_SLACK, GuestClient
-from roundpen.sandbox.replies import KERNEL_FACTS, KernelFacts
+from roundpen.sandbox.replies import KERNEL_FACTS, RETURNED, KernelFacts
 
 TIMEOUT = 300.0
 NAMES_LISTED = 60
@@ -74,9 +74,27 @@ class Kernel:
         return facts.model_copy(update={"packages": list(dict.fromkeys([*facts.packages, *asked]))})
 
     async def import_ahead(self, module: str) -> None:
-        """Import a module without defining its name, so that a cell's own import is instant."""
-        with suppress(SandboxError):  # the next call will meet it too
-            await self._client.ask_between_cells("variables.import_modules", TIMEOUT, names=[module])
+        """Start to import a module, for a first cell that begins by importing it. Any other cell sees no trace."""
+        with suppress(SandboxError, OSError):  # the next call will meet it too
+            await self._client.do("kernels.import_ahead", module=module)
+
+    async def call_apart(self, path: str, name: str, argument: Any, timeout: float) -> dict[str, Any]:
+        """Call "module.function" from the folder or zip file at `path`. It takes JSON, and returns a JSON object.
+
+        It runs in the workspace, in a process of its own that has what was imported ahead and nothing of any cell.
+
+        Raises:
+            TimeoutError: It took too long.
+            ChildProcessError: It failed.
+        """
+        function = {"path": path, "name": name, "argument": argument}
+        async with self._client.call(
+            "kernels.call_apart", function=function, timeout=timeout, patience=timeout + KERNEL_SLACK
+        ) as call:
+            reply = await call.receive_message(RETURNED)
+        if reply.data is None:
+            raise TimeoutError if reply.timed_out else ChildProcessError(f"{name} failed")
+        return reply.data
 
     async def set(self, pieces: Sequence[Any]) -> None:
         """Define the variables that `encode_variables` has encoded."""

@@ -60,6 +60,13 @@ class KernelReply(Record):
     lost_earlier: KernelLoss | None = None
 
 
+class Returned(Record):
+    """`data` is None if the function failed."""
+
+    data: dict[str, Any] | None
+    timed_out: bool
+
+
 class OpenFiles(Record):
     in_kernel: list[str]
     in_background: list[str]
@@ -82,6 +89,7 @@ COMMAND_REPLY = _shape(CommandReply)
 KERNEL_FACTS = _shape(KernelFacts)
 KERNEL_REPLY = _shape(KernelReply)
 LISTING_PART = _shape(tuple[str, list[Entry]])
+RETURNED = _shape(Returned)
 OPEN_FILES = _shape(OpenFiles)
 PATHS = _shape(list[str])
 FAILURES = _shape(list[tuple[int, int]])

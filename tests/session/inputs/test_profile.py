@@ -85,7 +85,7 @@ async def test_text_from_a_file_cannot_end_the_block(describe):
 @pytest.mark.parametrize("pandas", ["raise ImportError", "print('{\"tables\": 1}'); raise SystemExit"])
 async def test_without_a_working_pandas_the_first_lines_are_shown(describe, pandas):
     files = {"lib/pandas.py": pandas, "t.csv": b"\xef\xbb\xbfa;b\r\n\r\n1;2\r\n3;4\r\n5;6\r\n"}
-    text = (await describe(files, env={"PYTHONPATH": "lib"})).text
+    text = (await describe(files, env={"PYTHONPATH": "/workspace/lib"})).text
     assert "No load line for t.csv: the profiler failed" in text
     assert (
         "- t.csv (25 B)\n    a;b\n    1;2\n    3;4\n    [The file's encoding is 'utf-8-sig'.]\n- lib" in text
@@ -94,7 +94,7 @@ async def test_without_a_working_pandas_the_first_lines_are_shown(describe, pand
 
 async def test_without_pandas_the_top_of_each_sheet_is_shown(describe):
     pd.DataFrame({"region": ["North"], "units": [3]}).to_excel("t.xlsx", index=False)
-    text = (await describe({"lib/pandas.py": "raise ImportError"}, env={"PYTHONPATH": "lib"})).text
+    text = (await describe({"lib/pandas.py": "raise ImportError"}, env={"PYTHONPATH": "/workspace/lib"})).text
     assert "    Sheet 'Sheet1':\n      row 1: region | units\n      row 2: North | 3\n" in text
 
 
@@ -112,7 +112,7 @@ async def test_the_first_table_is_read_however_short_the_time_and_the_rest_get_a
 async def test_a_profiler_that_is_too_slow_is_given_as_the_reason(describe, monkeypatch):
     monkeypatch.setattr(profiling, "TIMEOUT", 0.5)
     files = {"lib/pandas.py": "import signal; signal.pause()", "t.csv": ORDERS}
-    text = (await describe(files, env={"PYTHONPATH": "lib"})).text
+    text = (await describe(files, env={"PYTHONPATH": "/workspace/lib"})).text
     assert "No load line for t.csv: the time for profiling ran out." in text
 
 

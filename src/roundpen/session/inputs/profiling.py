@@ -1,20 +1,15 @@
 """Runs the profiler in the sandbox, and validates its reply, since a model may have changed what runs there."""
 
 import io
-import json
-import math
 import secrets
-import shlex
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-import anyio
 from pydantic import ValidationError
 
-from roundpen.core.errors import SandboxError
 from roundpen.core.record import Record
 from roundpen.sandbox.files.text_files import read_start
 from roundpen.sandbox.results import CopiedFile
@@ -35,8 +30,6 @@ MAX_FILES = 5000
 MAX_ENCODINGS_FOUND = 12
 PROCESSOR_SECONDS = 1.2
 TIMEOUT = 15.0
-MEMORY_FOR_TWO_IMPORTS = 1024  # MB
-_MAIN = "import os\nfrom profiler.main import main\nmain()\nos._exit(0)\n"  # pandas is slow to unload
 
 
 class TableProfile(Record):
@@ -88,33 +81,30 @@ async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_va
         "shows_values": shows_values,
         "seconds": PROCESSOR_SECONDS,
     }
-    async with anyio.create_task_group() as group:
-        # The model's first cell will load a table, and the kernel is idle until then.
-        if (sandbox.settings.memory_mb or math.inf) >= MEMORY_FOR_TWO_IMPORTS:
-            group.start_soon(sandbox.kernel.import_ahead, "pandas")
-        try:
-            return await _run_profiler(request, paths, sandbox)
-        except SandboxError as error:  # raised from in here, it would be wrapped in a group
-            lost = error
-    raise lost
+    await sandbox.kernel.import_ahead("pandas")
+    return await _run_profiler(request, paths, sandbox)
+
+
+async def expect_tables(paths: Iterable[str], sandbox: Sandbox) -> None:
+    """If any of these inputs is a table, start to import pandas, once for both the profiler and the first cell."""
+    if any(_suffix(path) in FORMATS and _suffix(path) not in PLAIN_TEXT for path in paths):
+        await sandbox.kernel.import_ahead("pandas")
 
 
 async def _run_profiler(request: Mapping[str, object], paths: Sequence[str], sandbox: Sandbox) -> Profile:
-    program = f"{sandbox.scratch}/profiler-{secrets.token_hex(4)}.zip"
+    folder = f"{sandbox.scratch}/profiler-{secrets.token_hex(4)}"
+    program = f"{folder}/profiler.zip"
     reason = "the profiler failed, as it does without pandas"
-    with suppress(OSError, ValidationError):
+    try:
         await sandbox.write_file_bytes(program, _program())
-        # The zip file, not the workspace, is on the module path, so no input can pass for a module.
-        result = await sandbox.run_command(
-            "python3 -B -Xutf8 {0}; rm -f {0}".format(shlex.quote(program)),
-            input=json.dumps(request),
-            cwd=sandbox.workspace,
-            env={"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-            timeout=TIMEOUT,
-        )
-        if result.timed_out:
-            reason = "the time for profiling ran out"
-        return Profile.model_validate_json(result.stdout)
+        found = await sandbox.kernel.call_apart(program, "profiler.main.profile", request, TIMEOUT)
+        return Profile.model_validate(found)
+    except TimeoutError:
+        reason = "the time for profiling ran out"
+    except (OSError, ValidationError):
+        pass
+    finally:
+        await sandbox.files.remove(folder)
     return Profile(problems=[Problem(path=path, name=path, part="", reason=reason) for path in paths])
 
 
@@ -129,10 +119,9 @@ def _has_separators(text: str) -> bool:
 
 @cache
 def _program() -> bytes:
-    """The profiler as a zip file that Python can run."""
+    """The profiler as a zip file that Python can import."""
     folder, data = Path(__file__).parent, io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        archive.writestr("__main__.py", _MAIN)
         for path in folder.glob("profiler/**/*.py"):
             archive.writestr(path.relative_to(folder).as_posix(), path.read_bytes())
     return data.getvalue()

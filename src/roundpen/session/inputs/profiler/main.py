@@ -1,10 +1,8 @@
-"""Reads a request as JSON on standard input, and prints the profile as JSON."""
+"""Answers a request with the profile. It runs in a process of its own."""
 
 from __future__ import annotations
 
-import json
 import signal
-import sys
 import warnings
 from collections import defaultdict
 from contextlib import suppress
@@ -143,9 +141,8 @@ class Profiler:
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
-def main() -> None:
+def profile(request: dict[str, Any]) -> dict[str, Any]:
     warnings.simplefilter("ignore")
-    request = json.load(sys.stdin)
     profiler = Profiler(request)
     # The timer starts after pandas is imported, and counts processor time, which depends less on the machine's load.
     signal.signal(signal.SIGPROF, profiler.stop)
@@ -153,4 +150,4 @@ def main() -> None:
         signal.setitimer(signal.ITIMER_PROF, request["seconds"], 0.01)
         profiler.read()
         signal.setitimer(signal.ITIMER_PROF, 0)
-    print(json.dumps(profiler.result()), flush=True)
+    return profiler.result()

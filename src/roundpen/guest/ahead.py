@@ -1,0 +1,54 @@
+"""What a spare kernel does before any cell has run in it. `spare_kernel.py` says why."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module, invalidate_caches
+
+from .imports import notice_user_site
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .repl import Repl
+
+
+def import_installed(name: str, workspace: str) -> bool:
+    """Import a module with the workspace off the path, so that no input is run unasked."""
+    if any(f"{folder}/".startswith(f"{workspace}/") for folder in sys.path):
+        return False
+    sys.path.remove("")
+    try:
+        import_module(name)
+    except (Exception, SystemExit):
+        return False
+    finally:
+        sys.path.append("")
+    return True
+
+
+def is_current(repl: Repl, request: dict[str, Any]) -> bool:
+    """Whether the imports would find the same code now. A command may have installed or edited some `since`."""
+    notice_user_site()
+    invalidate_caches()
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    try:
+        is_edited = any(os.stat(file).st_ctime >= request["since"] for file in files if file)
+    except OSError:
+        return False
+    return not is_edited and repl.imports.would_find_the_same()
+
+
+def call_in_fork(repl: Repl, request: dict[str, Any]) -> dict[str, Any]:
+    from .forking import run_in_fork
+
+    def call(_: object) -> Any:
+        sys.path[:] = [request["path"], *filter(None, sys.path)]
+        sys.dont_write_bytecode = True
+        os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")  # the limits may be tight
+        module, _, function = request["name"].rpartition(".")
+        return getattr(import_module(module), function)(request["argument"])
+
+    return run_in_fork(call)
