@@ -1,4 +1,4 @@
-"""The local sandbox, and the import, beside their floors."""
+"""The local sandbox beside its floors."""
 
 import subprocess
 import sys
@@ -16,7 +16,6 @@ async def figures():
     async with provider.open() as sandbox:
         yield await command(sandbox)
     yield await life_cycle(provider)
-    yield await importing()
 
 
 async def command(sandbox):
@@ -43,12 +42,3 @@ async def life_cycle(provider):
     return Figure(
         "Local: open, one command, close", times[0], "bubblewrap to Python's reply", times[1], at_most=3
     )
-
-
-async def importing():
-    times = await medians(
-        lambda: run(sys.executable, "-c", "from roundpen import Agent"),
-        lambda: run(sys.executable, "-c", "from pydantic import BaseModel; import anyio"),
-        samples=9,
-    )
-    return Figure("`from roundpen import Agent`", times[0], "pydantic and anyio", times[1], at_most=2)

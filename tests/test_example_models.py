@@ -5,7 +5,7 @@ from pathlib import Path
 
 from typer.main import get_command
 
-from roundpen.cli.app import app
+from roundpen.cli.app import COMMANDS, app
 from roundpen.clients.prices import find_listing
 from roundpen.clients.registry import EXAMPLE_MODELS
 
@@ -30,7 +30,7 @@ def test_messages_and_docstrings_suggest_only_the_example_models():
 
 
 def test_the_help_texts_name_only_the_example_models():
-    commands = get_command(app).commands.values()
+    commands = [get_command(app).get_command(None, name) for name in COMMANDS]
     texts = [getattr(each, "help", None) or "" for command in commands for each in (command, *command.params)]
     found = set(re.findall(HOSTED_MODEL, " ".join(texts)))
     assert found

@@ -1,18 +1,15 @@
 """`Agent`, the object that a program starts from. What runs it is imported with its first session."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
 import anyio
 
 import roundpen
-from roundpen.core.events import Listener, Redaction
-from roundpen.core.messages import Prompt
+from roundpen.core.modes import Redaction
 from roundpen.core.validation import StrPath
-from roundpen.session.result import RunResult
-from roundpen.session.settings import MAX_CHILDREN, MAX_DEPTH, AgentSettings, SessionOptions
-from roundpen.tools.base import Tool
+from roundpen.session.settings import MAX_CHILDREN, MAX_DEPTH, AgentSettings, OnEvent, SessionOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +94,7 @@ class Agent(AgentSettings):
         redaction: Redaction | None = None,
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
-        on_event: Listener | None = None,
+        on_event: OnEvent | None = None,
         max_depth: int = MAX_DEPTH,
         max_children: int = MAX_CHILDREN,
     ) -> "roundpen.Session":
@@ -152,7 +149,7 @@ class Agent(AgentSettings):
         redaction: Redaction | None = None,
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
-        on_event: Listener | None = None,
+        on_event: OnEvent | None = None,
         max_depth: int = MAX_DEPTH,
         max_children: int = MAX_CHILDREN,
     ) -> "roundpen.SyncSession":
@@ -191,7 +188,7 @@ class Agent(AgentSettings):
 
     def run_sync(
         self,
-        task: Prompt | None = None,
+        task: str | Sequence["roundpen.Message | Mapping[str, Any]"] | None = None,
         *,
         input_files: StrPath | Iterable[StrPath] | None = None,
         variables: Mapping[str, Any] | None = None,
@@ -202,10 +199,10 @@ class Agent(AgentSettings):
         redaction: Redaction | None = None,
         trace_redaction: Redaction = "metadata_only",
         checkpoints: bool = True,
-        on_event: Listener | None = None,
+        on_event: OnEvent | None = None,
         max_depth: int = MAX_DEPTH,
         max_children: int = MAX_CHILDREN,
-    ) -> RunResult:
+    ) -> "roundpen.RunResult":
         """Open a session, run one task and close the session. It works in a script and in Jupyter.
 
         Args:
@@ -231,7 +228,7 @@ class Agent(AgentSettings):
         """
         session = self.session(**_options_in(locals()))
 
-        async def run() -> RunResult:
+        async def run() -> "roundpen.RunResult":
             async with session:
                 return await session.run(task)
 
@@ -245,7 +242,7 @@ class Agent(AgentSettings):
         system_prompt: str | None = None,
         sandbox: Literal["own", "shared", "fork"] = "own",
         name: str | None = None,
-    ) -> Tool:
+    ) -> "roundpen.Tool":
         """Make this agent a sub-agent: a tool that another agent can hand a task to.
 
         Args:

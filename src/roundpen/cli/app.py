@@ -2,30 +2,54 @@
 
 import io
 import sys
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import roundpen
-from roundpen.cli.bench import bench
-from roundpen.cli.chat.command import chat
-from roundpen.cli.compare import compare
-from roundpen.cli.demo import demo
-from roundpen.cli.doctor import doctor
 from roundpen.cli.execute import DID_NOT_FINISH, WRONG_SETUP
-from roundpen.cli.export import export
-from roundpen.cli.mcp import mcp
-from roundpen.cli.replay import replay
-from roundpen.cli.report import report
-from roundpen.cli.rescore import rescore
-from roundpen.cli.resume import resume
-from roundpen.cli.run import run
-from roundpen.cli.runs import prune, runs
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.host import IS_WINDOWS
 from roundpen.core.text import printable
 
+#: Each command, in the order of the help, with the module that has a function of its name.
+COMMANDS = {
+    "run": "run",
+    "chat": "chat.command",
+    "demo": "demo",
+    "runs": "runs",
+    "prune": "runs",
+    "resume": "resume",
+    "replay": "replay",
+    "report": "report",
+    "export": "export",
+    "bench": "bench",
+    "rescore": "rescore",
+    "compare": "compare",
+    "doctor": "doctor",
+    "mcp": "mcp",
+}
+
+
+class _Commands(TyperGroup):
+    """Imports only the command that is asked for."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:  # all, to suggest one for a misspelling
+            alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+            function = getattr(import_module(f"roundpen.cli.{COMMANDS[name]}"), name)
+            alone.command(context_settings={"allow_extra_args": name == "run"})(function)
+            self.add_command(typer.main.get_command(alone))
+        return super().get_command(ctx, cmd_name)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Run LLM agents that write and run code in a sandbox.",
     no_args_is_help=True,
     add_completion=False,
@@ -33,20 +57,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(context_settings={"allow_extra_args": True})(run)
-app.command()(chat)
-app.command()(demo)
-app.command()(runs)
-app.command()(prune)
-app.command()(resume)
-app.command()(replay)
-app.command()(report)
-app.command()(export)
-app.command()(bench)
-app.command()(rescore)
-app.command()(compare)
-app.command()(doctor)
-app.command()(mcp)
 
 
 def _show_version(asked: bool) -> None:

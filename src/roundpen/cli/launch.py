@@ -1,5 +1,7 @@
 """From a command's flags to its session: a new one, or one that goes on with a recorded run."""
 
+import atexit
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,8 @@ from roundpen.cli.agent_flags import AgentFlags
 from roundpen.cli.model_flags import ModelFlags, how_to_name_a_model
 from roundpen.cli.questions import Questions
 from roundpen.core.errors import SetupError
-from roundpen.core.events import Listener, Redaction
+from roundpen.core.events import Listener
+from roundpen.core.modes import Redaction
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.trust import config_concerns, refuse
 from roundpen.session.session import Session
@@ -121,6 +124,8 @@ class Launch:
         )
 
     def agent(self, questions: Questions) -> Agent:
+        if not _names_tools(self.config):  # a user's tool may count on Python to close its files at the end
+            atexit.register(gc.freeze)  # or else the exit takes each imported module apart, which is slow
         return build_agent(
             Agent, self.config, ask=questions.ask, approve=questions.confirm if self.confirm else None
         )
@@ -145,6 +150,10 @@ class Launch:
     def stored(self) -> dict[str, object]:
         """The settings that a new run keeps in its request."""
         return {"config": without_header_values(self.config), "confirm": self.confirm}
+
+
+def _names_tools(config: AgentConfig) -> bool:
+    return bool(config.tools) or any(map(_names_tools, config.sub_agents))
 
 
 def _model(

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
+from roundpen.clients.endpoint import Endpoint
 from roundpen.core.errors import SetupError
 from roundpen.core.usage import Usage
 
@@ -83,12 +84,12 @@ class Listing:
 
 def find_listing(model: str, *, provider: str | None = None, url: str | None = None) -> Listing | None:
     """Look a model up at the server that offers it, or else at its provider. The first call takes a while."""
-    from genai_prices.data_snapshot import get_snapshot
-
-    places = [(None, url) if url else (provider, None)]
+    places = [] if Endpoint(url=url).is_loopback else [(None, url) if url else (provider, None)]
     if _CLOSED_WEIGHTS.match(model):
         places.append((None, None))
     for provider_id, provider_url in places:
+        from genai_prices.data_snapshot import get_snapshot
+
         with suppress(LookupError):
             return Listing(*get_snapshot().find_provider_model(model, None, provider_id, provider_url))
     return None

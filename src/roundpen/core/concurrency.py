@@ -1,7 +1,7 @@
 """Work apart: beside the body of an `async with`, out of a cancellation's reach, in a thread or in a process."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -60,6 +60,16 @@ async def in_own_task(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[
     A cancellation during the entry or the exit is passed on to that task, and waits for its clean-up. An
     exception from the block is not passed to `manager`.
     """
+    async with entering(manager) as entered:
+        yield await entered()
+
+
+@asynccontextmanager
+async def entering(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[Callable[[], Awaitable[T]]]:
+    """As `in_own_task`, but the block starts at once, with a function that waits for the entry.
+
+    If the block ends without calling that, an unfinished entry is cancelled, and a failed one is ignored.
+    """
     import asyncio
 
     entered: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -85,13 +95,21 @@ async def in_own_task(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[
             if task.done():
                 task.result()
 
+    async def value() -> T:
+        await wait_for(entered)
+        return entered.result()
+
     task = asyncio.create_task(hold())
-    await wait_for(entered)
     try:
-        yield entered.result()
+        yield value
     finally:
         may_leave.set()
-        await wait_for(task)
+        if not entered.done():
+            scope.cancel()
+            with anyio.CancelScope(shield=True), suppress(Exception):
+                await wait_for(task)
+        else:
+            await wait_for(task)
 
 
 async def in_own_thread(function: Callable[..., T], *args: object) -> T:

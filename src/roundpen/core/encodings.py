@@ -37,6 +37,8 @@ class Encoding:
 
 def encoding_of(data: bytes) -> Encoding:
     """The likeliest encoding of some text. Bytes that fit no candidate count as damaged UTF-8."""
+    if data.isascii():
+        return Encoding()
     from charset_normalizer import from_bytes
 
     matches = from_bytes(data, cp_isolation=list(CANDIDATES), threshold=math.inf, preemptive_behaviour=False)

@@ -15,7 +15,6 @@ from roundpen.core.usage import Usage
 Status = Literal["finished", "max_turns", "budget_exceeded", "cancelled", "error"]
 Outcome = Literal["ok", "error", "invalid", "refused", "interrupted"]
 Purpose = Literal["turn", "summary"]
-Redaction = Literal["none", "metadata_only", "strict"]
 
 
 class Event(Record):

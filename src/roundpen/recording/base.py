@@ -10,7 +10,7 @@ import anyio
 
 from roundpen.core.client import ClientAdapter
 from roundpen.core.errors import SetupError
-from roundpen.core.events import Redaction
+from roundpen.core.modes import Redaction
 from roundpen.runs import otlp
 from roundpen.runs.manifest import new_run_id
 from roundpen.runs.redaction import Redactor, stricter

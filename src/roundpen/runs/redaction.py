@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from roundpen.core.events import ModelReplied, Redaction
+from roundpen.core.events import ModelReplied
 from roundpen.core.messages import ToolCall
+from roundpen.core.modes import Redaction
 
 MODES: tuple[Redaction, ...] = get_args(Redaction)
 SHORTEST_KEY = 8

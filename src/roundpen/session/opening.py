@@ -10,7 +10,7 @@ import anyio
 
 from roundpen.backends.description import backend_of, settings_of
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
-from roundpen.core.concurrency import in_background
+from roundpen.core.concurrency import entering, in_background
 from roundpen.core.errors import SandboxError, SandboxStartError
 from roundpen.core.events import AgentStarted, Event, Listener, NetworkRefused, Notice
 from roundpen.core.messages import SystemMessage, ToolCall
@@ -27,9 +27,11 @@ LISTENER_WAIT = 10.0
 
 async def open_agent(state: AgentState, io: SessionIO, stack: AsyncExitStack, call: ToolCall | None) -> None:
     """Open the client, the sandbox and the tools on `stack`, and start the conversation."""
+    # A client takes long to import its SDK, so the sandbox starts meanwhile.
+    opening = await stack.enter_async_context(entering(io.open()))
     await stack.enter_async_context(state.client.connected())
     state.client.check_window()
-    opened = await stack.enter_async_context(io.open())
+    opened = await opening()
     state.sandbox, state.has_inputs = opened.sandbox, bool(opened.inputs.files)
     if opened.sandbox and not opened.sandbox.refusals.listener:  # a shared sandbox reports as its owner
         opened.sandbox.refusals.listener = lambda refusal: state.emit(NetworkRefused, **refusal._asdict())

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from datetime import date
 from typing import get_args
 
+from roundpen.core.modes import ProfileMode
 from roundpen.sandbox.replies import KernelFacts
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.session.inputs.libraries import versions_in, with_version
-from roundpen.session.inputs.profile import GROUPS_LISTED, ProfileMode, describe_inputs
+from roundpen.session.inputs.profile import GROUPS_LISTED, describe_inputs
 from roundpen.session.inputs.profile import list_omissions as list_omissions
 from roundpen.session.state import AgentState
 

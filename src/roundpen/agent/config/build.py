@@ -20,7 +20,7 @@ from roundpen.clients.registry import EXAMPLE_MODEL, create_client, list_provide
 from roundpen.core.budget import Budget
 from roundpen.core.client import LLMClient
 from roundpen.core.errors import SetupError, describe
-from roundpen.core.events import Redaction
+from roundpen.core.modes import Redaction
 from roundpen.core.plugins import find_plugins
 from roundpen.runs.redaction import stricter
 from roundpen.session.settings import AgentSettings

@@ -20,7 +20,7 @@ from pydantic import (
 
 from roundpen.agent.config.secrets import refuse_secrets, refuse_secrets_in_url
 from roundpen.core.errors import SetupError
-from roundpen.core.events import Redaction
+from roundpen.core.modes import Redaction
 from roundpen.tools.base import check_name
 from roundpen.tools.database.urls import anchored, split_password
 

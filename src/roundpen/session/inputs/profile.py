@@ -5,16 +5,13 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
+from roundpen.core.modes import ProfileMode
 from roundpen.core.text import format_size, printable
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.session.inputs.previews import preview
 from roundpen.session.inputs.profiling import Profile, TableProfile, profile_tables
-
-#: From the mode that sends the model least to the one that sends it most.
-ProfileMode = Literal["none", "schema", "values"]
 
 MAX_TOKENS = 1500
 FILES_LISTED = 30
