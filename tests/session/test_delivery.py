@@ -115,17 +115,17 @@ async def test_a_database_brings_its_journal_both_ways_and_under_a_new_name(tmp_
         assert (rows_of(tmp_path / "s.db"), rows_of(tmp_path / "s.output.db")) == ([1], [1, 7])
 
 
-async def test_a_database_that_changes_during_the_upload_is_a_warning(tmp_path, monkeypatch):
-    (tmp_path / "s.db").write_bytes(b"old")
+async def test_an_input_that_changes_during_the_upload_is_a_warning(tmp_path, monkeypatch):
+    (tmp_path / "s.txt").write_bytes(b"old")
     pack = HostFiles.pack
 
     async def write_and_pack(self, paths, send):
-        (tmp_path / "s.db").write_bytes(b"new")
+        (tmp_path / "s.txt").write_bytes(b"new")
         await pack(self, paths, send)
 
     monkeypatch.setattr(HostFiles, "pack", write_and_pack)
-    with pytest.warns(RoundpenWarning, match="s.db changed while it was copied"):
-        await run(["Done."], tmp_path / "out", inputs=tmp_path / "s.db")
+    with pytest.warns(RoundpenWarning, match="s.txt changed while it was copied"):
+        await run(["Done."], tmp_path / "out", inputs=tmp_path / "s.txt")
 
 
 @pytest.mark.parametrize(

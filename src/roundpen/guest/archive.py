@@ -11,7 +11,8 @@ import os
 import stat
 import struct
 from contextlib import suppress
-from typing import Callable, Iterable, Iterator, Sequence
+from itertools import dropwhile
+from typing import BinaryIO, Callable, Iterable, Iterator, Sequence
 
 from .tree import Entry
 from .wire import MAX_PAYLOAD, ProtocolError
@@ -24,12 +25,12 @@ BINARY, NO_WAIT = getattr(os, "O_BINARY", 0), getattr(os, "O_NONBLOCK", 0)
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-def pack(paths: Iterable[str]) -> Iterator[bytes]:
-    """The stream, in pieces of about one batch."""
+def pack(paths: Iterable[str], read: Callable[[str], Iterator[bytes]] | None = None) -> Iterator[bytes]:
+    """The stream, in pieces of about one batch. `read` stands in for `read_file`."""
     batch = bytearray()
     for path in paths:
         try:
-            for data in read_file(path):
+            for data in (read or read_file)(path):
                 batch += RECORD.pack(DATA, len(data))
                 batch += data
                 if len(batch) >= BATCH:
@@ -51,6 +52,16 @@ def read_file(path: str) -> Iterator[bytes]:
             yield data
     finally:
         os.close(fd)
+
+
+def search_non_ascii(file: BinaryIO, size: int, within: int) -> Iterator[bytes]:
+    """Yield b"" for each block of ASCII, and then up to `size` bytes from the first line that is not ASCII."""
+    while file.tell() < within and (block := file.read(size) + file.readline(size)):
+        if not block.isascii():
+            lines = dropwhile(bytes.isascii, block.splitlines(keepends=True))
+            yield (b"".join(lines) + file.read(size))[:size]
+            return
+        yield b""
 
 
 def open_regular(path: str, flags: int) -> int:

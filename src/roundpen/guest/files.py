@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
-from contextlib import suppress
-from itertools import dropwhile, islice
+from contextlib import ExitStack, closing, suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Iterator
 
 from . import archive, tree, wire
 from .commands import shells
 from .kernels import kernels
 from .link import Call
+from .loop import Reader, Writer
 from .users import User
 
 if TYPE_CHECKING:
@@ -127,14 +128,26 @@ async def first_non_ascii(guest: Guest, call: Call, request: dict[str, Any]) -> 
     """Up to `size` bytes from a file's first line that is not ASCII, if that is `within` so many of its start."""
     with guest.user:
         fd = archive.open_regular(os.path.join(guest.workspace, request["path"]), os.O_RDONLY)
-    size = request["size"]
     with open(fd, "rb") as file:
-        while file.tell() < request["within"] and (block := file.read(size) + file.readline(size)):
-            if not block.isascii():
-                lines = dropwhile(bytes.isascii, block.splitlines(keepends=True))
-                await call.send((b"".join(lines) + file.read(size))[:size])
-                return
-            await call.give_way()
+        await _send(call, archive.search_non_ascii(file, request["size"], request["within"]), guest.user)
+
+
+async def relay(guest: Guest, call: Call, request: dict[str, Any]) -> None:
+    """Make two named pipes, send one byte, and then join them to the call until it is cancelled."""
+
+    def make_pipe(path: str) -> int:
+        with guest.user:
+            os.mkfifo(path, 0o600)
+            return os.open(path, os.O_RDWR)  # so that neither side waits for the other to open it
+
+    outgoing = bytearray(b".")
+    with ExitStack() as stack:
+        stack.callback(Reader(guest.loop, make_pipe(request["to_host"]), outgoing.extend).close)
+        incoming = stack.enter_context(closing(Writer(guest.loop, make_pipe(request["from_host"]))))
+        while await call.wait(lambda: outgoing or call.flow.inbox):
+            incoming.write(call.flow.pull(wire.WINDOW))
+            data, outgoing[:] = bytes(outgoing), b""
+            await call.send(data)
 
 
 async def locate(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, object]:

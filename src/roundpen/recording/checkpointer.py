@@ -82,7 +82,8 @@ class Checkpointer:
 
     async def at_stop(self) -> None:
         """A run that stopped short is likely to be resumed."""
-        if self._is_due and not self.is_mid_turn:
+        assert self._state.sandbox
+        if self._is_due and not (self.is_mid_turn or self._state.sandbox.lacks_inputs):
             await self._take(self.turns, is_between_tasks=True)
 
     async def user_acted(self, action: UserAction) -> None:

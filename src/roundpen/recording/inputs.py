@@ -5,8 +5,9 @@ A path in a bundle is used only if its file has the recorded contents.
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import anyio
 
@@ -66,12 +67,12 @@ class RecordedInputs(HostIO):
         }
 
     def for_manifest(self, opened: PreparedSandbox) -> dict[str, tuple[InputFile, ...]]:
-        """The manifest's fields for the inputs. This blocks, since it reads them all."""
+        """The manifest's fields for the inputs. This blocks, since it reads those that were added later."""
         later = [
             file for turns, items in self.by_turn.items() if turns for file in list_added(items, turns)[0]
         ]
         empty = [folder for turns, items in self.by_turn.items() for folder in _empty_folders(items, turns)]
-        return {"inputs": (*list_inputs(opened), *later), "empty_input_folders": tuple(empty)}
+        return {"inputs": (*list_inputs(opened, self._digests), *later), "empty_input_folders": tuple(empty)}
 
     def _schedule(self, given: list[Item]) -> Iterator[tuple[int, Item]]:
         return ((0, item) for item in given)
@@ -127,6 +128,10 @@ class SameInputs(RecordedInputs):
         plan = await anyio.to_thread.run_sync(plan_for_host, outputs, self._output_dir, inputs, mounts, True)
         return await copy(plan, HostFiles(), HostFiles())
 
+    def _may_wait(self, plan: TransferPlan) -> TransferPlan:
+        """None may, as recorded code is about to run on them."""
+        return TransferPlan()
+
     def _schedule(self, given: list[Item]) -> Iterator[tuple[int, Item]]:
         moved = {entry.path: source for source, entry in given}
         yield from self._folders()
@@ -161,14 +166,22 @@ class NewInputs(SameInputs):
                 yield file.after_turns, verified(file, file.source)
 
 
-def list_inputs(opened: PreparedSandbox) -> tuple[InputFile, ...]:
-    """The files that a sandbox started with. This blocks, since it reads them all."""
+def list_inputs(opened: PreparedSandbox, digests: Mapping[str, str] | None = None) -> tuple[InputFile, ...]:
+    """The files that a sandbox starts with. Without the `digests` from their copy, this blocks to read them all."""
     on_host = opened.sandbox.files.originals if opened.sandbox else set()
+    copy = opened.sandbox.background_copy if opened.sandbox else None
+
+    def version_of(source: str) -> dict[str, Any]:
+        if source not in on_host:
+            return {}
+        if digests is None:
+            return {"source": source, "sha256": sha256_of(source)}
+        if copy and source not in digests:
+            return {"source": source, "mtime_ns": copy.inputs[source].entry.mtime_ns}
+        return {"source": source, "sha256": digests[source]}
+
     return tuple(
-        InputFile(path=file.path, size=file.size, sha256=sha256_of(file.source), source=file.source)
-        if file.source in on_host
-        else InputFile(path=file.path, size=file.size)
-        for file in opened.inputs.files
+        InputFile(path=file.path, size=file.size, **version_of(file.source)) for file in opened.inputs.files
     )
 
 
@@ -235,7 +248,9 @@ def verified(file: InputFile, source: str | None) -> Item:
             f"The input {file.path!r} is not found{where}. Say where it is, with -i or input_files."
         )
     entry = entry_for(source, file.path)
-    if entry.size != file.size or sha256_of(source) != file.sha256:
+    if entry.size != file.size or (
+        sha256_of(source) != file.sha256 if file.sha256 else entry.mtime_ns != file.mtime_ns
+    ):
         raise SetupError(
             f"The input {source!r} has changed since the run. Put it back, give the new file another name, or "
             "redo the analysis on the new data: roundpen replay RUN -i PATH"

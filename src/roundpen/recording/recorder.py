@@ -54,7 +54,7 @@ from roundpen.session.io import PreparedSandbox, SessionIO
 from roundpen.session.prompts import list_omissions
 from roundpen.session.result import RunResult
 from roundpen.session.settings import AgentSettings, SessionOptions
-from roundpen.session.state import AgentState
+from roundpen.session.state import AgentState, RunState
 from roundpen.session.subagents.tool import SubAgent
 from roundpen.tools.base import Tool, ToolResult
 
@@ -107,6 +107,7 @@ class BundleRecorder(Recorder):
         self._last_turn_worked = False
         self._manifest: Manifest
         self._saved: Manifest | None = None
+        self._saving = anyio.Lock(fast_acquire=True)
         self._tracer: Tracer
 
     def io_for(self, agent: AgentSettings, options: SessionOptions) -> RecordedInputs:
@@ -139,6 +140,10 @@ class BundleRecorder(Recorder):
     async def agent_opened(self, state: AgentState, opened: PreparedSandbox) -> None:
         if state.parent is None:
             await self._record_sandbox(state, opened)
+            if (
+                opened.sandbox and opened.sandbox.background_copy
+            ):  # again, with the hashes that the copy gives
+                await opened.sandbox.once_it_has_inputs(lambda _: self._record_sandbox(state, opened))
         await self._prepare(state)
 
     async def _prepare(self, state: AgentState) -> None:
@@ -146,7 +151,12 @@ class BundleRecorder(Recorder):
         sandbox = state.sandbox
         # A shared sandbox is its parent's to keep, and the files of a whole system cannot be listed.
         if self._takes_checkpoints and sandbox and not sandbox.is_attached and sandbox.workspace != "/":
-            start = await sandbox.files.snapshot(exact=True)
+            start: Snapshot = {}
+
+            async def list_start(files: SandboxFiles) -> None:
+                start.update(await files.snapshot(exact=True))
+
+            await sandbox.once_it_has_inputs(list_start)
             store = CheckpointStore(self.folder, state.path, self.redactor.keys)
             self._checkpointers[state.path] = Checkpointer(
                 state, SandboxSnapshotter(sandbox, start, store, self.redactor)
@@ -171,8 +181,8 @@ class BundleRecorder(Recorder):
             await self._save_manifest(state)
         if state.parent is None:
             self._last_turn_worked = False
-            if state.run.turn == 0:
-                self._provenance.seen = state.run.baseline
+            if state.run.turn == 0 and state.sandbox:
+                await state.sandbox.once_it_has_inputs(lambda _: self._provenance.start_from(state.run))
         self._check_writable()
         checkpointer = self._checkpointers.get(state.path)
         async with checkpointer.during_turn() if checkpointer else nullcontext():
@@ -331,10 +341,11 @@ class BundleRecorder(Recorder):
         self._update(usage=sum(self._usage.values(), Usage()), usage_by_agent=dict(self._usage))
         failure = self._writer.flush()
         try:
-            if (manifest := self._manifest) != self._saved:
-                with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(self._writer.write_manifest, manifest)
-                self._saved = manifest
+            with anyio.CancelScope(shield=True):
+                async with self._saving:
+                    if (manifest := self._manifest) != self._saved:
+                        await anyio.to_thread.run_sync(self._writer.write_manifest, manifest)
+                        self._saved = manifest
         except OSError as error:
             failure = error
         if failure:
@@ -376,6 +387,9 @@ class Provenance:
         self.writers: dict[str, Writer] = {}
         self.seen: Snapshot | None = None
         self._overhead = OverheadLimit()
+
+    async def start_from(self, run: RunState) -> None:
+        self.seen = run.baseline
 
     def take_in(self, event: FilesWritten) -> None:
         writer = Writer(agent=event.agent, turn=event.turn, tool=event.tool, call_id=event.call_id)

@@ -34,7 +34,8 @@ RelativePath = Annotated[str, AfterValidator(_checked)]
 class InputFile(Record):
     """`path` is its name in the workspace. `source` and `sha256` are known if it came from the host.
 
-    `after_turns` is how many turns the root agent had taken when the file was added.
+    `after_turns` is how many turns the root agent had taken when the file was added. A large file has
+    `mtime_ns` in place of `sha256` until it has been copied, and no code runs before that.
     """
 
     path: str
@@ -42,6 +43,7 @@ class InputFile(Record):
     sha256: str | None = None
     source: str | None = None
     after_turns: int = 0
+    mtime_ns: int | None = None
 
 
 class Writer(Record):

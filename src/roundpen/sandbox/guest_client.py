@@ -1,7 +1,7 @@
 """Requests to the guest, on behalf of one agent. Only this package makes them; other code uses `Sandbox`."""
 
 import secrets
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -48,11 +48,16 @@ class GuestClient:
     bridge: Bridge | None = None
     #: Gets the name of each request.
     watcher: Callable[[str], object] | None = None
+    #: Awaited before each request that could see or change the workspace.
+    wait_for_inputs: Callable[[], Awaitable[None]] | None = None
 
     def call(self, op: str, **arguments: Any) -> AbstractAsyncContextManager[Call]:
         if self.watcher:
             self.watcher(op)
-        return self.channel.call(op, client=self.number, **arguments)
+        call = self.channel.call(op, client=self.number, **arguments)
+        return (
+            _after(self.wait_for_inputs, call) if self.wait_for_inputs and op != "kernels.describe" else call
+        )
 
     async def do(self, op: str, **arguments: Any) -> None:
         async with self.call(op, **arguments) as call:
@@ -100,6 +105,16 @@ class GuestClient:
         finally:
             with anyio.move_on_after(CANCEL_WAIT, shield=True), suppress(SandboxLostError):
                 await client.do("main.detach")
+
+
+@asynccontextmanager
+async def _after(
+    wait: Callable[[], Awaitable[None]], request: AbstractAsyncContextManager[Call]
+) -> AsyncIterator[Call]:
+    """The guest does not see the request during the wait, which is therefore no part of its timeout."""
+    await wait()
+    async with request as call:
+        yield call
 
 
 async def receive_output(call: Call) -> str:

@@ -31,7 +31,7 @@ def _bundle() -> bytes:
     }
     paths["roundpen_guest"] = guest / "__init__.py"
     paths["roundpen_guest.cloudpickle"] = _folder_of("cloudpickle") / "cloudpickle.py"
-    modules = {name: (path.read_bytes(), _bytecode(name, path)) for name, path in paths.items()}
+    modules = {name: (path.read_bytes(), bytecode_of(name, path)) for name, path in paths.items()}
     bundle = {"loader": (guest / "loader.py").read_bytes(), "modules": modules, "magic": MAGIC_NUMBER}
     return marshal.dumps(bundle, MARSHAL_VERSION)
 
@@ -42,7 +42,7 @@ def _folder_of(package: str) -> Path:
     return Path(spec.origin).parent
 
 
-def _bytecode(name: str, path: Path) -> bytes:
+def bytecode_of(name: str, path: Path) -> bytes:
     def renamed(code: CodeType) -> CodeType:  # a sandbox is told no path of the host
         constants = tuple(renamed(each) if isinstance(each, CodeType) else each for each in code.co_consts)
         return code.replace(co_filename=f"<{name}>", co_consts=constants)

@@ -13,6 +13,7 @@ from roundpen.core.text import well_formed
 from roundpen.core.validation import StrPath
 from roundpen.guest import wire
 from roundpen.sandbox.bridge import Bridge
+from roundpen.sandbox.files.background import BackgroundCopy, Step
 from roundpen.sandbox.files.plans import plan_inputs, plan_outputs
 from roundpen.sandbox.files.systems import HostFiles, SandboxFiles
 from roundpen.sandbox.files.transfer import deliver, upload
@@ -52,6 +53,7 @@ class Sandbox:
         self.scratch, self.is_attached = client.scratch, client.number != 0
         self.keeps_background = False
         self.bridge = client.bridge
+        self.background_copy: BackgroundCopy | None = None
 
     @property
     def workspace(self) -> str:
@@ -246,9 +248,37 @@ class Sandbox:
         # The same sandbox, which tells `watcher` the name of each request.
         return self._with(replace(self._client, watcher=watcher))
 
+    def waiting_for(self, copy: BackgroundCopy | None) -> "Sandbox":
+        # The same sandbox, in which everything waits until the copy is whole.
+        if copy is self.background_copy:
+            return self
+        sandbox = self._with(replace(self._client, wait_for_inputs=copy.wait if copy else None))
+        sandbox.background_copy = copy
+        return sandbox
+
+    def without_waiting(self) -> "Sandbox":
+        # The same sandbox, for work that needs none of the files of its background copy.
+        return self.waiting_for(None)
+
+    @property
+    def lacks_inputs(self) -> bool:
+        # Whether a background copy has yet to end.
+        return bool(self.background_copy and not self.background_copy.has_ended)
+
+    async def wait_for_inputs(self) -> None:
+        if self.background_copy:
+            await self.background_copy.wait()
+
+    async def once_it_has_inputs(self, step: Step) -> None:
+        # Takes the step now, or else leaves it for the end of the background copy, before anything else can run.
+        if self.background_copy and self.lacks_inputs:
+            self.background_copy.then(step)
+        else:
+            await step(self.files)
+
     def _with(self, client: GuestClient) -> "Sandbox":
         sandbox = Sandbox(client)
-        sandbox.keeps_background = self.keeps_background
+        sandbox.keeps_background, sandbox.background_copy = self.keeps_background, self.background_copy
         return sandbox
 
     async def end_processes(self) -> None:

@@ -53,6 +53,8 @@ async def run_calls(state: AgentState, reply: Reply, settled: Iterable[ToolFinis
     ]
     _take_as_settled(state, all_pending, settled)
     try:
+        if state.sandbox:  # here, the wait is no part of a call's time, and a failed copy is no failed call
+            await state.sandbox.wait_for_inputs()
         await state.shared.hooks.before_calls(state, calls)
         started = time.monotonic()
         for batch in _batches([pending for pending in all_pending if pending.message is None]):

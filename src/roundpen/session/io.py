@@ -16,12 +16,14 @@ from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import InputNotFoundError, RoundpenWarning, SetupError
 from roundpen.core.validation import StrPath
 from roundpen.runs.bundle import check_is_no_record
+from roundpen.sandbox.files.background import copying_large_files
 from roundpen.sandbox.files.loose_files import flush_open_files
 from roundpen.sandbox.files.plans import TransferPlan, plan_inputs
 from roundpen.sandbox.files.systems import FileSystem, HostFiles, Listing, SandboxFiles
-from roundpen.sandbox.files.transfer import deliver, upload
-from roundpen.sandbox.results import Transfer
+from roundpen.sandbox.files.transfer import cannot_copy, deliver, upload
+from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox, as_texts
+from roundpen.session.inputs.profiling import expect_tables
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class HostIO:
         is_recorded: bool = False,
     ) -> None:
         self._provider = provider
+        #: For a record, the SHA-256 of each input as it was copied, by its path on the host.
+        self._digests: dict[str, str] | None = {} if is_recorded else None
         try:
             self._patterns = [] if input_files is None else as_texts(input_files)
         except TypeError as error:
@@ -76,8 +80,24 @@ class HostIO:
         plan = await self.plan()
         if self._output_dir:
             await anyio.to_thread.run_sync(_check_writable, self._output_dir)
-        async with self._provider.open() as sandbox:
-            yield PreparedSandbox(sandbox, await upload_inputs(plan, sandbox))
+        async with (
+            self._provider.open() as sandbox,
+            copying_large_files(self._may_wait(plan), sandbox.files, self._digests) as background,
+        ):
+            await expect_tables((entry.path for _, entry in plan.items), sandbox)
+            rest = [item for item in plan.items if not (background and item[0] in background.inputs)]
+            await upload_inputs(TransferPlan(rest), sandbox, self._digests)
+            files = [
+                CopiedFile(source, each.path, each.size) for source, each in plan.items if each.kind == "file"
+            ]
+            inputs = Transfer(files=files, omitted=dict(plan.omitted))
+            yield PreparedSandbox(sandbox.waiting_for(background), inputs)
+
+    def _may_wait(self, plan: TransferPlan) -> TransferPlan:
+        """The inputs that need not be there yet when the sandbox starts. A preloaded module may read any of them."""
+        assert self._provider
+        may_preload_an_input = self._provider.preload and any(path.endswith(".py") for path, _ in plan.items)
+        return TransferPlan() if may_preload_an_input else plan
 
     async def plan(self) -> TransferPlan:
         return plan_inputs(await find_inputs(HostFiles(), self._patterns))
@@ -98,11 +118,13 @@ class HostIO:
         return await deliver(outputs, source, self._output_dir, None, move_aside=True)
 
 
-async def upload_inputs(plan: TransferPlan, sandbox: Sandbox) -> Transfer:
+async def upload_inputs(
+    plan: TransferPlan, sandbox: Sandbox, digests: dict[str, str] | None = None
+) -> Transfer:
     try:
-        return await upload(plan, HostFiles(), sandbox.files)
+        return await upload(plan, HostFiles(digests=digests), sandbox.files)
     except OSError as error:
-        raise SetupError(f"Cannot copy the input {error.filename}: {error.strerror}.") from error
+        raise SetupError(cannot_copy(error)) from error
 
 
 async def find_inputs(place: FileSystem, patterns: Sequence[str]) -> Listing:

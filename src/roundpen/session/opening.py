@@ -44,6 +44,10 @@ async def open_agent(state: AgentState, io: SessionIO, stack: AsyncExitStack, ca
         await _introduce(state, opened, notes, call)
         for difference in opened.differences:
             state.emit(Notice, text=difference)
+    if copy := state.sandbox and state.sandbox.background_copy:
+        copy.start()  # only now, as it would have taken the processor from the profile
+        if state.agent.budget and state.agent.budget.seconds:  # those seconds are for the agent's work
+            await copy.wait()
 
 
 async def open_tools(state: AgentState, stack: AsyncExitStack) -> list[str]:

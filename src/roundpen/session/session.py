@@ -43,7 +43,8 @@ RESCUE_TIME = 60.0
 class Session:
     """One conversation of an agent, with one sandbox. Make it with `Agent.session`, and use it with `async with`.
 
-    Entering it starts the sandbox and copies the inputs, and raises `SetupError` if that fails.
+    Entering it starts the sandbox and copies the inputs, and raises `SetupError` if that fails. Large inputs are
+    still being copied when it returns. Whatever uses the sandbox waits for them, and fails if that copy does.
 
     Attributes:
         run_id: The id of the session in its record and its traces.
@@ -111,7 +112,8 @@ class Session:
             if variables and not (
                 self._caller and self._state.resume
             ):  # a resumed sub-agent has its own back
-                await user_actions.set_variables(self._state, await self._sandbox_for_user(), variables)
+                sandbox = await self._sandbox_for_user()
+                await user_actions.set_variables(self._state, sandbox.without_waiting(), variables)
         except BaseException:
             await self.__aexit__(None, None, None)
             raise
@@ -358,9 +360,13 @@ class Session:
             scope.deadline = anyio.current_time() + seconds_left
             try:
                 if state.sandbox and state.run.baseline is None:
-                    state.run.baseline = await state.sandbox.files.snapshot()
+                    await state.sandbox.once_it_has_inputs(state.run.take_baseline)
                 async with state.shared.hooks.turn(state):
                     ending = None if self._is_cancelled else await take_turn(state)
+                    if state.sandbox and not self._is_cancelled:
+                        await (
+                            state.sandbox.wait_for_inputs()
+                        )  # even an answer from the profile depends on them
                     if ending or not self._is_cancelled:
                         return ending
             except Exception as error:

@@ -22,7 +22,7 @@ from roundpen.runs.redaction import Redactor
 from roundpen.runs.transcript import Turn
 from roundpen.sandbox.bridge import Bridge
 from roundpen.sandbox.files.plans import TransferPlan
-from roundpen.sandbox.files.systems import Snapshot
+from roundpen.sandbox.files.systems import SandboxFiles, Snapshot
 from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.session.conversation import Conversation
@@ -138,7 +138,10 @@ class SharedState:
 
 @dataclass
 class RunState:
-    """The part of the state that starts afresh with each task. `baseline` is the workspace at its start."""
+    """The part of the state that starts afresh with each task.
+
+    `baseline` is the workspace at its start. It is None while inputs are being copied, as nothing can have run.
+    """
 
     tracker: UsageTracker
     baseline: Snapshot | None = None
@@ -159,6 +162,9 @@ class RunState:
     expected_outputs: Sequence[str] = ()
     #: For each cell of that turn, a function that puts its recorded calls in front of the live ones.
     interrupted_cells: dict[str, Callable[[Any], Bridge]] = field(default_factory=dict)
+
+    async def take_baseline(self, files: SandboxFiles) -> None:
+        self.baseline = await files.snapshot()
 
     def first_time(self, topic: str) -> bool:
         is_new = topic not in self.told

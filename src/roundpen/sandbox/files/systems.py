@@ -1,8 +1,10 @@
 """The two file systems, the host's and a sandbox's. Each can list, send and receive them."""
 
+import hashlib
 import os
 import posixpath
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import islice
 
@@ -11,6 +13,7 @@ import anyio
 from roundpen.core.concurrency import uninterrupted
 from roundpen.guest import archive, tree, wire
 from roundpen.guest.tree import Entry as Entry
+from roundpen.sandbox.channel import Call
 from roundpen.sandbox.files.ignore import IgnoreRules
 from roundpen.sandbox.files.output_folder import OutputFolder
 from roundpen.sandbox.guest_client import GuestClient
@@ -29,10 +32,19 @@ Contents = Callable[[Send], Awaitable[None]]
 
 
 class HostFiles:
-    """With an `output_folder`, that decides where each file that is received ends up. `paths` has the outcome."""
+    """With an `output_folder`, that decides where each file that is received ends up. `paths` has the outcome.
 
-    def __init__(self, output_folder: OutputFolder | None = None) -> None:
-        self._output_folder = output_folder
+    Files are sent as `read` gives them. `digests`, if given, gets the SHA-256 of what was sent, by each file's path.
+    """
+
+    def __init__(
+        self,
+        output_folder: OutputFolder | None = None,
+        *,
+        read: Callable[[str], Iterator[bytes]] = archive.read_file,
+        digests: dict[str, str] | None = None,
+    ) -> None:
+        self._output_folder, self._read, self._digests = output_folder, read, digests
         self.paths: dict[int, str] = {}
 
     async def scan(self, patterns: Sequence[str], *, exact: bool = False) -> Listing:
@@ -51,7 +63,7 @@ class HostFiles:
         return await anyio.to_thread.run_sync(scan, abandon_on_cancel=True)
 
     async def pack(self, paths: Sequence[str], send: Send) -> None:
-        pieces = archive.pack(paths)
+        pieces = archive.pack(paths, self._read if self._digests is None else self._read_and_hash)
         while piece := await anyio.to_thread.run_sync(next, pieces, b""):
             await send(piece)
 
@@ -69,6 +81,14 @@ class HostFiles:
         finally:
             unpacker.close()
         return {**unpacker.failures, **unpacker.missing}
+
+    def _read_and_hash(self, path: str) -> Iterator[bytes]:
+        assert self._digests is not None
+        digest = hashlib.sha256()
+        for data in self._read(path):
+            digest.update(data)
+            yield data
+        self._digests[path] = digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -130,6 +150,15 @@ class SandboxFiles:
     async def excerpt(self, path: str, *, size: int, skip_lines: int = 0) -> bytes:
         async with self.client.call("files.excerpt", path=path, size=size, skip=skip_lines) as call:
             return await call.receive_all(size)
+
+    @asynccontextmanager
+    async def relay(self, to_host: str, from_host: str) -> AsyncIterator[Call]:
+        """Make two named pipes, through which a process in the sandbox talks to the call that is yielded."""
+        async with self.client.call(
+            "files.relay", to_host=to_host, from_host=from_host, patience=None
+        ) as call:
+            await call.receive_exactly(1)
+            yield call
 
     async def make_new_folder(self, path: str) -> bool:
         """Returns False if the name is taken."""

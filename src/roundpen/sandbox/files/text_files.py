@@ -1,9 +1,11 @@
 """Reading and editing a sandbox's text files, whatever their encoding and line ends."""
 
 import re
+from typing import BinaryIO
 
 from roundpen.core.encodings import Encoding, encoding_of
 from roundpen.core.errors import ToolError
+from roundpen.guest.archive import search_non_ascii
 from roundpen.sandbox.files.systems import SandboxFiles
 
 SAMPLE = 256 * 1024
@@ -20,6 +22,20 @@ async def read_start(files: SandboxFiles, path: str) -> tuple[str, Encoding]:
             "files.first_non_ascii", path=path, size=SAMPLE, within=SEARCHED
         ) as call:
             sample = await call.receive_all(SAMPLE)
+    return _decoded(start, sample)
+
+
+def read_start_on_host(file: BinaryIO) -> tuple[str, Encoding]:
+    """The same for a file of the host. This blocks."""
+    file.seek(0)
+    sample = start = file.read(SAMPLE)
+    if len(start) == SAMPLE and start.isascii():
+        file.seek(0)
+        sample = b"".join(search_non_ascii(file, SAMPLE, SEARCHED))
+    return _decoded(start, sample)
+
+
+def _decoded(start: bytes, sample: bytes) -> tuple[str, Encoding]:
     if len(sample) == SAMPLE:
         # Half a character would rule out the right encoding. In every candidate, one ends at such a place.
         sample = sample[: next((end for end in range(SAMPLE, 0, -4) if sample[end - 1] < ord("0")), SAMPLE)]

@@ -7,8 +7,6 @@ from contextlib import suppress
 import anyio
 
 from roundpen.core.errors import RoundpenWarning, TransferLimitError
-from roundpen.guest.tree import database_of
-from roundpen.sandbox.files.output_folder import DATABASES
 from roundpen.sandbox.files.plans import TransferPlan, plan_for_host
 from roundpen.sandbox.files.systems import FileSystem, HostFiles, SandboxFiles, Send
 from roundpen.sandbox.results import CopiedFile, Transfer
@@ -57,22 +55,27 @@ async def upload(plan: TransferPlan, source: FileSystem, destination: SandboxFil
     if isinstance(source, HostFiles):
         destination.originals.update(path for path, _ in plan.items)
     transfer = await copy(plan, source, destination, strict=True)
-    if isinstance(source, HostFiles):
-        _warn_of_changed_databases(plan)
+    if isinstance(source, HostFiles) and (changed := await anyio.to_thread.run_sync(_changed_files, plan)):
+        more = f" So did {len(changed) - 1:,} more file(s)." * (len(changed) > 1)
+        warning = (
+            f"{changed[0]} changed while it was copied, so the copy may be damaged.{more} Pass a backup."
+        )
+        warnings.warn(warning, RoundpenWarning, stacklevel=2)
     return transfer
 
 
-def _warn_of_changed_databases(plan: TransferPlan) -> None:
-    """A database that is written to while it is copied may arrive with pages from two moments."""
-    with_journal = {database_of(path) for path, _ in plan.items}
+def cannot_copy(error: OSError) -> str:
+    return f"Cannot copy the input {error.filename}: {error.strerror}."
+
+
+def _changed_files(plan: TransferPlan) -> list[str]:
+    """A file that is written to while it is copied may arrive with parts from two moments."""
+    changed = []
     for path, entry in plan.items:
-        if entry.kind == "file" and (path in with_journal or path.endswith(DATABASES)):
-            with suppress(OSError):
-                if os.stat(path).st_mtime_ns != entry.mtime_ns:
-                    warning = (
-                        f"{path} changed while it was copied, so the copy may be damaged. Pass a backup."
-                    )
-                    warnings.warn(warning, RoundpenWarning, stacklevel=3)
+        with suppress(OSError):
+            if entry.kind == "file" and os.stat(path).st_mtime_ns != entry.mtime_ns:
+                changed.append(path)
+    return changed
 
 
 async def deliver(

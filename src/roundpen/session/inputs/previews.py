@@ -5,9 +5,9 @@ import shlex
 import anyio
 
 from roundpen.core.text import printable
-from roundpen.sandbox.files.text_files import read_start
 from roundpen.sandbox.results import CopiedFile
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.session.inputs.originals import read_start_of_input
 
 LINE_WIDTH = 400
 TEXT_LINES = 3
@@ -25,7 +25,7 @@ async def preview(file: CopiedFile, sandbox: Sandbox) -> list[str]:
 
 async def _text(file: CopiedFile, sandbox: Sandbox) -> list[str]:
     try:
-        text, encoding = await read_start(sandbox.files, file.path)
+        text, encoding = await read_start_of_input(file.path, sandbox)
     except OSError:
         return []
     start = text[:TEXT_SEARCHED]
@@ -41,5 +41,7 @@ async def _workbook(file: CopiedFile, sandbox: Sandbox) -> list[str]:
         return []
     program = await anyio.Path(__file__).with_name("print_sheets.py").read_bytes()
     command = shlex.join(["python3", "-I", "-Xutf8", "-", file.path])
-    result = await sandbox.run_command(command, input=program, cwd=".", timeout=WORKBOOK_TIME)
+    result = await sandbox.without_waiting().run_command(
+        command, input=program, cwd=".", timeout=WORKBOOK_TIME
+    )
     return [] if result.exit_code else result.stdout.splitlines()[:WORKBOOK_LINES]

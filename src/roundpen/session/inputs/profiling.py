@@ -6,14 +6,16 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path, PurePosixPath
 
 from pydantic import ValidationError
 
 from roundpen.core.record import Record
-from roundpen.sandbox.files.text_files import read_start
+from roundpen.sandbox.guest_code import bytecode_of
 from roundpen.sandbox.results import CopiedFile
 from roundpen.sandbox.sandbox import Sandbox
+from roundpen.session.inputs.originals import read_start_of_input, serving_originals
 
 #: The profiler's module for each suffix.
 FORMATS = {
@@ -30,6 +32,8 @@ MAX_FILES = 5000
 MAX_ENCODINGS_FOUND = 12
 PROCESSOR_SECONDS = 1.2
 TIMEOUT = 15.0
+#: The header of a .pyc file that is not compared with its source (PEP 552).
+_UNCHECKED_BYTECODE = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 
 
 class TableProfile(Record):
@@ -60,6 +64,8 @@ class Profile(Record):
     problems: Sequence[Problem] = ()
     joins: Sequence[str] = ()
     other_members: Sequence[str] = ()
+    #: The profiler gave up, as it cannot read an input that has yet to be copied.
+    needs_copies: bool = False
 
 
 async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_values: bool) -> Profile:
@@ -68,7 +74,7 @@ async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_va
     encodings, has_text_tables = {}, False
     for path in [path for path in paths if FORMATS.get(_suffix(path)) == "delimited"][:MAX_ENCODINGS_FOUND]:
         with suppress(OSError):
-            text, encoding = await read_start(sandbox.files, path)
+            text, encoding = await read_start_of_input(path, sandbox)
             encodings[path] = encoding.name
             has_text_tables |= _suffix(path) in PLAIN_TEXT and _has_separators(text)
     paths = [path for path in paths if has_text_tables or _suffix(path) not in PLAIN_TEXT]
@@ -81,8 +87,12 @@ async def profile_tables(files: Sequence[CopiedFile], sandbox: Sandbox, shows_va
         "shows_values": shows_values,
         "seconds": PROCESSOR_SECONDS,
     }
-    await sandbox.kernel.import_ahead("pandas")
-    return await _run_profiler(request, paths, sandbox)
+    await sandbox.without_waiting().kernel.import_ahead("pandas")
+    profile = await _run_profiler(request, paths, sandbox)
+    if profile.needs_copies:
+        await sandbox.wait_for_inputs()
+        profile = await _run_profiler(request, paths, sandbox)
+    return profile
 
 
 async def expect_tables(paths: Iterable[str], sandbox: Sandbox) -> None:
@@ -95,16 +105,19 @@ async def _run_profiler(request: Mapping[str, object], paths: Sequence[str], san
     folder = f"{sandbox.scratch}/profiler-{secrets.token_hex(4)}"
     program = f"{folder}/profiler.zip"
     reason = "the profiler failed, as it does without pandas"
+    at_once = sandbox.without_waiting()
     try:
-        await sandbox.write_file_bytes(program, _program())
-        found = await sandbox.kernel.call_apart(program, "profiler.main.profile", request, TIMEOUT)
+        await at_once.write_file_bytes(program, _program())
+        async with serving_originals(sandbox, folder) as host_files:
+            request = {**request, "host_files": host_files}
+            found = await at_once.kernel.call_apart(program, "profiler.main.profile", request, TIMEOUT)
         return Profile.model_validate(found)
     except TimeoutError:
         reason = "the time for profiling ran out"
     except (OSError, ValidationError):
         pass
     finally:
-        await sandbox.files.remove(folder)
+        await at_once.files.remove(folder)
     return Profile(problems=[Problem(path=path, name=path, part="", reason=reason) for path in paths])
 
 
@@ -119,9 +132,11 @@ def _has_separators(text: str) -> bool:
 
 @cache
 def _program() -> bytes:
-    """The profiler as a zip file that Python can import."""
+    """The profiler as a zip file that Python can import. A Python that cannot use the bytecode takes the source."""
     folder, data = Path(__file__).parent, io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for path in folder.glob("profiler/**/*.py"):
-            archive.writestr(path.relative_to(folder).as_posix(), path.read_bytes())
+            name = path.relative_to(folder).as_posix()
+            archive.writestr(name, path.read_bytes())
+            archive.writestr(f"{name}c", _UNCHECKED_BYTECODE + bytecode_of(name, path))
     return data.getvalue()

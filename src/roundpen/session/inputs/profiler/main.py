@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from .formats import delimited, excel, parquet, records, sqlite
+from .host_files import HostFiles, NotCopied
 from .loading import load
 from .sources import sources_in
 from .summary import Group, describe, joins
@@ -34,6 +35,7 @@ class OutOfTime(BaseException):
 class Profiler:
     def __init__(self, request: dict[str, Any]) -> None:
         self._request, self._shows_values = request, request["shows_values"]
+        self._host = HostFiles(**request["host_files"]) if request["host_files"] else None
         self._groups: dict[Any, Group] = {}
         self._problems: list[dict[str, str]] = []
         self._members: list[Source] = []
@@ -60,7 +62,7 @@ class Profiler:
             raise OutOfTime
 
     def _list(self, path: str) -> None:
-        for source in sources_in(path, self._request["encodings"].get(path)):
+        for source in sources_in(path, self._request["encodings"].get(path), self._host):
             if source is None:
                 raise Unreadable("only the first members of this archive were listed")
             if source.name != path:
@@ -93,6 +95,10 @@ class Profiler:
 
     def _add(self, source: Source, table: Table) -> None:
         try:
+            if source.is_on_host and not table.stand_ins:  # the load line would open it by its path
+                if not source.opener:
+                    raise NotCopied
+                table.sample, table.stand_ins = source.open().read(), {source.code: "io.BytesIO(sample)"}
             loaded = load(table, self._shows_values)
         except Exception as error:
             self._report(source.path, source.name, table.part, error)
@@ -146,8 +152,13 @@ def profile(request: dict[str, Any]) -> dict[str, Any]:
     profiler = Profiler(request)
     # The timer starts after pandas is imported, and counts processor time, which depends less on the machine's load.
     signal.signal(signal.SIGPROF, profiler.stop)
-    with suppress(OutOfTime):
-        signal.setitimer(signal.ITIMER_PROF, request["seconds"], 0.01)
-        profiler.read()
-        signal.setitimer(signal.ITIMER_PROF, 0)
+    try:
+        with suppress(OutOfTime):
+            signal.setitimer(signal.ITIMER_PROF, request["seconds"], 0.01)
+            try:
+                profiler.read()
+            finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
+    except NotCopied:
+        return {"needs_copies": True}
     return profiler.result()

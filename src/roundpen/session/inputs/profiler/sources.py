@@ -8,10 +8,12 @@ import lzma
 import os
 import tarfile
 import zipfile
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import IO, Any, Iterator
+from typing import IO, Any, Callable, Iterator
 
+from .host_files import HostFiles
 from .tables import Source
 
 MAX_MEMBERS = 2000
@@ -20,11 +22,21 @@ COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 MAX_TAR_SEARCHED = 32 * 1024**2
 
 
-def sources_in(path: str, encoding: str | None) -> Iterator[Source | None]:
+def sources_in(path: str, encoding: str | None, host: HostFiles | None) -> Iterator[Source | None]:
     """Yield each source, and then None if an archive has members that were not listed."""
+    if host and path in host.sizes:
+        for source in _sources(path, encoding, host.sizes[path], partial(host.open, path)):
+            yield source and replace(source, is_on_host=True)
+    else:
+        yield from _sources(path, encoding, os.path.getsize(path), partial(_open, path))
+
+
+def _sources(
+    path: str, encoding: str | None, size: int, open_it: Callable[[], IO[bytes]]
+) -> Iterator[Source | None]:
     stem, suffix = os.path.splitext(path.lower())
     if suffix == ".zip":
-        archive = zipfile.ZipFile(path)
+        archive = zipfile.ZipFile(open_it())
         members = [each for each in archive.infolist() if not each.is_dir()]
         for each in islice(members, MAX_MEMBERS):
             opener = f"zipfile.ZipFile({path!r}).open({each.filename!r})"
@@ -32,7 +44,7 @@ def sources_in(path: str, encoding: str | None) -> Iterator[Source | None]:
         if len(members) > MAX_MEMBERS:
             yield None
     elif suffix in (".tar", ".tgz") or stem.endswith(".tar"):
-        tar = tarfile.open(path)  # noqa: SIM115 (its members are read later)
+        tar = tarfile.open(fileobj=open_it())  # noqa: SIM115 (its members are read later)
         for count, entry in enumerate(tar):
             if entry.isfile():
                 opener = f"tarfile.open({path!r}).extractfile({entry.name!r})"
@@ -43,9 +55,9 @@ def sources_in(path: str, encoding: str | None) -> Iterator[Source | None]:
     elif suffix in COMPRESSIONS:
         module = COMPRESSIONS[suffix]
         opener = f"{module.__name__}.open({path!r})"
-        yield Source(path, path, os.path.splitext(stem)[1], None, partial(module.open, path), opener)
+        yield Source(path, path, os.path.splitext(stem)[1], None, lambda: module.open(open_it()), opener)
     else:
-        yield Source(path, path, suffix, os.path.getsize(path), partial(_open, path), "", encoding)
+        yield Source(path, path, suffix, size, open_it, "", encoding)
 
 
 def _open(path: str) -> IO[bytes]:

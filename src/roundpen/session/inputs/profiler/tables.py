@@ -21,6 +21,7 @@ class Source:
     open: Callable[[], IO[bytes]]
     opener: str = ""  # code that opens it, if a path is not enough
     encoding: str | None = None
+    is_on_host: bool = False  # so that only `open` can read it
 
     @property
     def code(self) -> str:

@@ -6,6 +6,7 @@ import io
 from importlib.util import find_spec
 from typing import Iterator
 
+from ..host_files import NotCopied
 from ..tables import Source, Table
 
 BYTES_PER_CELL = 10
@@ -35,6 +36,8 @@ def _with_pyarrow(source: Source, budget: int) -> Table:
 def _with_duckdb(source: Source, budget: int) -> Table:
     import duckdb
 
+    if source.is_on_host:
+        raise NotCopied
     relation = duckdb.read_parquet(source.path)
     rows, columns = relation.shape
     limit = max(budget // BYTES_PER_CELL // columns, 20)
