@@ -161,4 +161,4 @@ async def analysis(client, scratch):
 
     times = await medians(lambda: analyse(DATA_IMAGE, sales, last_line), floor, samples=9, warm_up=0)
     name = "Docker: a 10-step analysis of a 100 MB CSV"
-    return Figure(name, times[0], "one script in a container", times[1], at_most=1.3)
+    return Figure(name, times[0], "one script in a container", times[1], at_most=1.15)

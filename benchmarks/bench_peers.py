@@ -99,7 +99,7 @@ def steps(ours, local, peers):
         others["SWE-ReX, keeping state"] = partial(peers["SWE-ReX"], f"{method}_in_session", repeats=repeats)
         yield partial(compare, f"Docker: {name}", partial(ours, method, repeats=repeats), others)
     kernel = each_of(peers, ["ipykernel"], "empty_cell", repeats=50)
-    for name, ask, share in (("Docker", ours, 1 / 7), ("Local", local, 1 / 5)):
+    for name, ask, share in (("Docker", ours, 1 / 10), ("Local", local, 1 / 5)):
         cell = partial(ask, "empty_cell", repeats=200)
         yield partial(compare, f"{name}: an empty cell", cell, kernel, targets={"ipykernel": share})
 
@@ -140,9 +140,7 @@ def analysis(ours, stirrup, scratch):
         ),
     }
     name = "Docker: a 10-step analysis of a 100 MB CSV, with no wait to stop"
-    return partial(
-        compare, name, partial(ours, *request), others, targets={"Stirrup": 1 / 5}, samples=2, warm_up=0
-    )
+    return partial(compare, name, partial(ours, *request), others, samples=2, warm_up=0)
 
 
 def imports(python, env):

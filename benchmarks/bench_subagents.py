@@ -22,8 +22,9 @@ async def figures():
     with tempfile.TemporaryDirectory() as name:
         yield await many_at_once(Path(name))
         table = write_table(Path(name, "table.csv"))
-        yield await fork(table, f"{LOAD}; {CLEAN}", "read and cleaned", 1)
-        yield await fork(table, LOAD, "only read", 1)
+        for load, kind, target in ((f"{LOAD}; {CLEAN}", "read and cleaned", 1), (LOAD, "only read", 0.7)):
+            for figure in await fork(table, load, kind, target):
+                yield figure
 
 
 async def delegating(folder, child, calls, *, mode="own", prepare="pass", inputs=None):
@@ -68,6 +69,8 @@ def write_table(table):
 
 
 async def fork(table, load, kind, target):
+    """No fork can be faster than a child that gets no data and only imports pandas."""
+
     def child(code):
         return Agent(ScriptedClient([call("python", code=code), "Done."]), "child", tools=[SANDBOX])
 
@@ -75,7 +78,11 @@ async def fork(table, load, kind, target):
     times = await medians(
         lambda: delegating(table.parent, child(USE), task, mode="fork", **settings),
         lambda: delegating(table.parent, child(f"{load}; {USE}"), task, **settings),
-        samples=3,
+        lambda: delegating(table.parent, child("import pandas"), [call("child", task="Go.")], **settings),
+        samples=5,
         warm_up=0,
     )
-    return Figure(f"A fork with 1 million rows, {kind}", times[0], "a fresh child", times[1], at_most=target)
+    return [
+        Figure(f"A fork with 1 million rows, {kind}", times[0], "a fresh child", times[1], at_most=target),
+        Figure("Its floor: a child that only imports pandas", times[2], "a fresh child", times[1]),
+    ]

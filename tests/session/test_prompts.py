@@ -23,9 +23,10 @@ async def test_the_prompt_gives_the_real_conditions_and_the_inputs(tmp_path):
     assert "  Load: df = pd.read_csv('t.csv', sep=';')\n- t.bin (2.0 KiB)\n" in prompt
 
 
-async def test_a_configs_stricter_profile_mode_holds_for_its_sub_agents(tmp_path):
+@pytest.mark.parametrize("mode", ["own", "fork"])
+async def test_a_configs_stricter_profile_mode_holds_for_its_sub_agents(tmp_path, mode):
     (tmp_path / "t.csv").write_text("name,age\nAnn,41\nBob,52\n")
-    child = Agent(ScriptedClient(["ok"]), "child").to_tool()
+    child = Agent(ScriptedClient(["ok"]), "child").to_tool(sandbox=mode)
     script = [call("child", task="Look.", input_files=["t.csv"]), "ok"]
     played = await play(
         script,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from importlib import import_module, invalidate_caches
@@ -15,17 +16,22 @@ if TYPE_CHECKING:
     from .repl import Repl
 
 
-def import_installed(name: str, workspace: str) -> bool:
-    """Import a module with the workspace off the path, so that no input is run unasked."""
+def import_installed(names: list[str], workspace: str) -> bool:
+    """Import modules with the workspace off the path, so that no input is run unasked. Returns whether all were."""
     if any(f"{folder}/".startswith(f"{workspace}/") for folder in sys.path):
         return False
     sys.path.remove("")
+    gc.disable()  # what modules make is there to stay, and searching it for garbage takes a tenth of the time
     try:
-        import_module(name)
+        for name in names:
+            import_module(name)
     except (Exception, SystemExit):
         return False
     finally:
         sys.path.append("")
+        gc.freeze()
+        gc.unfreeze()  # which has moved it all to the oldest generation, unsearched
+        gc.enable()
     return True
 
 

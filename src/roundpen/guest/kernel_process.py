@@ -20,7 +20,7 @@ from .processes import send
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Sequence
 
     from .relay import Relay
     from .state import Guest
@@ -49,7 +49,7 @@ MAX_REPLY = 32 * 1024 * 1024
 class Kernel:
     """One kernel process. It says "started", then "ready" after its preloading, then "done" to each request."""
 
-    def __init__(self, guest: Guest, preload: list[str], ahead: str | None = None) -> None:
+    def __init__(self, guest: Guest, preload: list[str], ahead: Sequence[str] = ()) -> None:
         self.said: dict[str, dict[str, Any]] = {}
         self.variables: list[str] = []
         self.busy = False

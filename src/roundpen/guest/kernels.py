@@ -55,22 +55,21 @@ async def ask(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, An
 
 
 async def import_ahead(guest: Guest, call: Call, request: dict[str, Any]) -> None:
-    """Start a spare, unless it is too late for one, the user has chosen what to preload, or the limits are tight."""
+    """Start a spare, unless it is too late. None starts on a guess if the user has said what to preload."""
     client = request["client"]
-    is_too_late = client in spares or client in have_asked
-    if has_room(guest.settings["limits"]) and not (is_too_late or guest.settings["preload"]):
-        spares[client] = Spare(guest, request["module"])
+    is_worth_a_try = has_room(guest.settings["limits"]) and not guest.settings["preload"]
+    if (request["is_certain"] or is_worth_a_try) and not (client in spares or client in have_asked):
+        spares[client] = Spare(guest, request["modules"], request["is_certain"])
 
 
 async def call_apart(guest: Guest, call: Call, request: dict[str, Any]) -> dict[str, Any]:
     """Call a function in a fork of the client's spare, or else of one that is started for this."""
-    spare = spares.get(request["client"])
-    if spare is None or spare.busy or spare.child.ended:
-        spare = Spare(guest, None)
+    waiting = spares.get(request["client"])
+    spare = waiting if waiting and not (waiting.busy or waiting.child.ended) else Spare(guest, [])
     try:
         reply = await spare.call(call, "ahead.call_in_fork", request["timeout"], **request["function"])
     finally:
-        if spare.module is None:
+        if spare is not waiting:
             spare.stop()
     return {"data": reply.get("data"), "timed_out": reply["timed_out"]}
 

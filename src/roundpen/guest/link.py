@@ -105,6 +105,8 @@ class Link:
             failure = json.dumps(_describe(error)).encode()
         del self._calls[call.flow.number]
         self._outbox.put(wire.END, call.flow.number, failure)
+        if not self._writer.pending:  # now, and not after another round of the loop
+            self._writer.write(self._outbox.take())
 
 
 def _describe(error: Exception) -> dict[str, object]:

@@ -12,7 +12,7 @@ import re
 import time
 
 from .capture import Capture
-from .kernel_process import Kernel
+from .kernel_process import START_TIMEOUT, Kernel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,13 +33,18 @@ IMPORT = r"from +([\w.]+) +import [\w ,*]+|import +([\w ,.]+)"
 
 
 class Spare(Kernel):
-    def __init__(self, guest: Guest, module: str | None) -> None:
-        self.module, self._since = module, time.time()
-        super().__init__(guest, preload=[], ahead=module)
+    """One that `is_certain` is for a copy of a kernel that has these modules, and serves whatever is asked first."""
+
+    def __init__(self, guest: Guest, modules: list[str], is_certain: bool = False) -> None:
+        self._modules, self._is_certain, self._since = modules, is_certain, time.time()
+        super().__init__(guest, guest.settings["preload"] if is_certain else [], modules)
 
     async def can_serve(self, call: Call, request: dict[str, Any]) -> bool:
         """An import that failed or printed anything is left to the cell, which then shows that."""
-        if self.module not in _first_imports(request.get("code", "")):
+        if self._is_certain:
+            await call.wait(lambda: self.is_free, START_TIMEOUT)
+            return self.is_free and not self.child.ended
+        if not {*self._modules} <= {*_first_imports(request.get("code", ""))}:
             return False
         await call.wait(lambda: self.is_free, IMPORT_WAIT)
         if not self.is_free or self.child.ended or not self.said["ready"]["imported"]:

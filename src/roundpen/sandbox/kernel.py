@@ -1,13 +1,12 @@
 """Saving and restoring a kernel's variables and settings. The host moves the pickles and never opens them."""
 
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints, ValidationError
 
-from roundpen.core.concurrency import in_background
 from roundpen.core.errors import SandboxError
 from roundpen.core.record import Record
 from roundpen.core.text import clip
@@ -73,10 +72,13 @@ class Kernel:
         asked = self._client.details.get("modules", "").split()  # those of the provider's `packages`
         return facts.model_copy(update={"packages": list(dict.fromkeys([*facts.packages, *asked]))})
 
-    async def import_ahead(self, module: str) -> None:
-        """Start to import a module, for a first cell that begins by importing it. Any other cell sees no trace."""
+    async def import_ahead(self, *modules: str, is_certain: bool = False) -> None:
+        """Start to import modules, for a first cell that begins by importing them. Any other cell sees no trace.
+
+        With `is_certain` they stay imported, whatever comes first. That saves `load` most of its time.
+        """
         with suppress(SandboxError, OSError):  # the next call will meet it too
-            await self._client.do("kernels.import_ahead", module=module)
+            await self._client.do("kernels.import_ahead", modules=modules, is_certain=is_certain)
 
     async def call_apart(self, path: str, name: str, argument: Any, timeout: float) -> dict[str, Any]:
         """Call "module.function" from the folder or zip file at `path`. It takes JSON, and returns a JSON object.
@@ -113,17 +115,10 @@ class Kernel:
         self._client.unreported_losses.clear()
         return losses
 
-    @asynccontextmanager
-    async def importing_like(self, original: "Kernel") -> AsyncIterator[None]:
-        """While the block runs, import what `original` has. That is most of the time that `load` takes."""
-        reply = await original._client.ask_between_cells("variables.list_imports", TIMEOUT)
-
-        async def import_them() -> None:
-            with suppress(SandboxError):  # the block's own calls will meet it too
-                await self._client.ask_kernel("variables.import_modules", TIMEOUT, names=reply.data or [])
-
-        async with in_background(import_them):
-            yield
+    async def imports(self) -> list[str]:
+        """The installed modules that its variables hold."""
+        reply = await self._client.ask_between_cells("variables.list_imports", TIMEOUT)
+        return [str(name) for name in reply.data] if isinstance(reply.data, list) else []
 
     async def save(self, folder: str, *, max_bytes: int, timeout: float = TIMEOUT) -> SavedVariables:
         """Write the kernel's state to `folder` in the sandbox. An `OSError` says why none of it could be written."""

@@ -35,6 +35,8 @@ class PreparedSandbox:
     notes: Sequence[str] = ()
     #: How a fork differs from its parent. Both the model and the user are told.
     differences: Sequence[str] = ()
+    #: The description of the inputs for the prompt, if it has been made already.
+    profile: str | None = None
 
 
 class SessionIO(Protocol):

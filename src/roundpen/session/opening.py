@@ -73,7 +73,7 @@ async def _introduce(
     state: AgentState, opened: PreparedSandbox, notes: list[str], call: ToolCall | None
 ) -> None:
     try:
-        prompt = SystemMessage(content=await system_prompt(state, opened.inputs, notes))
+        prompt = SystemMessage(content=await system_prompt(state, opened.inputs, notes, opened.profile))
     except SandboxError as error:
         raise SandboxStartError(str(error)) from error
     provider = opened.sandbox and provider_of(opened.sandbox)

@@ -15,16 +15,19 @@ from roundpen.session.inputs.profile import list_omissions as list_omissions
 from roundpen.session.state import AgentState
 
 
-async def system_prompt(state: AgentState, inputs: Transfer, notes: Iterable[str]) -> str:
+async def system_prompt(
+    state: AgentState, inputs: Transfer, notes: Iterable[str], profile: str | None = None
+) -> str:
     agent, sandbox = state.agent, state.sandbox
-    conditions, profile = await _examine(sandbox, inputs, profile_mode(state)) if sandbox else ("", "")
+    undescribed = inputs if profile is None else Transfer()
+    conditions, made = await _examine(sandbox, undescribed, profile_mode(state)) if sandbox else ("", "")
     parts = [
         f"You are an agent that completes a task on its own, in at most {agent.max_turns} turns. {_how_to_end(state)}",
         conditions,
         f"Today is {date.today()}.",
         *notes,
         agent.system_prompt,
-        profile,
+        profile or made,
     ]
     return "\n\n".join(part for part in parts if part)
 

@@ -3,11 +3,12 @@
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.core.errors import SetupError
+from roundpen.core.modes import ProfileMode
 from roundpen.sandbox.bridge import KernelCopy
 from roundpen.sandbox.files.plans import TransferPlan, plan_inputs, plan_outputs
 from roundpen.sandbox.files.systems import SandboxFiles
@@ -15,13 +16,15 @@ from roundpen.sandbox.files.transfer import copy, deliver, upload
 from roundpen.sandbox.guest_client import MAX_FORK_BYTES
 from roundpen.sandbox.kernel import (
     NEVER_COPIED,
-    Loaded,
+    SavedVariables,
     as_saved,
     list_names,
 )
 from roundpen.sandbox.results import CopiedFile, Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.shell_state import ShellState, restore_shell
+from roundpen.session.inputs.profile import describe_inputs
+from roundpen.session.inputs.profiling import expect_tables
 from roundpen.session.io import PreparedSandbox, find_inputs
 
 
@@ -39,6 +42,7 @@ class OwnSandboxIO:
         source = self.parent.files
         plan = plan_inputs(await find_inputs(source, self.patterns), self.parent.workspace)
         async with self.provider.open() as sandbox:
+            await expect_tables((entry.path for _, entry in plan.items), sandbox)
             yield PreparedSandbox(sandbox, await upload(plan, source, sandbox.files))
 
     async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
@@ -63,6 +67,7 @@ class ForkedSandboxIO(OwnSandboxIO):
     """
 
     kernel: KernelCopy | None = None
+    profile_mode: ProfileMode | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[PreparedSandbox]:
@@ -71,23 +76,40 @@ class ForkedSandboxIO(OwnSandboxIO):
             raise SetupError("A fork copies the workspace, and this one is the whole system. Set a workdir.")
         named = await _in_place(self.parent, self.patterns)
         async with self.provider.open() as sandbox:
-            async with nullcontext() if self.kernel else sandbox.kernel.importing_like(self.parent.kernel):
-                everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
-                files = await copy(everything, source, sandbox.files)
-                shell, _ = await ShellState(self.parent).script()
-                differences = await restore_shell(sandbox, shell)
-                loaded = await self._copy_variables(sandbox)
+            if modules := await self._parents_imports():
+                await sandbox.kernel.import_ahead(*modules, is_certain=True)
+            everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
+            files = await copy(everything, source, sandbox.files)
+            inputs = replace(named if self.patterns else files, omitted=files.omitted)
+            shell, _ = await ShellState(self.parent).script()
+            differences = await restore_shell(sandbox, shell)
+            folder = _new_folder(sandbox)
+            try:
+                saved = await self._copy_variables(sandbox, folder)
+            except OSError as error:
+                saved = SavedVariables()
+                differences.append(f"No Python variable or setting was copied: {error}.")
+            # Until the variables are loaded, the profiler can share the kernel's import of pandas.
+            profile = self.profile_mode and await describe_inputs(inputs, sandbox, self.profile_mode)
+            loaded = await sandbox.kernel.load(folder, saved)
             note = (
                 f"You start from a copy of your parent's workspace, shell and Python kernel. {NEVER_COPIED}"
             )
             note += " Files outside the workspace are not copied."
             note += f" Already defined: {list_names(loaded.names)}." if loaded.names else ""
-            inputs = replace(named if self.patterns else files, omitted=files.omitted)
-            yield PreparedSandbox(sandbox, inputs, [note], differences + loaded.differences)
+            yield PreparedSandbox(sandbox, inputs, [note], differences + loaded.differences, profile)
 
-    async def _copy_variables(self, child: Sandbox) -> Loaded:
-        source = self.parent.files
-        ours, theirs = (f"{each.scratch}/fork-{secrets.token_hex(4)}" for each in (self.parent, child))
+    async def _parents_imports(self) -> list[str]:
+        if not self.kernel:
+            return await self.parent.kernel.imports()
+        try:
+            saved = as_saved(self.kernel.saved)
+        except OSError:
+            return []
+        return [name for name in saved.submodules if "." not in name and name not in saved.own_modules]
+
+    async def _copy_variables(self, child: Sandbox, theirs: str) -> SavedVariables:
+        source, ours = self.parent.files, _new_folder(self.parent)
         try:
             if self.kernel:
                 ours, saved = self.kernel.folder, as_saved(self.kernel.saved)
@@ -95,12 +117,10 @@ class ForkedSandboxIO(OwnSandboxIO):
                 saved = await self.parent.kernel.save(ours, max_bytes=MAX_FORK_BYTES)
             pickles = plan_outputs(await source.scan([ours]), ours) if saved.files else TransferPlan()
             await copy(pickles.under(theirs), source, child.files)
-        except OSError as error:
-            return Loaded([], [f"No Python variable or setting was copied: {error}."])
         finally:
             if not self.kernel:  # the cell removes its own
                 await source.remove(ours)
-        return await child.kernel.load(theirs, saved)
+        return saved
 
 
 @dataclass(frozen=True)
@@ -120,6 +140,10 @@ class SharedSandboxIO:
 
     async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
         return _uncopied(outputs)
+
+
+def _new_folder(sandbox: Sandbox) -> str:
+    return f"{sandbox.scratch}/fork-{secrets.token_hex(4)}"
 
 
 async def _in_place(parent: Sandbox, patterns: Sequence[str]) -> Transfer:

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from roundpen.backends.provider import CodeExecToolProvider, provider_of
 from roundpen.core.errors import SetupError, ToolError
+from roundpen.core.modes import ProfileMode
 from roundpen.core.record import Record
 from roundpen.core.text import clip
 from roundpen.sandbox.bridge import KernelCopy
@@ -17,7 +18,7 @@ from roundpen.sandbox.values import encode_variables
 from roundpen.session.cell_calls import CellContext
 from roundpen.session.finish import Paths
 from roundpen.session.io import HostIO, SessionIO
-from roundpen.session.prompts import list_omissions
+from roundpen.session.prompts import list_omissions, profile_mode
 from roundpen.session.result import RunResult
 from roundpen.session.session import Session
 from roundpen.session.settings import AgentSettings
@@ -110,6 +111,9 @@ async def _delegate(
     label = parent.run.labels.pop(context.call.id if context.call else "", None) or parent.new_label(name)
     kernel = context.kernel if isinstance(context, CellContext) else None
     io = io_for(mode, agent.sandbox, parent.sandbox, assignment.input_files, label, kernel)
+    if isinstance(io, ForkedSandboxIO):
+        strictest = min(agent.profile_inputs, profile_mode(parent), key=get_args(ProfileMode).index)
+        io = replace(io, profile_mode=strictest)
     async with parent.shared.slots[parent.depth]:
         if reason := parent.run.tracker.exceeded():
             raise ToolError(f"{name} was not started. {reason}")
