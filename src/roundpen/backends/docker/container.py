@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from roundpen.backends.docker.engine import engine_failures, starting
+from roundpen.backends.docker.engine import engine_failures, socket_path, starting
 from roundpen.backends.docker.ownership import OWNER_LABEL, this_process
+from roundpen.backends.docker.pipes import Pipes, offer_pipes
 from roundpen.backends.docker.stream import AttachedStream, close_attached
 from roundpen.core.concurrency import in_own_thread, uninterrupted
 from roundpen.core.errors import SandboxStartError
 from roundpen.core.text import printable
+from roundpen.sandbox.channel import STREAM_ERRORS
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -33,26 +35,43 @@ OOM_WINDOW_NS = 2e9
 MTIME_TOLERANCE = 2.0
 
 log = logging.getLogger("roundpen")
+#: Engines, by their sockets. None stands for all that are remote.
+_cannot_mount_pipes: set[str | None] = {None}
 
 
 @asynccontextmanager
 async def run_container(
-    api: "APIClient", config: Mapping[str, Any], files: Mapping[str, str] | None = None
+    api: "APIClient",
+    config: Mapping[str, Any],
+    files: Mapping[str, str] | None = None,
+    *,
+    pipes: bool = False,
 ) -> AsyncIterator["Container"]:
     """Start a container that lives as long as its standard input, and no longer than the block.
 
-    `files` are texts to put in it first, by their paths.
+    `files` are texts to put in it first, by their paths. `pipes` offers it those of `pipes.py`.
     """
-    container = Container(api, config)
-    try:
-        await in_own_thread(container.start, files or {})
-        container.stream = AttachedStream(container.attached)
+    engine = socket_path(api)
+    async with offer_pipes(wanted=pipes and engine not in _cannot_mount_pipes) as offered:
+        container = Container(api, config, offered)
         try:
-            yield container
+            try:
+                await in_own_thread(container.start, files or {})
+            except SandboxStartError:
+                if not offered:
+                    raise
+                # The engine may not see our files, as when it runs in a virtual machine, or we in a container.
+                await uninterrupted(_remove(container))
+                container = Container(api, config)
+                await in_own_thread(container.start, files or {})
+                _cannot_mount_pipes.add(engine)
+            container.stream = AttachedStream(container.attached)
+            try:
+                yield container
+            finally:
+                await container.stream.aclose()
         finally:
-            await container.stream.aclose()
-    finally:
-        await uninterrupted(_remove(container))
+            await uninterrupted(_remove(container))
 
 
 @asynccontextmanager
@@ -77,14 +96,15 @@ async def _remove(container: "Container") -> None:
 
 
 class Container:
-    """All methods but `explain_loss` block."""
+    """The methods that are not async block."""
 
     stream: AttachedStream
 
-    def __init__(self, api: "APIClient", config: Mapping[str, Any]) -> None:
+    def __init__(self, api: "APIClient", config: Mapping[str, Any], pipes: Pipes | None = None) -> None:
         self.name = f"roundpen-{secrets.token_hex(6)}"
         self.id = ""
         self.attached: Any = None
+        self.pipes = pipes
         self._api = api
         self._config = config
         # A cancelled start goes on in its thread, and the removal has to come after it.
@@ -117,10 +137,23 @@ class Container:
             except engine_failures() as error:
                 log.warning("Could not remove the container %s: %s", self.name, error)
 
+    async def settle_pipes(self, *, are_taken: bool) -> None:
+        """Afterwards there are `pipes` only if they lead to the guest."""
+        if self.pipes:
+            self.pipes.hide()
+            if are_taken:
+                await self.pipes.connect()
+            else:
+                self.pipes = None
+
     async def explain_loss(self) -> str:
         evidence = "The Docker engine no longer answers."
         with anyio.move_on_after(2 * EVIDENCE_WAIT), suppress(*engine_failures()):
             evidence = await in_own_thread(self._cause_of_death)
+        if self.pipes:  # so nobody has read its errors yet
+            with anyio.move_on_after(1), suppress(*STREAM_ERRORS, anyio.BusyResourceError):
+                while True:
+                    await self.stream.receive()
         return f"{evidence} {printable(self.stream.last_words)}".strip()
 
     def _attached_config(self) -> dict[str, Any]:
@@ -131,6 +164,10 @@ class Container:
             "Healthcheck": {"Test": ["NONE"]},
             "HostConfig": {
                 **self._config["HostConfig"],
+                "Mounts": [
+                    *self._config["HostConfig"]["Mounts"],
+                    *([self.pipes.mount] if self.pipes else ()),
+                ],
                 "AutoRemove": True,
                 "Init": False,  # the guest has to be PID 1
                 "LogConfig": {"Type": "none"},  # or the whole channel is written to disk

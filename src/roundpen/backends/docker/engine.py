@@ -56,6 +56,10 @@ def is_remote(api: "APIClient") -> bool:
     return bool(api.base_url != "http+docker://localhost")
 
 
+def socket_path(api: "APIClient") -> str | None:
+    return None if is_remote(api) else str(api._custom_adapter.socket_path)
+
+
 def is_rootless(info: Mapping[str, Any]) -> bool:
     return "name=rootless" in (info.get("SecurityOptions") or ())
 
@@ -81,7 +85,7 @@ def starting(what: str) -> Iterator[None]:
 def _api_version(api: "APIClient") -> str:
     from docker.utils import version_lt
 
-    path = None if is_remote(api) else api._custom_adapter.socket_path
+    path = socket_path(api)
     try:
         if path:
             with socket.socket(socket.AF_UNIX) as probe:  # the SDK leaks a socket that fails to connect

@@ -9,6 +9,7 @@ import anyio
 
 from roundpen.backends.docker.container import Container, run_container
 from roundpen.backends.docker.images import Images
+from roundpen.backends.docker.pipes import TAKE_PIPES
 from roundpen.backends.locks import one_at_a_time
 from roundpen.core.errors import SandboxStartError
 from roundpen.guest.enforcement import GVISOR_DATE
@@ -32,15 +33,16 @@ for folder in $PATH {LENT}/bin; do
     [ "$recent" ] || "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' || continue
     read -r version </proc/version
     case $version in *"{GVISOR_DATE}"*) report=gvisor ;; *) report=ready ;; esac
-    echo "roundpen launcher: $report"
-    exec "$python" "$@"
+    {TAKE_PIPES}
+    echo "roundpen launcher: $report" >&4
+    exec "$python" "$@" 4>&-
 done
 echo "roundpen launcher: no-python"
 """
-REPORT = re.compile(rb"roundpen launcher: (ready|gvisor|unwritable|no-python)\n")
+REPORT = re.compile(rb"roundpen launcher: (ready|piped|gvisor|unwritable|no-python)\n")
 
-#: "gvisor" is "ready", on gVisor.
-Report = Literal["ready", "gvisor", "unwritable", "no-python"]
+#: "piped" is "ready", on the pipes of `pipes.py`, and "gvisor" is "ready", on gVisor.
+Report = Literal["ready", "piped", "gvisor", "unwritable", "no-python"]
 
 
 def launcher_command(guest: Sequence[str], *, needs_workspace: bool) -> list[str]:
@@ -68,6 +70,7 @@ async def read_report(container: Container, image: str) -> Report:
             except (anyio.EndOfStream, anyio.BrokenResourceError):
                 raise SandboxStartError(f"{image} did not start. {await container.explain_loss()}") from None
         container.stream.unread(seen[match.end() :])
+        await container.settle_pipes(are_taken=match[1] == b"piped")
         return cast(Report, match[1].decode())
     raise SandboxStartError(
         f"{image} did not start in {START_WAIT:g} s. Its entrypoint has to run its arguments."

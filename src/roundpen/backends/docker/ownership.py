@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import os
+import shutil
 import socket
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 OWNER_LABEL = "roundpen.owner"
 NEVER_STARTED_AFTER = 3600
+FOLDER_PREFIX = "roundpen-docker-"
 
 log = logging.getLogger("roundpen")
 
@@ -27,8 +30,17 @@ def this_process() -> str:
     return f"{_process_table()}:{os.getpid()}"
 
 
+def temporary_prefix() -> str:
+    """For a temporary folder that `sweep` removes if this process is killed."""
+    return f"{FOLDER_PREFIX}{this_process().replace(':', '-')}-"
+
+
 def sweep(api: "APIClient") -> None:
     """A running container ends with its channel. This is for a harness that was killed before the start."""
+    with suppress(OSError):
+        for folder in Path(tempfile.gettempdir()).glob(f"{FOLDER_PREFIX}*"):
+            if _has_died(":".join(folder.name.removeprefix(FOLDER_PREFIX).split("-")[:2])):
+                shutil.rmtree(folder, ignore_errors=True)
     with suppress(*engine_failures()):
         for container in api.containers(all=True, filters={"label": OWNER_LABEL}):
             if _is_abandoned(container):

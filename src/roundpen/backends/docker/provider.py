@@ -138,9 +138,12 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
                     await in_own_thread(gvisor.check_cpus, api, self.runtime, self.cpus)
                 config = self._config(image, user, as_root=as_root, on_gvisor=on_gvisor)
                 files = {"/etc/hosts": HOSTS} if self._lacks_hosts(as_root or _is_root(user)) else {}
-                async with run_container(api, config, files) as container:
+                may_pipe = not (
+                    self.use_entrypoint or on_gvisor
+                )  # an entrypoint's jobs need their errors read
+                async with run_container(api, config, files, pipes=may_pipe) as container:
                     report = await read_report(container, image.name)
-                    if report == "ready" or (report == "gvisor" and on_gvisor):
+                    if report in ("ready", "piped") or (report == "gvisor" and on_gvisor):
                         lease = REMOTE_LEASE if is_remote(api) else None
                         yield self._connection(container, image, user if as_root else "", lease, installed)
                         return
@@ -180,7 +183,7 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
         installed: Mapping[str, str],
     ) -> Connection:
         return Connection(
-            container.stream,
+            container.pipes or container.stream,
             workspace=self.workdir or image.workdir,
             user=user or None,
             lease=lease,
