@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import time
+from contextlib import suppress
 
 from . import wire
 from .loop import Loop, Reader, Writer, until
@@ -11,6 +13,8 @@ from .loop import Loop, Reader, Writer, until
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Awaitable, Callable
+
+F_SETPIPE_SZ = 1031
 
 
 class Cancelled(Exception):
@@ -65,6 +69,9 @@ class Link:
         self._decoder, self._outbox = wire.Decoder(), wire.Outbox()
         self._reader, self._writer = Reader(loop, 0, self._receive), Writer(loop, 1)
         self._last_heard = time.monotonic()
+        for fd in (0, 1):
+            with suppress(OSError):  # a pipe that holds a whole frame halves the cost of moving a file
+                fcntl.fcntl(fd, F_SETPIPE_SZ, wire.MAX_PAYLOAD)
         loop.start(self._send_frames())
 
     async def serve(self, greeting: bytes, lease: float | None) -> None:

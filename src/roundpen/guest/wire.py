@@ -124,7 +124,7 @@ class Flow:
 
     def pull(self, limit: int) -> bytes:
         """Up to `limit` of the bytes that have arrived. The other end gets credit for them."""
-        data = bytes(self.inbox[:limit])
+        data = bytes(self.inbox if limit >= len(self.inbox) else self.inbox[:limit])
         del self.inbox[:limit]
         self._owed += len(data)
         if self._owed >= WINDOW // 4:
