@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import ast
 import builtins
 import io
@@ -28,7 +29,9 @@ if TYPE_CHECKING:
 
 MAX_TEXT = 1024 * 1024
 CO_COROUTINE = 0x80  # as in `inspect`, which is slow to import
-OWN_DESCRIPTORS = {"0", "1", "2", "3", "4", "9"}
+#: /proc/self/fd is held open, since finding it for each cell is slow on some of Docker's file systems.
+DESCRIPTORS_FD = 8
+OWN_DESCRIPTORS = {"0", "1", "2", "3", "4", "8", "9"}
 # Worth a mention to a model, under the names that it would import.
 NOTABLE = (
     "pandas numpy scipy matplotlib seaborn plotly sklearn statsmodels polars duckdb pyarrow openpyxl xlrd "
@@ -60,7 +63,8 @@ class Repl:
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         set_mark(request["mark"])
-        signal.signal(signal.SIGINT, self._on_interrupt)  # again each time, as a cell may have changed it
+        # Again each time, as a cell may have changed it. `signal.signal` takes a tenth of an empty cell's time.
+        _signal.signal(signal.SIGINT, self._on_interrupt)
         reply: dict[str, Any] = {}
         # Figures are saved after an error too.
         steps = [self.run, self._end_cell] if request["action"] == "run" else [self._call]
@@ -140,12 +144,16 @@ def main(bundle: dict[str, Any], requests: BinaryIO) -> None:
     os.set_inheritable(requests.fileno(), False)
     os.set_inheritable(4, False)  # for calls of tools
     os.set_inheritable(9, False)
-    pid, replies = os.getpid(), open(9, "w")  # noqa: SIM115
+    with suppress(OSError):
+        os.dup2(folder := os.open("/proc/self/fd", os.O_RDONLY), DESCRIPTORS_FD, inheritable=False)
+        os.close(folder)
+    pid, replies = os.getpid(), open(9, "wb")  # noqa: SIM115
 
     def say(word: str, content: dict[str, Any]) -> None:
         if os.getpid() != pid:  # a cell forked, and its child ran off the end
             os._exit(0)
-        print(json.dumps([word, content]), file=replies, flush=True)
+        replies.write(json.dumps([word, content]).encode() + b"\n")
+        replies.flush()
 
     settings = json.loads(requests.readline())
     # The fixed hash seed is for this process alone. Cells, and what they start, get the sandbox's own variables.
@@ -204,7 +212,7 @@ def _reap(*_: object) -> None:
 def _is_writing_a_file() -> bool:
     """This is quick, while a flush searches all objects. SQLite's files do not count, as a commit writes them."""
     try:
-        if os.stat("/proc/self/fd").st_size == len(OWN_DESCRIPTORS):  # Linux counts them there since 6.2
+        if os.fstat(DESCRIPTORS_FD).st_size == len(OWN_DESCRIPTORS):  # Linux counts them there since 6.2
             return False
         numbers = {*os.listdir("/proc/self/fd")} - OWN_DESCRIPTORS
     except OSError:

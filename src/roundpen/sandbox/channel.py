@@ -48,11 +48,7 @@ class Call:
     async def receive(self, limit: int = wire.WINDOW) -> bytes:
         """The next bytes, or none once the guest has ended the call."""
         await self._has_more()
-        data = self.flow.pull(limit)
-        self.received += len(data)
-        self._forgive(len(data))
-        self._channel.flush()
-        return data
+        return self._pull(limit)
 
     async def receive_up_to(self, size: int) -> bytes:
         pieces = []
@@ -106,6 +102,13 @@ class Call:
             raise self._error
         return bool(self.flow.inbox)
 
+    def _pull(self, limit: int) -> bytes:
+        data = self.flow.pull(limit)
+        self.received += len(data)
+        self._forgive(len(data))
+        self._channel.flush()
+        return data
+
     def _push(self, data: memoryview) -> memoryview:
         rest = self.flow.push(data)
         self._forgive(len(data) - len(rest))
@@ -121,7 +124,7 @@ class Call:
         await self._changed.wait()
 
     async def receive_exactly(self, size: int) -> bytes:
-        data = await self.receive_up_to(size)
+        data = self._pull(size) if size <= len(self.flow.inbox) else await self.receive_up_to(size)
         if len(data) < size:
             raise wire.ProtocolError("a reply that was cut short")
         return data
