@@ -17,8 +17,8 @@ import pyarrow.parquet
 
 from benchmarks.measure import Figure, medians
 from roundpen import Agent, DockerCodeExecToolProvider, LocalCodeExecToolProvider
-from roundpen.events import ModelStarted
 from roundpen.testing import ScriptedClient, call
+from tests.support.model_server import ModelServer
 
 LARGE = 2 * 1024**3
 PROVIDERS = {
@@ -47,19 +47,20 @@ async def figures():
 
 
 async def first_call(provider, path, runs_dir):
-    """Seconds until the model is called. The run is cancelled there."""
+    """Seconds until a server on loopback has the first request. The run is cancelled there."""
     waits = []
 
-    def on_event(event):
-        if isinstance(event, ModelStarted):
-            waits.append(time.perf_counter() - started)
-            session.cancel()
+    def reply(request):
+        waits.append(time.perf_counter() - started)
+        session.cancel()
+        return "Done."
 
-    started = time.perf_counter()
-    agent = Agent(ScriptedClient(["Done."]), "analyst", tools=[provider])
-    async with agent.session(input_files=path, runs_dir=runs_dir, on_event=on_event) as session:
-        await session.run("Describe the data.")
-        assert path.suffix == ".bin" or f"({path.name!r}" in session.messages[0].content  # its load line
+    with ModelServer(default=reply) as server:
+        started = time.perf_counter()
+        agent = Agent(server.client(), "analyst", tools=[provider])
+        async with agent.session(input_files=path, runs_dir=runs_dir) as session:
+            await session.run("Describe the data.")
+    assert path.suffix == ".bin" or f"({path.name!r}" in session.messages[0].content  # its load line
     return waits[0]
 
 

@@ -363,11 +363,9 @@ class Session:
                     await state.sandbox.once_it_has_inputs(state.run.take_baseline)
                 async with state.shared.hooks.turn(state):
                     ending = None if self._is_cancelled else await take_turn(state)
-                    if state.sandbox and not self._is_cancelled:
-                        await (
-                            state.sandbox.wait_for_inputs()
-                        )  # even an answer from the profile depends on them
                     if ending or not self._is_cancelled:
+                        if state.sandbox:  # even an answer from the profile alone depends on the inputs
+                            await state.sandbox.wait_for_inputs()
                         return ending
             except Exception as error:
                 return Ending("error", error=describe(error), exception=error)

@@ -160,6 +160,9 @@ async def test_a_run_that_is_cancelled_during_the_copy_resumes_on_the_same_file_
         assert DIGEST in results_of(await session.run())[0]
     assert inputs_of(session.run_dir) == {"big.bin": DIGEST}
 
+    async with agent_of(CHECK, "Done.").session(resume=result.run_dir, at_turn=0) as branch:
+        assert DIGEST in results_of(await branch.run())[0]
+
     big.write_bytes(DATA[::-1])
     with pytest.raises(SetupError, match="has changed since the run"):
         await agent_of().session(resume=result.run_dir).__aenter__()

@@ -3,6 +3,7 @@
 All that is done through `Sandbox.waiting_for(copy)` waits until the copy is whole, and fails if the copy did.
 """
 
+import logging
 import os
 import warnings
 from collections import deque
@@ -13,6 +14,7 @@ import anyio
 
 from roundpen.core.concurrency import in_background
 from roundpen.core.errors import RoundpenWarning, SandboxError, SandboxLostError, SandboxStartError, describe
+from roundpen.core.text import format_size
 from roundpen.guest.archive import open_regular
 from roundpen.guest.tree import database_of
 from roundpen.sandbox.files.open_inputs import OpenInput
@@ -57,6 +59,8 @@ class BackgroundCopy:
     async def wait(self) -> None:
         self.start()
         if not self.has_ended:
+            size = format_size(sum(each.entry.size for each in self.inputs.values()))
+            logging.getLogger("roundpen").info("Waiting for the copy of %s of inputs.", size)
             await self._ended.wait()
         if self._failure:
             raise self._failure

@@ -35,9 +35,9 @@ class OpenInput:
 
     def pieces(self) -> Iterator[bytes]:
         """The contents that it was listed with. A file that only grows, as a log does, still has them."""
-        self._check()
         offset = 0
         while data := self.read(offset, wire.MAX_PAYLOAD):
+            self._check()
             offset += len(data)
             yield data
         self._check()

@@ -18,6 +18,8 @@ SEPARATORS = ("\t", ";", "|", ",")
 PLACES = 8
 #: The time depends on the number of rows as well as on the bytes, so short lines get a smaller sample.
 MAX_LINES = 20_000
+#: Any sample is a tiny part of a file of this size, so a smaller one misses little more, and is done sooner.
+HUGE = 256 * 1024**2
 
 
 def tables(source: Source, budget: int, shows_values: bool) -> Iterator[Table]:
@@ -25,6 +27,8 @@ def tables(source: Source, budget: int, shows_values: bool) -> Iterator[Table]:
         data = file.read(budget + 1)
     if (lines := data.count(b"\n")) > MAX_LINES:
         budget = len(data) * MAX_LINES // lines
+    if (source.size or 0) > HUGE and lines > 1000:
+        budget //= 2
     table = Table(f"pd.read_csv({source.code}", is_sampled=len(data) > budget)
     encoding = _encoding(source, data)
     text = data[: budget // 2 if table.is_sampled else None].decode(encoding, "replace")
