@@ -6,12 +6,13 @@ import gc
 import os
 import sys
 from importlib import import_module, invalidate_caches
+from itertools import groupby
 
 from .imports import notice_user_site
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Iterable
 
     from .repl import Repl
 
@@ -39,12 +40,12 @@ def is_current(repl: Repl, request: dict[str, Any]) -> bool:
     """Whether the imports would find the same code now. A command may have installed or edited some `since`."""
     notice_user_site()
     invalidate_caches()
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    try:
-        is_edited = any(os.stat(file).st_ctime >= request["since"] for file in files if file)
-    except OSError:
-        return False
-    return not is_edited and repl.imports.would_find_the_same()
+    paths = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    since = request["since"]
+    folders = [each or "." for each in sys.path if os.path.isdir(each or ".")]
+    changed = [each for each in folders if each == "." or os.stat(each).st_ctime >= since]
+    names = {entry.partition(".")[0] for folder in changed for entry in os.listdir(folder)}
+    return _last_change(filter(None, paths)) < since and repl.imports.would_find_the_same(names)
 
 
 def call_in_fork(repl: Repl, request: dict[str, Any]) -> dict[str, Any]:
@@ -58,3 +59,15 @@ def call_in_fork(repl: Repl, request: dict[str, Any]) -> dict[str, Any]:
         return getattr(import_module(module), function)(request["argument"])
 
     return run_in_fork(call)
+
+
+def _last_change(paths: Iterable[str]) -> float:
+    """Each folder is found once, since following a whole path is slow on some of Docker's file systems."""
+    times = [0.0]
+    for folder, files in groupby(sorted(map(os.path.split, paths)), lambda parts: parts[0]):
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            times += [os.stat(name, dir_fd=fd).st_ctime for _, name in files]
+        finally:
+            os.close(fd)
+    return max(times)

@@ -48,9 +48,10 @@ class ImportWatcher:
             self._sources[name] = spec.origin, _version(spec.origin)
         return spec
 
-    def would_find_the_same(self) -> bool:
-        """Whether each top-level module would be found where it was, and each that was missing still is."""
-        return all(_location(PathFinder.find_spec(name)) == was for name, was in self._locations.items())
+    def would_find_the_same(self, names: set[str]) -> bool:
+        """Whether each of these top-level modules would be found where it was, or still be missing."""
+        sought = names.intersection(self._locations)
+        return all(_location(PathFinder.find_spec(name)) == self._locations[name] for name in sought)
 
     def report_stale_modules(self) -> None:
         """Say which modules have been edited since their import. Each edit is reported once."""
