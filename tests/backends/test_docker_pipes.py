@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from roundpen import DockerCodeExecToolProvider, SandboxStartError
-from roundpen.backends.docker import container, ownership, pipes
+from roundpen.backends.docker import container, launcher, ownership, pipes
 from roundpen.sandbox import boot
-from tests.support.docker import base_image, engine
+from tests.support.docker import base_image, engine, non_root_image
 
 pytestmark = [
     pytest.mark.docker,
@@ -22,7 +22,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def temporary(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(container, "_cannot_mount_pipes", {None})
+    monkeypatch.setattr(launcher, "engines_without_pipes", {None})
 
 
 async def test_the_pipes_carry_the_channel_and_the_agent_cannot_reach_them(tmp_path, monkeypatch):
@@ -43,11 +43,11 @@ async def test_the_engine_carries_it_where_pipes_cannot(tmp_path, monkeypatch, o
     if obstacle == "another kernel":
         monkeypatch.setattr(pipes, "BOOT_ID", "/proc/sys/kernel/random/uuid")
     else:
-        monkeypatch.setattr(
-            pipes.Pipes, "mount", {"Type": "bind", "Source": "/no/such", "Target": pipes.INSIDE}
-        )
-    async with DockerCodeExecToolProvider(base_image()).open() as sandbox:
-        assert (await sandbox.run_command("echo hi")).stdout == "hi\n"
+        mount = {"Type": "bind", "Source": "/no/such", "Target": pipes.INSIDE}
+        monkeypatch.setattr(pipes.Pipes, "mounts", lambda *_: [mount])
+    async with DockerCodeExecToolProvider(non_root_image(), workdir=None).open() as sandbox:
+        assert "localhost" in (await sandbox.run_command("cat /etc/hosts")).stdout
+    assert len(launcher.engines_without_pipes) == 2
     assert os.listdir(tmp_path) == []
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from roundpen.backends.docker.engine import engine_failures, socket_path, starting
+from roundpen.backends.docker.engine import engine_failures, starting
 from roundpen.backends.docker.ownership import OWNER_LABEL, this_process
 from roundpen.backends.docker.pipes import Pipes, offer_pipes
 from roundpen.backends.docker.stream import AttachedStream, close_attached
@@ -35,8 +35,6 @@ OOM_WINDOW_NS = 2e9
 MTIME_TOLERANCE = 2.0
 
 log = logging.getLogger("roundpen")
-#: Engines, by their sockets. None stands for all that are remote.
-_cannot_mount_pipes: set[str | None] = {None}
 
 
 @asynccontextmanager
@@ -51,20 +49,10 @@ async def run_container(
 
     `files` are texts to put in it first, by their paths. `pipes` offers it those of `pipes.py`.
     """
-    engine = socket_path(api)
-    async with offer_pipes(wanted=pipes and engine not in _cannot_mount_pipes) as offered:
+    async with offer_pipes(wanted=pipes) as offered:
         container = Container(api, config, offered)
         try:
-            try:
-                await in_own_thread(container.start, files or {})
-            except SandboxStartError:
-                if not offered:
-                    raise
-                # The engine may not see our files, as when it runs in a virtual machine, or we in a container.
-                await uninterrupted(_remove(container))
-                container = Container(api, config)
-                await in_own_thread(container.start, files or {})
-                _cannot_mount_pipes.add(engine)
+            await in_own_thread(container.start, files or {})
             container.stream = AttachedStream(container.attached)
             try:
                 yield container
@@ -96,7 +84,7 @@ async def _remove(container: "Container") -> None:
 
 
 class Container:
-    """The methods that are not async block."""
+    """All methods but `explain_loss` block."""
 
     stream: AttachedStream
 
@@ -115,9 +103,11 @@ class Container:
         with self._turn, starting("start a container"):
             if self._unwanted:
                 return
-            self._create()
+            # Putting a file in takes a fifth of a start. A mounted one will do where nobody can become root.
+            can_mount = self.pipes and "no-new-privileges" in self._config["HostConfig"]["SecurityOpt"]
+            self._create(self.pipes.mounts(files if can_mount else {}) if self.pipes else [])
             self._check_mounts()
-            for path, text in files.items():
+            for path, text in ({} if can_mount else files).items():
                 self._put(PurePosixPath(path), text.encode())
             # Attaching first loses no output, and leaves no moment in which the container runs on its own.
             self.attach()
@@ -137,15 +127,6 @@ class Container:
             except engine_failures() as error:
                 log.warning("Could not remove the container %s: %s", self.name, error)
 
-    async def settle_pipes(self, *, are_taken: bool) -> None:
-        """Afterwards there are `pipes` only if they lead to the guest."""
-        if self.pipes:
-            self.pipes.hide()
-            if are_taken:
-                await self.pipes.connect()
-            else:
-                self.pipes = None
-
     async def explain_loss(self) -> str:
         evidence = "The Docker engine no longer answers."
         with anyio.move_on_after(2 * EVIDENCE_WAIT), suppress(*engine_failures()):
@@ -156,7 +137,7 @@ class Container:
                     await self.stream.receive()
         return f"{evidence} {printable(self.stream.last_words)}".strip()
 
-    def _attached_config(self) -> dict[str, Any]:
+    def _attached_config(self, mounts: list[dict[str, Any]]) -> dict[str, Any]:
         return {
             **self._config,
             **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
@@ -164,21 +145,18 @@ class Container:
             "Healthcheck": {"Test": ["NONE"]},
             "HostConfig": {
                 **self._config["HostConfig"],
-                "Mounts": [
-                    *self._config["HostConfig"]["Mounts"],
-                    *([self.pipes.mount] if self.pipes else ()),
-                ],
+                "Mounts": [*self._config["HostConfig"]["Mounts"], *mounts],
                 "AutoRemove": True,
                 "Init": False,  # the guest has to be PID 1
                 "LogConfig": {"Type": "none"},  # or the whole channel is written to disk
             },
         }
 
-    def _create(self) -> None:
+    def _create(self, mounts: list[dict[str, Any]]) -> None:
         from docker.errors import APIError
 
         try:
-            created = self._api.create_container_from_config(self._attached_config(), self.name)
+            created = self._api.create_container_from_config(self._attached_config(mounts), self.name)
         except APIError as error:
             if path := str(error.explanation).partition("bind source path does not exist: ")[2]:
                 raise _not_shared(path) from error

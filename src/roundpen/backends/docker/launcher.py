@@ -1,18 +1,23 @@
 """The first moments of a container: finding a Python for the guest, and lending one where there is none."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import anyio
 
 from roundpen.backends.docker.container import Container, run_container
+from roundpen.backends.docker.engine import socket_path
 from roundpen.backends.docker.images import Images
-from roundpen.backends.docker.pipes import TAKE_PIPES
+from roundpen.backends.docker.pipes import TAKE_PIPES, engines_without_pipes
 from roundpen.backends.locks import one_at_a_time
 from roundpen.core.errors import SandboxStartError
 from roundpen.guest.enforcement import GVISOR_DATE
+
+if TYPE_CHECKING:
+    from docker import APIClient
 
 VOLUME = "roundpen-python-1"
 LENT = "/.roundpen/python"
@@ -60,6 +65,30 @@ def lent_python_mount(*, read_only: bool = True) -> dict[str, Any]:
     }
 
 
+@asynccontextmanager
+async def start_launcher(
+    api: "APIClient", config: Mapping[str, Any], files: Mapping[str, str], image: str, *, pipes: bool
+) -> AsyncIterator[tuple[Container, Report]]:
+    """Run a container up to its launcher's report. With `pipes`, those of `pipes.py` are tried first."""
+    if has_tried := pipes and socket_path(api) not in engines_without_pipes:
+        async with AsyncExitStack() as stack:
+            try:
+                container = await stack.enter_async_context(run_container(api, config, files, pipes=True))
+            except SandboxStartError:  # the engine may not see our files
+                pass
+            else:
+                report = await read_report(container, image)
+                if report == "piped" and container.pipes:
+                    await container.pipes.connect()
+                if report != "ready" or not container.pipes:
+                    yield container, report
+                    return
+    async with run_container(api, config, files) as container:
+        if has_tried:
+            engines_without_pipes.add(socket_path(api))
+        yield container, await read_report(container, image)
+
+
 async def read_report(container: Container, image: str) -> Report:
     """Skip whatever an entrypoint prints, up to the launcher's report."""
     seen = b""
@@ -70,7 +99,6 @@ async def read_report(container: Container, image: str) -> Report:
             except (anyio.EndOfStream, anyio.BrokenResourceError):
                 raise SandboxStartError(f"{image} did not start. {await container.explain_loss()}") from None
         container.stream.unread(seen[match.end() :])
-        await container.settle_pipes(are_taken=match[1] == b"piped")
         return cast(Report, match[1].decode())
     raise SandboxStartError(
         f"{image} did not start in {START_WAIT:g} s. Its entrypoint has to run its arguments."

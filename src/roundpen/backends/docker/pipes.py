@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,9 @@ then
 fi
 """
 
+#: The sockets of engines with which the pipes have failed. None stands for all that are remote.
+engines_without_pipes: set[str | None] = {None}
+
 
 class Pipes(ByteStream):
     """The stream works once `connect` has been called."""
@@ -59,16 +62,22 @@ class Pipes(ByteStream):
         self._received = asyncio.StreamReader(WINDOW)
         self._transport: asyncio.BaseTransport | None = None
 
-    @property
-    def mount(self) -> dict[str, Any]:
-        return {"Type": "bind", "Source": str(self._folder), "Target": INSIDE, "ReadOnly": True}
-
-    def hide(self) -> None:
-        """Empty the folder. It has to stay, or `docker cp` would fail on the container."""
-        for path in self._folder.iterdir():
-            path.unlink()
+    def mounts(self, files: Mapping[str, str]) -> list[dict[str, Any]]:
+        """The mount of the pipes, and one for each of these texts, by its path in the container."""
+        sources = {INSIDE: self._folder}
+        for number, (target, text) in enumerate(files.items()):
+            sources[target] = self._folder.with_name(str(number))
+            sources[target].write_text(text)
+            sources[target].chmod(0o444)
+        return [
+            {"Type": "bind", "Source": str(source), "Target": target, "ReadOnly": True}
+            for target, source in sources.items()
+        ]
 
     async def connect(self) -> None:
+        """Call this once the container has opened them. Their folder stays, or `docker cp` would fail on it."""
+        for path in self._folder.iterdir():
+            path.unlink()
         protocol = asyncio.StreamReaderProtocol(self._received)
         self._transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, self._out)
 

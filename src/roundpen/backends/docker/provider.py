@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from roundpen.backends.docker import gvisor
-from roundpen.backends.docker.container import Container, run_container
+from roundpen.backends.docker.container import Container
 from roundpen.backends.docker.engine import is_remote, open_engine
 from roundpen.backends.docker.images import ContainerImage, Images
 from roundpen.backends.docker.launcher import (
@@ -15,7 +15,7 @@ from roundpen.backends.docker.launcher import (
     launcher_command,
     lend_python,
     lent_python_mount,
-    read_report,
+    start_launcher,
 )
 from roundpen.backends.docker.ownership import sweep
 from roundpen.backends.provider import CodeExecToolProvider
@@ -138,11 +138,9 @@ class DockerCodeExecToolProvider(CodeExecToolProvider):
                     await in_own_thread(gvisor.check_cpus, api, self.runtime, self.cpus)
                 config = self._config(image, user, as_root=as_root, on_gvisor=on_gvisor)
                 files = {"/etc/hosts": HOSTS} if self._lacks_hosts(as_root or _is_root(user)) else {}
-                may_pipe = not (
-                    self.use_entrypoint or on_gvisor
-                )  # an entrypoint's jobs need their errors read
-                async with run_container(api, config, files, pipes=may_pipe) as container:
-                    report = await read_report(container, image.name)
+                # The jobs of an entrypoint may print errors at any time, which are read only without pipes.
+                pipes = not (self.use_entrypoint or on_gvisor)
+                async with start_launcher(api, config, files, image.name, pipes=pipes) as (container, report):
                     if report in ("ready", "piped") or (report == "gvisor" and on_gvisor):
                         lease = REMOTE_LEASE if is_remote(api) else None
                         yield self._connection(container, image, user if as_root else "", lease, installed)
