@@ -1,7 +1,10 @@
 """The `roundpen` command. Each of its commands has a file."""
 
 import gc
+import sys
 import threading
+
+from roundpen.cli.lazy_packages import LazyPackages
 
 STARTING_SECONDS = 5
 
@@ -12,6 +15,8 @@ def main() -> None:
     timer = threading.Timer(STARTING_SECONDS, gc.enable)
     timer.daemon = True
     timer.start()
+    # The SDK's 570 modules of types are most of its import, and Roundpen's own clients use none.
+    sys.meta_path.insert(0, LazyPackages("openai.types"))
 
     from roundpen.cli.app import main
 
