@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
@@ -64,10 +65,13 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
 
     def _make_sdk(self, endpoint: Endpoint) -> "AsyncOpenAI":
         import openai
+        import truststore
 
         url = urlsplit(endpoint.url or OPENAI_URL)
         timeout = openai.Timeout(self._timeout, connect=min(self._timeout, 10))
         direct = endpoint.is_loopback and url.scheme == "http"  # a proxy has another loopback
+        # Only a redirect could need certificates there, and this context reads them when they are needed.
+        verify = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if direct else True
         headers = {} if self._paired else _withheld_headers(endpoint.key_for_sdk)
         # The SDK replaces a header of its own only if the name has the same case.
         spelling = {name.lower(): name for name in ("Authorization", "User-Agent", *headers)}
@@ -85,7 +89,7 @@ class OpenAIClient(BaseClient["AsyncOpenAI"]):
             timeout=timeout,
             max_retries=0,
             http_client=openai.DefaultAsyncHttpxClient(
-                trust_env=not direct, event_hooks={"response": [on_response]}
+                verify=verify, trust_env=not direct, event_hooks={"response": [on_response]}
             ),
         )
 
