@@ -37,7 +37,7 @@ class _Loader(SourceFileLoader):
 
 def _names_passed_on(source: bytes) -> dict[str, list[str]] | None:
     """The names that an `__init__.py` takes from each of its modules. None if it does anything else."""
-    names = defaultdict(list)
+    names: dict[str, list[str]] = defaultdict(list)
     for statement in ast.parse(source).body:
         match statement:
             case ast.ImportFrom(module="__future__"):
