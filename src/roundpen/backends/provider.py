@@ -16,6 +16,9 @@ from roundpen.sandbox.settings import SandboxSettings
 from roundpen.tools.base import Tool, ToolContext, ToolProvider
 from roundpen.tools.code import CODE_TOOLS
 
+#: The sandboxes of `open_ahead` that nobody has taken yet, by the id of their provider.
+_opened_ahead: dict[int, Sandbox] = {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class CodeExecToolProvider(SandboxSettings, ToolProvider):
@@ -98,6 +101,9 @@ class CodeExecToolProvider(SandboxSettings, ToolProvider):
         Raises:
             SandboxStartError: The sandbox did not start.
         """
+        if sandbox := _opened_ahead.pop(id(self), None):
+            yield sandbox
+            return
         async with self.launch() as launched:
             connection = launched if isinstance(launched, Connection) else Connection(launched)
             async with start_guest(self, connection) as sandbox:
@@ -126,6 +132,17 @@ class CodeExecToolProvider(SandboxSettings, ToolProvider):
                 f"{type(self).__name__} cannot enforce {' or '.join(refused)} here. "
                 "Leave that out, or use another backend."
             )
+
+
+@asynccontextmanager
+async def open_ahead(provider: CodeExecToolProvider) -> AsyncIterator[Sandbox]:
+    """Open the sandbox that the provider's next `open` will yield. It ends with this block."""
+    async with provider.open() as sandbox:
+        _opened_ahead[id(provider)] = sandbox
+        try:
+            yield sandbox
+        finally:
+            _opened_ahead.pop(id(provider), None)
 
 
 def provider_of(sandbox: Sandbox) -> CodeExecToolProvider:

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
-from roundpen.agent.config.secrets import comes_from_variables
 from roundpen.cli import options
 from roundpen.tools.database.urls import split_password, with_password
 
@@ -23,6 +22,8 @@ def _megabytes(size: str) -> int:
 
 def _without_password(url: str) -> str:
     """A run stores its settings, so they name a variable in the password's place. A resume needs that, or --db."""
+    from roundpen.agent.config.secrets import comes_from_variables
+
     _, password = split_password(url)
     if not password or comes_from_variables(password):
         return url
@@ -78,8 +79,11 @@ class AgentFlags:
     budget_tool_calls: options.BudgetToolCalls = None
     confirm: options.Confirm = False
 
-    def overrides(self) -> dict[str, Any]:
-        """The flags as keys of a config, apart from the model. Those that were not given are None."""
+    @property
+    def sets_up_the_sandbox(self) -> bool:
+        return any(value is not None for value in self._sandbox_overrides().values())
+
+    def _sandbox_overrides(self) -> dict[str, Any]:
         sandbox = {
             "profile": self.sandbox,
             "mounts": self.mount,
@@ -87,9 +91,13 @@ class AgentFlags:
             "timeout": self.timeout,
             "memory_mb": self.memory,
         }
+        return sandbox | options.sandbox_overrides(self.image, self.network, self.allow_host)
+
+    def overrides(self) -> dict[str, Any]:
+        """The flags as keys of a config, apart from the model. Those that were not given are None."""
         budget = (self.budget_tokens, self.budget_cost, self.budget_seconds, self.budget_tool_calls)
         return {
-            "sandbox": sandbox | options.sandbox_overrides(self.image, self.network, self.allow_host),
+            "sandbox": self._sandbox_overrides(),
             "budget": options.budget_from(*budget),
             "database": {"url": _without_password(self.database)} if self.database else None,
             "max_turns": self.max_turns,

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 import roundpen
-from roundpen.cli.execute import DID_NOT_FINISH, WRONG_SETUP
+from roundpen.cli.statuses import DID_NOT_FINISH, WRONG_SETUP
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.host import IS_WINDOWS
 from roundpen.core.text import printable

@@ -15,11 +15,12 @@ from typer import Argument, Option
 
 from roundpen.cli import options
 from roundpen.cli.command_flags import NO_COMMAND_FLAGS, CommandFlags
-from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.execute import live_view, until_interrupted
 from roundpen.cli.job_flags import DEFAULT_JOB, JobFlags, Names
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model
 from roundpen.cli.options import with_flag_groups
 from roundpen.cli.question_flags import NO_QUESTION_FLAGS, QuestionFlags
+from roundpen.cli.statuses import DID_NOT_FINISH, FINISHED, INTERRUPTED
 from roundpen.core.errors import SetupError
 from roundpen.core.text import printable
 from roundpen.report.console import ConsoleView

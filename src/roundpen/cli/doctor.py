@@ -21,10 +21,10 @@ from roundpen.agent.config.layers import models_in_order
 from roundpen.backends.local.bubblewrap import local_problem
 from roundpen.backends.local.cgroups import describe_limits
 from roundpen.backends.local.provider import LocalCodeExecToolProvider
-from roundpen.cli.execute import DID_NOT_FINISH, FINISHED
 from roundpen.cli.model_check import check_model
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags, how_to_name_a_model
 from roundpen.cli.options import with_flag_groups
+from roundpen.cli.statuses import DID_NOT_FINISH, FINISHED
 from roundpen.clients.registry import EXAMPLE_MODELS
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.text import printable

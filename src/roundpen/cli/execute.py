@@ -1,5 +1,6 @@
 """Seeing a session through from the command line: progress to standard error, the answer to standard output."""
 
+import asyncio
 import json
 import logging
 import os
@@ -8,11 +9,11 @@ import signal
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 
+from roundpen.cli.statuses import DID_NOT_FINISH, FINISHED, INTERRUPTED
 from roundpen.cli.terminal import stop_signals
 from roundpen.core.claims import unverified
 from roundpen.core.concurrency import in_background
@@ -24,9 +25,6 @@ from roundpen.tools.database.urls import with_password
 if TYPE_CHECKING:
     from roundpen.session.result import RunResult
     from roundpen.session.session import Session
-
-
-FINISHED, DID_NOT_FINISH, WRONG_SETUP, INTERRUPTED = 0, 1, 2, 130
 
 
 class _Progress(logging.Handler):
@@ -82,14 +80,19 @@ async def until_interrupted(
     return scope.cancel_called
 
 
-def execute(session: "Session", work: Callable[[], Awaitable[object]], view: ConsoleView) -> int:
-    """Open the session and do `work` in it. Returns the exit status."""
+def execute(
+    session: "Session",
+    work: Callable[[], Awaitable[object]],
+    view: ConsoleView,
+    runner: asyncio.Runner | None = None,
+) -> int:
+    """Open the session and do `work` in it, on the loop of `runner` or a new one. Returns the exit status."""
 
     async def in_session() -> None:
         async with session:
             await work()
 
-    if anyio.run(partial(until_interrupted, in_session, view)):
+    if (runner or asyncio).run(until_interrupted(in_session, view)):
         status = INTERRUPTED
     else:
         status = FINISHED if session.result and session.result.status == "finished" else DID_NOT_FINISH

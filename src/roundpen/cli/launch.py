@@ -13,29 +13,18 @@ from roundpen.agent.agent import Agent
 from roundpen.agent.config import AgentConfig, build_agent, load_config
 from roundpen.agent.config.headers import with_header_values, without_header_values
 from roundpen.agent.sessions import recorder_of
+from roundpen.backends.provider import CodeExecToolProvider
 from roundpen.cli import options
 from roundpen.cli.agent_flags import AgentFlags
 from roundpen.cli.model_flags import ModelFlags, how_to_name_a_model
 from roundpen.cli.questions import Questions
+from roundpen.cli.session_flags import SessionFlags
 from roundpen.core.errors import SetupError
 from roundpen.core.events import Listener
 from roundpen.core.modes import Redaction
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.trust import config_concerns, refuse
 from roundpen.session.session import Session
-
-
-@dataclass(frozen=True, kw_only=True)
-class SessionFlags:
-    inputs: options.Inputs = None
-    output_dir: options.OutputDir = None
-    runs_dir: options.RunsDir = Path("runs")
-    checkpoints: options.Checkpoints = True
-    trust: options.Trust = False
-
-
-#: The default of a command's parameter `session_flags`.
-NO_SESSION_FLAGS = SessionFlags()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,12 +112,12 @@ class Launch:
             resume=bundle.path,
         )
 
-    def agent(self, questions: Questions) -> Agent:
+    def agent(self, questions: Questions, sandbox: CodeExecToolProvider | None = None) -> Agent:
+        """`sandbox` stands in for the config's."""
         if not _names_tools(self.config):  # a user's tool may count on Python to close its files at the end
             atexit.register(gc.freeze)  # or else the exit takes each imported module apart, which is slow
-        return build_agent(
-            Agent, self.config, ask=questions.ask, approve=questions.confirm if self.confirm else None
-        )
+        approve = questions.confirm if self.confirm else None
+        return build_agent(Agent, self.config, sandbox=sandbox, ask=questions.ask, approve=approve)
 
     def session(self, agent: Agent, on_event: Listener, task: str | None = None) -> Session:
         """A new run stores its config and its `task`, so that a resume needs neither."""

@@ -10,7 +10,8 @@ import typer
 from roundpen.agent.config import build_sandbox, load_config
 from roundpen.backends.provider import provider_of
 from roundpen.cli import options
-from roundpen.cli.execute import FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.execute import live_view, until_interrupted
+from roundpen.cli.statuses import FINISHED, INTERRUPTED
 from roundpen.core.errors import SetupError, missing_extra
 from roundpen.report.console import ConsoleView
 from roundpen.sandbox.files.plans import plan_changes

@@ -12,7 +12,6 @@ from typer import Argument, Context, Option
 from roundpen.clients.registry import EXAMPLE_MODEL
 from roundpen.core.budget import Budget
 from roundpen.core.errors import SetupError
-from roundpen.runs.bundle import JOURNAL
 
 Inputs = Annotated[
     list[str] | None, Option("--input", "-i", metavar="PATH", help="A file, folder or glob. Repeat for more.")
@@ -106,6 +105,8 @@ def find_run(run: Path, runs_dir: Path) -> Path:
 
 
 def latest_run(runs_dir: Path) -> Path:
+    from roundpen.runs.bundle import JOURNAL
+
     journals = list(runs_dir.expanduser().glob(f"[!.]*/{JOURNAL}"))
     if not journals:
         raise SetupError(

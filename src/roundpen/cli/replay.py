@@ -16,20 +16,13 @@ from roundpen.agent.sessions import build_repair
 from roundpen.backends.profiles import load_sandbox
 from roundpen.cli import options
 from roundpen.cli.agent_flags import NO_AGENT_FLAGS, AgentFlags
-from roundpen.cli.execute import (
-    DID_NOT_FINISH,
-    FINISHED,
-    INTERRUPTED,
-    execute,
-    live_view,
-    print_result,
-    say_how_to_go_on,
-    until_interrupted,
-)
-from roundpen.cli.launch import NO_SESSION_FLAGS, Launch, SessionFlags
+from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on, until_interrupted
+from roundpen.cli.launch import Launch
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags
 from roundpen.cli.options import with_flag_groups
 from roundpen.cli.questions import Questions
+from roundpen.cli.session_flags import NO_SESSION_FLAGS, SessionFlags
+from roundpen.cli.statuses import DID_NOT_FINISH, FINISHED, INTERRUPTED
 from roundpen.core.errors import SetupError
 from roundpen.core.text import clip, printable
 from roundpen.report.console import ConsoleView

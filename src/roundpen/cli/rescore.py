@@ -10,9 +10,10 @@ from typer import Argument, Option
 
 from roundpen.cli import options
 from roundpen.cli.bench import print_results
-from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.execute import live_view, until_interrupted
 from roundpen.cli.options import with_flag_groups
 from roundpen.cli.question_flags import NO_QUESTION_FLAGS, QuestionFlags
+from roundpen.cli.statuses import DID_NOT_FINISH, FINISHED, INTERRUPTED
 from roundpen.report.console import ConsoleView
 
 

@@ -9,10 +9,11 @@ import typer
 from roundpen.cli import options
 from roundpen.cli.agent_flags import NO_AGENT_FLAGS, AgentFlags
 from roundpen.cli.execute import execute, live_view, print_result, say_how_to_go_on
-from roundpen.cli.launch import NO_SESSION_FLAGS, Launch, SessionFlags
+from roundpen.cli.launch import Launch
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags
 from roundpen.cli.options import with_flag_groups
 from roundpen.cli.questions import Questions
+from roundpen.cli.session_flags import NO_SESSION_FLAGS, SessionFlags
 from roundpen.core.errors import SetupError
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.transcript import read_transcript

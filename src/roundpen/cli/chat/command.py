@@ -6,9 +6,10 @@ import typer
 
 from roundpen.cli import options
 from roundpen.cli.agent_flags import NO_AGENT_FLAGS, AgentFlags
-from roundpen.cli.launch import NO_SESSION_FLAGS, Launch, SessionFlags
+from roundpen.cli.launch import Launch
 from roundpen.cli.model_flags import NO_FLAGS, ModelFlags
 from roundpen.cli.options import with_flag_groups
+from roundpen.cli.session_flags import NO_SESSION_FLAGS, SessionFlags
 
 
 @with_flag_groups

@@ -15,9 +15,10 @@ import anyio
 
 from roundpen.agent.saved_run import Run, load_run
 from roundpen.cli.chat.view import PlainView
-from roundpen.cli.execute import DID_NOT_FINISH, FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.execute import live_view, until_interrupted
 from roundpen.cli.launch import Launch
 from roundpen.cli.questions import Questions
+from roundpen.cli.statuses import DID_NOT_FINISH, FINISHED, INTERRUPTED
 from roundpen.cli.terminal import read_line
 from roundpen.core.errors import RoundpenError, SetupError
 from roundpen.core.events import MessageAdded, RunStarted

@@ -20,9 +20,10 @@ from rich.console import Console
 from roundpen.agent.config.build import strictest_redaction
 from roundpen.cli.chat.conversation import COMMANDS, Conversation
 from roundpen.cli.chat.view import TerminalView
-from roundpen.cli.execute import FINISHED, INTERRUPTED, live_view, until_interrupted
+from roundpen.cli.execute import live_view, until_interrupted
 from roundpen.cli.launch import Launch
 from roundpen.cli.questions import Questions
+from roundpen.cli.statuses import FINISHED, INTERRUPTED
 from roundpen.core.concurrency import in_background
 from roundpen.core.text import printable
 

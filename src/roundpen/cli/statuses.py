@@ -1,0 +1,3 @@
+"""The exit statuses."""
+
+FINISHED, DID_NOT_FINISH, WRONG_SETUP, INTERRUPTED = 0, 1, 2, 130
