@@ -69,7 +69,7 @@ def write_table(table):
 
 
 async def fork(table, load, kind, target):
-    """No fork can be faster than a child that gets no data and only imports pandas."""
+    """No fork can be faster than a child with the same file that imports pandas and loads nothing."""
 
     def child(code):
         return Agent(ScriptedClient([call("python", code=code), "Done."]), "child", tools=[SANDBOX])
@@ -78,11 +78,11 @@ async def fork(table, load, kind, target):
     times = await medians(
         lambda: delegating(table.parent, child(USE), task, mode="fork", **settings),
         lambda: delegating(table.parent, child(f"{load}; {USE}"), task, **settings),
-        lambda: delegating(table.parent, child("import pandas"), [call("child", task="Go.")], **settings),
-        samples=5,
+        lambda: delegating(table.parent, child("import pandas"), task, **settings),
+        samples=7,
         warm_up=0,
     )
     return [
         Figure(f"A fork with 1 million rows, {kind}", times[0], "a fresh child", times[1], at_most=target),
-        Figure("Its floor: a child that only imports pandas", times[2], "a fresh child", times[1]),
+        Figure("Its floor: a child that loads nothing", times[2], "a fresh child", times[1]),
     ]
