@@ -20,6 +20,7 @@ from .forking import Blocked, run_in_fork
 PYTHON = "{}.{}".format(*sys.version_info)
 #: Python puts these in the namespace by itself.
 PYTHONS_OWN = {"__name__", "__package__", "__loader__", "__spec__", "__builtins__", "__warningregistry__"}
+SET_BY_SKLEARN = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
 
 
 class WriteFailed(BaseException):
@@ -98,9 +99,12 @@ def load(repl: Any, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def list_imports(repl: Any, request: dict[str, Any]) -> list[str]:
-    """The installed modules that cells have imported."""
+    """The installed modules that cells have imported, or none if cells have changed what an import depends on."""
     from .pickling import is_installed
 
+    settings, _ = repl.settings.read()
+    if "sys.path" in settings or settings.get("os.environ", {}).keys() - SET_BY_SKLEARN:
+        return []
     modules = [value for value in list(repl.namespace.values()) if isinstance(value, ModuleType)]
     return [module.__name__ for module in modules if is_installed(module)]
 

@@ -43,6 +43,13 @@ class SavedVariables(Record):
     #: The variables that shared memory with another array, and were saved as copies.
     copied_views: tuple[str, ...] = ()
 
+    @property
+    def imports(self) -> list[str]:
+        """The same as `Kernel.imports`, as far as that can be told from here."""
+        if self.files.keys() & {"<os.environ>", "<sys.path>"}:
+            return []
+        return [name for name in self.submodules if "." not in name and name not in self.own_modules]
+
 
 class LoadReport(Record):
     """Why each `missing` variable or setting was not loaded, and which hold a set whose order has changed."""
@@ -116,7 +123,7 @@ class Kernel:
         return losses
 
     async def imports(self) -> list[str]:
-        """The installed modules that its variables hold."""
+        """The installed modules that its variables hold, and that a copy of it may import before it is loaded."""
         reply = await self._client.ask_between_cells("variables.list_imports", TIMEOUT)
         return [str(name) for name in reply.data] if isinstance(reply.data, list) else []
 

@@ -190,6 +190,13 @@ def test_a_fork_has_the_parents_variables_and_files_and_gives_back_only_its_outp
     assert "horse" in prompt(child)
 
 
+def test_a_fork_imports_a_module_in_the_environment_in_which_its_parent_did(tmp_path):
+    child = agent("child", [python("zoneinfo.TZPATH"), "ok"])
+    prepare = python("import os; os.environ['PYTHONTZPATH'] = '/mine'; import zoneinfo")
+    lead = agent("lead", [prepare, call("child", task="Go."), "ok"], child.to_tool(sandbox="fork"))
+    assert results(lead.run_sync("Go.", output_dir=tmp_path).metadata["child"][0]) == ["('/mine',)"]
+
+
 def test_a_fork_is_told_of_variables_that_are_too_large(tmp_path, monkeypatch):
     monkeypatch.setattr("roundpen.session.subagents.io.MAX_FORK_BYTES", 1000)
     child = agent("child", [python("small"), "ok"])

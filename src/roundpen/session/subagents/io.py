@@ -1,5 +1,6 @@
 """The three ways for a sub-agent to get its files from its parent, and to give its outputs back."""
 
+import asyncio
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Sequence
@@ -85,30 +86,34 @@ class ForkedSandboxIO(OwnSandboxIO):
             differences = await restore_shell(sandbox, shell)
             folder = _new_folder(sandbox)
             try:
-                saved = await self._copy_variables(sandbox, folder)
-            except OSError as error:
-                saved = SavedVariables()
-                differences.append(f"No Python variable or setting was copied: {error}.")
-            # Until the variables are loaded, the profiler can share the kernel's import of pandas.
-            profile = self.profile_mode and await describe_inputs(inputs, sandbox, self.profile_mode)
+                # Until the variables are loaded, the profiler can share the kernel's import of pandas.
+                async with asyncio.TaskGroup() as group:
+                    profile = group.create_task(self._describe(inputs, sandbox))
+                    saved, failures = await self._copy_variables(sandbox, folder)
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
             loaded = await sandbox.kernel.load(folder, saved)
             note = (
                 f"You start from a copy of your parent's workspace, shell and Python kernel. {NEVER_COPIED}"
             )
             note += " Files outside the workspace are not copied."
             note += f" Already defined: {list_names(loaded.names)}." if loaded.names else ""
-            yield PreparedSandbox(sandbox, inputs, [note], differences + loaded.differences, profile)
+            differences += failures + loaded.differences
+            yield PreparedSandbox(sandbox, inputs, [note], differences, profile.result())
+
+    async def _describe(self, inputs: Transfer, child: Sandbox) -> str | None:
+        return self.profile_mode and await describe_inputs(inputs, child, self.profile_mode)
 
     async def _parents_imports(self) -> list[str]:
         if not self.kernel:
             return await self.parent.kernel.imports()
         try:
-            saved = as_saved(self.kernel.saved)
+            return as_saved(self.kernel.saved).imports
         except OSError:
             return []
-        return [name for name in saved.submodules if "." not in name and name not in saved.own_modules]
 
-    async def _copy_variables(self, child: Sandbox, theirs: str) -> SavedVariables:
+    async def _copy_variables(self, child: Sandbox, theirs: str) -> tuple[SavedVariables, list[str]]:
+        """Copy their files to the folder `theirs`. Returns what was saved, and a sentence on why nothing was."""
         source, ours = self.parent.files, _new_folder(self.parent)
         try:
             if self.kernel:
@@ -117,10 +122,12 @@ class ForkedSandboxIO(OwnSandboxIO):
                 saved = await self.parent.kernel.save(ours, max_bytes=MAX_FORK_BYTES)
             pickles = plan_outputs(await source.scan([ours]), ours) if saved.files else TransferPlan()
             await copy(pickles.under(theirs), source, child.files)
+        except OSError as error:
+            return SavedVariables(), [f"No Python variable or setting was copied: {error}."]
         finally:
             if not self.kernel:  # the cell removes its own
                 await source.remove(ours)
-        return saved
+        return saved, []
 
 
 @dataclass(frozen=True)
