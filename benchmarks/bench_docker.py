@@ -159,6 +159,6 @@ async def analysis(client, scratch):
             container.wait()
             assert last_line in container.logs().decode()
 
-    times = await medians(lambda: analyse(DATA_IMAGE, sales, last_line), floor, samples=9, warm_up=0)
+    times = await medians(lambda: analyse(DATA_IMAGE, sales, last_line), floor, samples=15, warm_up=1)
     name = "Docker: a 10-step analysis of a 100 MB CSV"
     return Figure(name, times[0], "one script in a container", times[1], at_most=1.15)

@@ -141,6 +141,7 @@ class Channel:
         self._outbox = wire.Outbox()
         self._has_frames = anyio.Event()
         self._silence = 0.0
+        self._is_explaining = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -224,6 +225,9 @@ class Channel:
                     self._fail(f"The sandbox left a call unanswered for {call.patience:g} s.")
 
     async def _explain(self, error: Exception) -> None:
+        if self._is_explaining:  # both directions have broken
+            return
+        self._is_explaining = True
         self._fail(f"The sandbox was lost. {await explain_loss(self._connection, error)}".strip())
 
     def _fail(self, reason: str) -> None:

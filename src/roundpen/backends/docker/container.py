@@ -132,7 +132,7 @@ class Container:
         with anyio.move_on_after(2 * EVIDENCE_WAIT), suppress(*engine_failures()):
             evidence = await in_own_thread(self._cause_of_death)
         if self.pipes:  # so nobody has read its errors yet
-            with anyio.move_on_after(1), suppress(*STREAM_ERRORS, anyio.BusyResourceError):
+            with anyio.move_on_after(1), suppress(*STREAM_ERRORS):
                 while True:
                     await self.stream.receive()
         return f"{evidence} {printable(self.stream.last_words)}".strip()

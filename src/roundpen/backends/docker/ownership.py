@@ -37,16 +37,16 @@ def temporary_prefix() -> str:
 
 def sweep(api: "APIClient") -> None:
     """A running container ends with its channel. This is for a harness that was killed before the start."""
-    with suppress(OSError):
-        for folder in Path(tempfile.gettempdir()).glob(f"{FOLDER_PREFIX}*"):
-            if _has_died(":".join(folder.name.removeprefix(FOLDER_PREFIX).split("-")[:2])):
-                shutil.rmtree(folder, ignore_errors=True)
     with suppress(*engine_failures()):
         for container in api.containers(all=True, filters={"label": OWNER_LABEL}):
             if _is_abandoned(container):
                 with suppress(*engine_failures()):  # another sweep may be at it
                     api.remove_container(container["Id"], v=True, force=True)
                     log.debug("Removed the abandoned container %s", container["Id"][:12])
+    with suppress(OSError):
+        for folder in Path(tempfile.gettempdir()).glob(f"{FOLDER_PREFIX}*"):
+            if _has_died(":".join(folder.name.removeprefix(FOLDER_PREFIX).split("-")[:2])):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def sweep_projects(api: "APIClient") -> None:
