@@ -19,9 +19,9 @@ from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from roundpen.backends.docker.ownership import temporary_prefix
-from roundpen.guest.wire import WINDOW
 
 INSIDE = "/.roundpen-pipes"
+READ_AHEAD = 2 * 1024**2
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 # A pipe leads nowhere from another kernel, such as a virtual machine's. Opening one for both reading and writing
 # first keeps the shell from waiting for a harness that has died.
@@ -59,7 +59,7 @@ class Pipes(ByteStream):
             for name, mode in (("out", "rb"), ("in", "rb"), ("in", "wb"))
         )
         reader.close()  # a pipe opens for writing only while it has a reader
-        self._received = asyncio.StreamReader(WINDOW)
+        self._received = asyncio.StreamReader(READ_AHEAD)
         self._transport: asyncio.BaseTransport | None = None
 
     def mounts(self, files: Mapping[str, str]) -> list[dict[str, Any]]:
