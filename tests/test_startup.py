@@ -120,6 +120,20 @@ def test_a_file_that_a_users_tool_leaves_open_is_written_at_the_exit(tmp_path):
     assert (tmp_path / "log.txt").read_text() == "kept"
 
 
+def test_a_file_that_a_plug_in_leaves_open_is_written_at_the_exit(tmp_path):
+    (about := tmp_path / "acme-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: acme\nVersion: 1")
+    (about / "entry_points.txt").write_text("[roundpen.clients]\nacme = acme:make")
+    (tmp_path / "acme.py").write_text("""if True:
+        from roundpen.testing import ScriptedClient
+        class Log: file = open("log.txt", "w")
+        def make(name):
+            Log.file.write("kept")
+            return ScriptedClient(["Done."])""")
+    roundpen("run", "Go.", "-m", "acme/big", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)})
+    assert (tmp_path / "log.txt").read_text() == "kept"
+
+
 def agent_with(connected, launch):
     class Provider(LocalCodeExecToolProvider):
         @asynccontextmanager

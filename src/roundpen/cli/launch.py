@@ -22,6 +22,7 @@ from roundpen.cli.session_flags import SessionFlags
 from roundpen.core.errors import SetupError
 from roundpen.core.events import Listener
 from roundpen.core.modes import Redaction
+from roundpen.core.plugins import loaded_plugins
 from roundpen.runs.bundle import RunBundle
 from roundpen.runs.trust import config_concerns, refuse
 from roundpen.session.session import Session
@@ -114,8 +115,7 @@ class Launch:
 
     def agent(self, questions: Questions, sandbox: CodeExecToolProvider | None = None) -> Agent:
         """`sandbox` stands in for the config's."""
-        if not _names_tools(self.config):  # a user's tool may count on Python to close its files at the end
-            atexit.register(gc.freeze)  # or else the exit takes each imported module apart, which is slow
+        atexit.register(_shorten_exit, self.config)
         approve = questions.confirm if self.confirm else None
         return build_agent(Agent, self.config, sandbox=sandbox, ask=questions.ask, approve=approve)
 
@@ -139,6 +139,12 @@ class Launch:
     def stored(self) -> dict[str, object]:
         """The settings that a new run keeps in its request."""
         return {"config": without_header_values(self.config), "confirm": self.confirm}
+
+
+def _shorten_exit(config: AgentConfig) -> None:
+    """Spare Python the slow work of taking each module apart, unless a user's code may count on that to close files."""
+    if not (_names_tools(config) or loaded_plugins):
+        gc.freeze()
 
 
 def _names_tools(config: AgentConfig) -> bool:

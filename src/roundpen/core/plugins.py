@@ -7,6 +7,9 @@ from roundpen.core.errors import SetupError, describe
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+#: The plug-ins whose code has run in this process.
+loaded_plugins: set[str] = set()
+
 
 def find_plugins(group: str) -> dict[str, "EntryPoint"]:
     """The installed plug-ins of a group, such as "roundpen.clients", by name. None is imported."""
@@ -17,6 +20,7 @@ def find_plugins(group: str) -> dict[str, "EntryPoint"]:
 
 def load_plugin(plugin: "EntryPoint") -> Any:
     """Import what a plug-in points at: a class, or a function that makes an instance."""
+    loaded_plugins.add(plugin.value)
     try:
         loaded = plugin.load()
         if not callable(loaded):
