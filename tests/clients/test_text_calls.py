@@ -158,3 +158,17 @@ def test_the_instruction_names_only_what_code_cannot_do():
     custom = instruction([*BUILT_IN[:3], spec("finish", score="integer")])
     assert "About finish." in custom
     assert "plain text" not in custom
+
+
+@pytest.mark.parametrize("label", ["bash", "sh"])
+@pytest.mark.parametrize("code", ["import pandas as pd\ndf = pd.read_csv('a.csv')", "print(df.head())"])
+def test_python_in_a_shell_block_is_run_as_python(label, code):
+    assert calls(read_text_calls, f"```{label}\n{code}\n```") == [("python", {"code": code})]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["ls -la", "n=(1)", "time (ls)", "python -c 'print(1)'", "python - <<E\nprint(1)\nE", "f() { ls; }"],
+)
+def test_a_command_that_looks_like_python_stays_a_command(command):
+    assert calls(read_text_calls, f"```bash\n{command}\n```") == [("shell", {"command": command})]

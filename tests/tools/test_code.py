@@ -77,6 +77,11 @@ async def test_a_flood_gives_the_model_its_head_its_tail_and_its_size(use):
         ("raise ModuleNotFoundError(\"No module named 'IPython'\")", "`display` needs none"),
         ("%timeit 1", "plain Python"),
         ("import pandas; pandas.DataFrame({'Age': []})['age']", ".columns"),
+        ("import pandas; t = pandas.DataFrame({'Age': [1]}); t['age']", "DataFrame of 1 rows: 'Age' (int64)"),
+        ("import math; math.fmean([1])", "write `from statistics import fmean`"),
+        ("from math import fmean", "write `from statistics import fmean`"),
+        ("fmean([1])", "write `from statistics import fmean`"),
+        ("print(mean)", "No code that has run defines `mean`"),
         ("input('Name? ')", "Nobody can type"),
         ("open('/usr/totals.csv', 'w')", "Save files in the workspace, /workspace."),
         ("quiet = 1", "print it"),
@@ -85,6 +90,11 @@ async def test_a_flood_gives_the_model_its_head_its_tail_and_its_size(use):
 async def test_common_mistakes_come_with_a_hint(use, code, hint):
     await use("write_file", path="in/sales_data.csv", content="")
     assert hint in (await use("python", code=code)).text
+
+
+async def test_python_that_is_sent_to_the_shell_comes_with_a_hint(use):
+    assert "This is Python" in (await use("shell", command="print(1)")).text
+    assert "This is Python" not in (await use("shell", command="ls -l / nothing")).text
 
 
 async def test_a_commands_errors_stand_where_they_happened(use):

@@ -3,12 +3,12 @@
 import ast
 import json
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from roundpen.core.client import Request, ToolSpec
+from roundpen.core.languages import is_python_not_shell, python_statements
 from roundpen.core.messages import (
     AssistantMessage,
     Message,
@@ -107,7 +107,9 @@ def _with_calls(message: AssistantMessage, start: int, calls: list[ToolCall]) ->
 
 
 def _instruction(tools: Sequence[ToolSpec]) -> str:
-    fences = [f"```{_CODE_TOOLS[tool.name][1][0]}" for tool in tools if _takes_block(tool)]
+    # A small model takes the first that is named, whatever language it goes on to write.
+    offered = {tool.name for tool in tools if _takes_block(tool)}
+    fences = [f"```{labels[0]}" for name, (_, labels) in _CODE_TOOLS.items() if name in offered]
     others = [
         t
         for t in tools
@@ -193,17 +195,15 @@ def fenced_blocks(text: str) -> Iterator[Block]:
 
 def _is_program(text: str) -> bool:
     """Whether a whole reply is Python that imports something and goes on: a small model forgot the fence."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(text.strip()).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
+    statements = python_statements(text)
     return len(statements) > 1 and isinstance(statements[0], ast.Import | ast.ImportFrom)
 
 
 def _block_calls(block: Block, offered: Mapping[str, ToolSpec]) -> list[ToolCall]:
+    is_mislabelled = block.label in _CODE_TOOLS["shell"][1] and is_python_not_shell(block.body)
+    label = "python" if is_mislabelled and "python" in offered else block.label
     for name, (parameter, labels) in _CODE_TOOLS.items():
-        if block.label in labels and name in offered and _takes_block(offered[name]):
+        if label in labels and name in offered and _takes_block(offered[name]):
             if not block.closed:
                 return [ToolCall(name=name, malformed=f"```{block.label}\n{block.body}")]
             return [ToolCall(name=name, arguments={parameter: block.body})] if block.body.strip() else []

@@ -31,6 +31,7 @@ class Conversation:
         #: Real tokens for each estimated one.
         self.density = 1.0
         self.tool_tokens = sum(len(spec.model_dump_json()) for spec in tools) // CHARACTERS_PER_TOKEN
+        self._sent: list[Message] = []
         self._earlier: list[list[Message]] = []
         self._estimated = self.tool_tokens
         self._correction = 0
@@ -44,8 +45,15 @@ class Conversation:
         """The server's last count, and an estimate of what has been added since."""
         return self._estimated + self._correction
 
-    def add(self, message: Message) -> None:
+    @property
+    def task(self) -> str:
+        """The user's last task, and what they have sent since."""
+        return "\n\n".join(each.content for each in (*self.pinned, *self._sent) if each.role == "user")
+
+    def add(self, message: Message, *, is_sent: bool = False) -> None:
         self.messages.append(message)
+        if is_sent:
+            self._sent.append(message)
         self._estimated += estimate(message)
 
     def pin_task(self, task: Sequence[Message]) -> None:
@@ -53,6 +61,7 @@ class Conversation:
         latest = list(takewhile(lambda message: message.role in ("user", "system"), reversed(task)))[::-1]
         self.pinned = [message for message in self.messages if message.role == "system"]
         self.pinned += [message for message in latest or task[:1] if message.role == "user"]
+        self._sent = []
 
     def replace(self, messages: Sequence[Message], *, new_stretch: bool) -> None:
         if new_stretch:

@@ -79,7 +79,7 @@ async def _finish_turn(state: AgentState) -> Ending | None:
 async def _ask_until_it_fits(state: AgentState) -> Reply:
     for attempt in range(OVERFLOW_RETRIES):
         try:
-            return await ask_for_turn(state)
+            return await ask_for_turn(state, reminders.task_again(state))
         except ContextOverflowError as overflow:
             await compact_after(overflow, state, attempt)
     return await ask_for_turn(state)

@@ -12,11 +12,13 @@ from roundpen.session.state import AgentState
 EMPTY = "(no reply)"
 
 
-async def ask_for_turn(state: AgentState) -> Reply:
-    """Send the conversation, and add the reply to it."""
+async def ask_for_turn(state: AgentState, reminder: Sequence[Message] = ()) -> Reply:
+    """Send the conversation, and add the reply to it. A reminder is sent last, and is not kept."""
     conversation, specs = state.conversation, [tool.spec for tool in state.tools.values()]
     on_text = (lambda text: state.emit(TextStreamed, text=text)) if state.shared.listeners else None
-    reply = await _generate(state, "turn", Request(_visible(state), tools=specs, on_text=on_text))
+    reply = await _generate(
+        state, "turn", Request((*_visible(state), *reminder), tools=specs, on_text=on_text)
+    )
 
     message = recover_calls(reply.message, specs) if may_hold_calls(reply) else reply.message
     if not (message.tool_calls or message.content.strip()):  # providers reject an empty one in the history

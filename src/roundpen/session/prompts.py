@@ -58,8 +58,8 @@ def _how_to_end(state: AgentState) -> str:
         return how_to_finish(state)
     if not state.client.supports("tools"):
         return "When you are done, reply with the answer in the form that the task asks for."
-    return "When you are done, call `finish` with the answer" + (
-        " and your output files." if state.sandbox else "."
+    return "When you are done, call `finish` with the answer, in the form that the task asks for" + (
+        ", and your output files." if state.sandbox else "."
     )
 
 

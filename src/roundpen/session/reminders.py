@@ -7,6 +7,7 @@ from itertools import takewhile
 from roundpen.clients.replies import known_reason
 from roundpen.core.client import Reply
 from roundpen.core.errors import ModelError
+from roundpen.core.messages import UserMessage
 from roundpen.core.text import clip, printable
 from roundpen.session.model import EMPTY
 from roundpen.session.prompts import how_to_finish
@@ -14,7 +15,9 @@ from roundpen.session.state import AgentState
 from roundpen.tools.code import SILENT_CELL
 
 MAX_FAILED_REPLIES = 5
+TASK_REPEATED = 2000
 
+_SILENCE = f"[{SILENT_CELL}]"
 _FAILED = "Your reply could not be used:"
 _FILE_NAME_OR_BULLET = re.compile(r"\S{1,200}\.[a-z]\w*|^ *\d+[.)] ", re.MULTILINE)
 
@@ -28,6 +31,27 @@ def warn_of_limits(state: AgentState) -> None:
         state.tell_model(f"You have {left} turns left. Save your outputs and finish soon.")
     if (spent := run.tracker.nearly_spent()) and run.first_time("budget"):
         state.tell_model(f"The budget is nearly used up ({spent}). Save your outputs and finish now.")
+
+
+def task_again(state: AgentState) -> list[UserMessage]:
+    """The task, for a model that has just got results and may be about to answer.
+
+    By then a small model has lost sight of the form that was asked for. Those with native tools do not need this, and
+    their servers cache and sign a conversation that only grows.
+    """
+    if state.client.supports("tools") or state.agent.has_typed_result:
+        return []
+    conversation = state.conversation
+    latest = takewhile(lambda message: message.role != "assistant", reversed(conversation.messages))
+    results = [message for message in latest if message.role == "tool"]
+    if any(each.is_error for each in results) or all(each.content == _SILENCE for each in results):
+        return []
+    reminder = (
+        "[If the task is not done yet, go on. If it is, give the answer now, in exactly the form that the task asks "
+        "for. Where it shows a template, copy the template and replace only its placeholders with your values. "
+        f"The task was: {clip(conversation.task, TASK_REPEATED)}]"
+    )
+    return [UserMessage(content=reminder)]
 
 
 def objection_to(reply: Reply, state: AgentState) -> str | None:
@@ -82,7 +106,7 @@ def _objection_to_a_guess(answer: str, state: AgentState) -> str | None:
     seen = [each.content for stretch in state.conversation.history for each in stretch if each.role == "tool"]
     if not seen and state.run.first_time("guess"):
         return "You have run no code on the files yet. Write a ```python block that computes and prints the answer."
-    is_unseen = set(seen) == {f"[{SILENT_CELL}]"} and re.search(r"\b\d", _FILE_NAME_OR_BULLET.sub("", answer))
+    is_unseen = set(seen) == {_SILENCE} and re.search(r"\b\d", _FILE_NAME_OR_BULLET.sub("", answer))
     if is_unseen and state.has_turns_left() and state.run.first_time("unseen"):
         return "Your code has printed nothing, so that number is a guess. Write a ```python block that prints it."
     return None

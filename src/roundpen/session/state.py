@@ -239,7 +239,7 @@ class AgentState:
         is_sent: bool = False,
         action: UserAction | None = None,
     ) -> None:
-        self.conversation.add(message)
+        self.conversation.add(message, is_sent=is_sent)
         self.emit(MessageAdded, message=message, is_task=is_task, is_sent=is_sent, action=action)
 
     def tell_model(self, text: str) -> None:

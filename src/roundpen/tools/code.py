@@ -22,7 +22,7 @@ from roundpen.tools.files import (
     view_image,
     write_file,
 )
-from roundpen.tools.hints import hint_for, where_to_write
+from roundpen.tools.hints import hint_for, hint_for_command
 
 MAX_TIMEOUT = 3600.0
 IMAGES_SHOWN = 6
@@ -56,7 +56,7 @@ async def shell(arguments: Shell, context: ToolContext) -> ToolResult:
         note = f"{_timed_out(result, timeout)} It was ended, {rest}."
     else:
         note = f"Exit code {result.exit_code}." if result.exit_code else ""
-    hint = where_to_write(sandbox) if note and "Read-only file system" in result.stdout else ""
+    hint = hint_for_command(result.stdout, arguments.command, sandbox) if note else ""
     errors = result.stderr.replace(ONE_STREAM, "")  # bash quotes a first line that it cannot parse
     text = _show(sandbox, result, [result.stdout, errors], [*_refusals(sandbox, refused), hint, note])
     metadata = {"exit_code": result.exit_code, "timed_out": result.timed_out, "duration": result.duration}

@@ -3,14 +3,21 @@
 import difflib
 import os
 import re
+import shlex
 import sys
 from contextlib import suppress
 
+import anyio
+
+from roundpen.core.languages import is_python_not_shell
+from roundpen.core.text import clip
 from roundpen.sandbox.files.text_files import read_start
 from roundpen.sandbox.sandbox import Sandbox
 
 FILES_SEARCHED = 2000
 ENCODINGS_NAMED = 5
+TABLES_NAMED = 3
+SEARCH_TIME = 10.0
 IMPORTS = {
     "pd": "import pandas as pd",
     "np": "import numpy as np",
@@ -20,6 +27,9 @@ IMPORTS = {
     "stats": "from scipy import stats",
     "Path": "from pathlib import Path",
 }
+_NOT_IN_MODULE = re.compile(
+    r"(?:AttributeError: module '.+' has no attribute|ImportError: cannot import name) '(\w+)'"
+)
 
 
 async def hint_for(error: str, code: str, sandbox: Sandbox) -> str:
@@ -31,7 +41,11 @@ async def hint_for(error: str, code: str, sandbox: Sandbox) -> str:
             return f"Add `{statement}` and run the code again."
         if name == "get_ipython":
             return "This is not IPython. Leave that call out."
-        return f"No code that has run defines `{name}`. Define it first."
+        if re.search(rf"\b{name}\(", code) and (advice := await _where_to_import(name, sandbox)):
+            return advice
+        return f"No code that has run defines `{name}`. Define it, or load it from its file, first."
+    if match := _NOT_IN_MODULE.match(last):
+        return await _where_to_import(match[1], sandbox)
     if match := re.match(r"FileNotFoundError: .*'(.+)'$", last):
         return await similar_files(match[1], sandbox)
     if last == "ModuleNotFoundError: No module named 'IPython'":
@@ -44,13 +58,20 @@ async def hint_for(error: str, code: str, sandbox: Sandbox) -> str:
         return "" if f"'{sandbox.workspace}/" in last else where_to_write(sandbox)
     if last.startswith("EOFError") and re.search(r"\b(input|getpass)\(", error):
         return "Nobody can type an answer here. Put the value in the code."
-    if last.startswith("KeyError") and "pandas" in error:
-        return "If that is a column, print the table's `.columns` for the exact names."
+    if last.startswith(("KeyError", "ValueError: Usecols do not match")) and "pandas" in error:
+        return await _columns_in_use(code, sandbox)
     if last.startswith("SyntaxError") and re.search(r"^[ \t]*(\w+ = )?[!%]+\w", code, re.MULTILINE):
         return (
             "Of IPython's syntax, only `!command`, %pip, %cd, %%bash and %%writefile work. Use plain Python."
         )
     return ""
+
+
+def hint_for_command(output: str, command: str, sandbox: Sandbox) -> str:
+    """Advice for a command that failed, or nothing."""
+    if is_python_not_shell(command):
+        return "This is Python, not a shell command. Run it with the python tool."
+    return where_to_write(sandbox) if "Read-only file system" in output else ""
 
 
 def where_to_write(sandbox: Sandbox) -> str:
@@ -64,6 +85,25 @@ async def similar_files(missing: str, sandbox: Sandbox) -> str:
     if names := [by_name[name] for name in close] or files[:5]:
         return f"{'Similar files' if close else 'Some files'} in {sandbox.workspace}: {', '.join(map(repr, names))}."
     return ""
+
+
+async def _where_to_import(name: str, sandbox: Sandbox) -> str:
+    program = await anyio.Path(__file__).with_name("print_imports.py").read_bytes()
+    command = shlex.join(["python3", "-I", "-", name])  # under -I no input can pass for a module
+    result = await sandbox.run_command(command, input=program, timeout=SEARCH_TIME)
+    statements = re.findall(rf"^from [\w.]{{1,80}} import {name}$", result.stdout, re.MULTILINE)[:3]
+    return f"To use `{name}`, write `{'` or `'.join(statements)}`." if statements else ""
+
+
+async def _columns_in_use(code: str, sandbox: Sandbox) -> str:
+    words, variables = set(re.findall(r"\w+", code)), await sandbox.kernel.variables()
+    tables = [
+        f"`{name}` is a {clip(kind, 1000)}."
+        for name, kind in variables.items()
+        if name in words and kind.startswith("pandas DataFrame")
+    ]
+    advice = "If that is a column, use its exact name, which the table's `.columns` has."
+    return " ".join([advice, *tables[:TABLES_NAMED]])
 
 
 async def _likely_encodings(code: str, sandbox: Sandbox) -> str:

@@ -90,7 +90,7 @@ class ResumeState:
         for item in self.past.timeline:
             task = [*task, item.message] if isinstance(item, MessageAdded) and item.is_task else []
             if isinstance(item, MessageAdded):
-                conversation.add(item.message)
+                conversation.add(item.message, is_sent=item.is_sent)
             elif isinstance(item, ContextCompacted):
                 # Pinned messages are known by identity, which a trip through the journal does not keep.
                 pinned = list(conversation.pinned)
