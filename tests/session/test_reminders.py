@@ -47,3 +47,8 @@ async def test_what_the_user_sent_since_is_repeated_with_the_task_also_after_a_r
             await session.run("Now add.")
     assert server.requests[2]["messages"][-1]["content"].endswith(f"{TASK}\n\nNo, reply in JSON.]")
     assert server.requests[4]["messages"][-1]["content"].endswith("The task was: Now add.]")
+
+
+async def test_a_block_that_was_left_open_is_named_as_such(tmp_path):
+    played = await play(["```python\nprint(1)", "No."], out=tmp_path, client=TEXT)
+    assert "no closing ```" in played.results[0]

@@ -79,6 +79,8 @@ async def test_a_flood_gives_the_model_its_head_its_tail_and_its_size(use):
         ("import pandas; pandas.DataFrame({'Age': []})['age']", ".columns"),
         ("import pandas; t = pandas.DataFrame({'Age': [1]}); t['age']", "DataFrame of 1 rows: 'Age' (int64)"),
         ("import math; math.fmean([1])", "write `from statistics import fmean`"),
+        ("import math; math.stats.means.fmean([1])", "write `from statistics import fmean`"),
+        ("import pandas; t = pandas.DataFrame({'n': ['1 kg']}); t.n.mean()", "convert it first. `t` is a"),
         ("from math import fmean", "write `from statistics import fmean`"),
         ("fmean([1])", "write `from statistics import fmean`"),
         ("print(mean)", "No code that has run defines `mean`"),

@@ -54,10 +54,12 @@ def keep_metadata(state: AgentState, tool: str, result: ToolResult) -> None:
 def _understand(call: ToolCall, tools: Mapping[str, Tool]) -> tuple[Tool, Any]:
     if call.malformed is not None:
         logger.debug("A call of %s had arguments that were cut off or malformed.", call.name[:64])
+        is_block = call.malformed.startswith("```")
+        fault = "its block has no closing ```" if is_block else "are not a valid JSON object"
         raise NotRun(
             "invalid",
-            "This call was not run: its arguments were cut off, or are not a valid JSON object. Send it again, "
-            "complete, and in smaller parts if it was long.",
+            f"This call was not run: its arguments were cut off, or {fault}. Send it again, complete, and in "
+            "smaller parts if it was long.",
         )
     if (tool := tools.get(call.name)) is None:
         guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(call.name, tools, 1))

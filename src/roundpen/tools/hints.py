@@ -27,6 +27,9 @@ IMPORTS = {
     "stats": "from scipy import stats",
     "Path": "from pathlib import Path",
 }
+_TEXT_FOR_NUMBER = re.compile(
+    r"(?i)could not convert string|with (dtype 'str'|string dtype)|input types \(large_string"
+)
 _NOT_IN_MODULE = re.compile(
     r"(?:AttributeError: module '.+' has no attribute|ImportError: cannot import name) '(\w+)'"
 )
@@ -45,7 +48,9 @@ async def hint_for(error: str, code: str, sandbox: Sandbox) -> str:
             return advice
         return f"No code that has run defines `{name}`. Define it, or load it from its file, first."
     if match := _NOT_IN_MODULE.match(last):
-        return await _where_to_import(match[1], sandbox)
+        # Of a path that does not exist, such as `pd.stats.shapiro`, the last name is the one that is wanted.
+        wanted = re.search(rf"\.{match[1]}(?:\.(\w+))+\(", code) or match
+        return await _where_to_import(wanted[1], sandbox)
     if match := re.match(r"FileNotFoundError: .*'(.+)'$", last):
         return await similar_files(match[1], sandbox)
     if last == "ModuleNotFoundError: No module named 'IPython'":
@@ -59,7 +64,11 @@ async def hint_for(error: str, code: str, sandbox: Sandbox) -> str:
     if last.startswith("EOFError") and re.search(r"\b(input|getpass)\(", error):
         return "Nobody can type an answer here. Put the value in the code."
     if last.startswith(("KeyError", "ValueError: Usecols do not match")) and "pandas" in error:
-        return await _columns_in_use(code, sandbox)
+        advice = "If that is a column, use its exact name, which the table's `.columns` has."
+        return await _with_tables(advice, code, sandbox)
+    if _TEXT_FOR_NUMBER.search(last):
+        advice = "If a column of numbers is text, print a few values to see why, and convert it first."
+        return await _with_tables(advice, code, sandbox)
     if last.startswith("SyntaxError") and re.search(r"^[ \t]*(\w+ = )?[!%]+\w", code, re.MULTILINE):
         return (
             "Of IPython's syntax, only `!command`, %pip, %cd, %%bash and %%writefile work. Use plain Python."
@@ -95,14 +104,14 @@ async def _where_to_import(name: str, sandbox: Sandbox) -> str:
     return f"To use `{name}`, write `{'` or `'.join(statements)}`." if statements else ""
 
 
-async def _columns_in_use(code: str, sandbox: Sandbox) -> str:
+async def _with_tables(advice: str, code: str, sandbox: Sandbox) -> str:
+    """Add the columns and types of the tables that the code uses."""
     words, variables = set(re.findall(r"\w+", code)), await sandbox.kernel.variables()
     tables = [
         f"`{name}` is a {clip(kind, 1000)}."
         for name, kind in variables.items()
         if name in words and kind.startswith("pandas DataFrame")
     ]
-    advice = "If that is a column, use its exact name, which the table's `.columns` has."
     return " ".join([advice, *tables[:TABLES_NAMED]])
 
 
