@@ -168,7 +168,16 @@ def test_python_in_a_shell_block_is_run_as_python(label, code):
 
 @pytest.mark.parametrize(
     "command",
-    ["ls -la", "n=(1)", "time (ls)", "python -c 'print(1)'", "python - <<E\nprint(1)\nE", "f() { ls; }"],
+    [
+        "ls -la",
+        "n=(1)",
+        "time (ls)",
+        "python -c 'print(1)'",
+        "python - <<E\nprint(1)\nE",
+        "f() { ls; }",
+        "cat > a.py << 'EOF'\nprint(1)\nEOF",
+        "python3 <<EOF\nprint(1)\nEOF",
+    ],
 )
 def test_a_command_that_looks_like_python_stays_a_command(command):
     assert calls(read_text_calls, f"```bash\n{command}\n```") == [("shell", {"command": command})]
