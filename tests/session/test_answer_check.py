@@ -1,7 +1,7 @@
 import pytest
 from pydantic import BaseModel
 
-from roundpen import Agent, SetupError, ToolError
+from roundpen import Agent, SetupError, Tool, ToolError
 from roundpen.bench import Question, run_job
 from roundpen.testing import ScriptedClient, call
 
@@ -36,6 +36,23 @@ def test_an_answer_that_never_passes_is_an_error_and_is_kept(say, max_turns, cal
     result = agent_of([say(str(n)) for n in range(1, 9)], wants_euros, max_turns=max_turns).run_sync("Total?")
     assert (result.status, result.answer, result.usage.calls) == ("error", str(calls), calls)
     assert result.error == "The answer did not pass its check: Give the amount in EUR."
+
+
+@WAYS
+@pytest.mark.parametrize("check", [wants_euros, None])
+def test_a_resume_asks_the_model_again_and_never_takes_the_refused_answer(tmp_path, say, check):
+    replies = [say("12"), say("12 EUR")]
+    refused = agent_of(replies, wants_euros, max_turns=1).run_sync("Total?", runs_dir=tmp_path)
+    result = agent_of(replies, check).run_sync(resume=refused.run_dir)
+    assert (result.status, result.answer) == ("finished", "12 EUR")
+
+
+@pytest.mark.parametrize("check", [lambda _: "No.", float])
+def test_the_agents_own_finish_tool_never_gets_an_answer_that_has_not_passed(check):
+    submitted = []
+    submit = Tool("submit", "Send it.", Total, submitted.append)
+    result = agent_of([call("submit", amount=1)], check, finish_tool=submit, max_turns=1).run_sync("Total?")
+    assert (result.status, result.answer, submitted) == ("error", '{"amount":1.0}', [])
 
 
 def test_each_task_has_its_own_tries():

@@ -35,6 +35,13 @@ async def check_answer(state: AgentState, ending: Ending) -> Ending:
     return _failed(ending, f"The answer did not pass its check: {message}")
 
 
+def refusal_in(ending: Ending) -> str | None:
+    """What the conversation keeps of a check that ended the run, so that no later turn or resume takes it as passed."""
+    if ending.status == "finished":
+        return None
+    return "Not finished. " + ("Your answer could not be checked." if ending.exception else f"{ending.error}")
+
+
 async def _message_of(check: Callable[[Any], Any], answer: Any, in_thread: bool) -> str | None:
     try:
         verdict = await call_either(partial(check, answer), in_thread=in_thread)

@@ -12,6 +12,7 @@ from roundpen.core.client import Reply
 from roundpen.core.events import Outcome, ToolFinished, ToolStarted
 from roundpen.core.messages import ToolCall, ToolMessage, UserMessage
 from roundpen.sandbox.bridge import Bridge
+from roundpen.session.answer_check import refusal_in
 from roundpen.session.cell_calls import INTERRUPTED, sandbox_for_cell
 from roundpen.session.dispatch import NotRun, dispatch, keep_metadata
 from roundpen.session.finish import ending_for
@@ -112,6 +113,9 @@ async def _run(state: AgentState, pending: PendingCall) -> None:
     async def admit_finish(parameters: Any) -> None:
         nonlocal ending
         ending = await _ending_of(state, pending, parameters)
+        if refusal := refusal_in(ending):  # the agent's own finish tool must not act on such an answer
+            pending.ending = ending
+            raise NotRun("refused", refusal)
 
     if call.name == "python":
         context = replace(context, sandbox=sandbox_for_cell(state, call.id))

@@ -7,6 +7,7 @@ from roundpen.core.errors import ContextOverflowError, ToolError
 from roundpen.core.events import ModelReplied, ToolFinished, TurnFinished, TurnStarted
 from roundpen.core.messages import UserMessage
 from roundpen.session import reminders
+from roundpen.session.answer_check import refusal_in
 from roundpen.session.calls import run_calls
 from roundpen.session.compaction import compact, compact_after, is_past_cutoff
 from roundpen.session.finish import FinishParams
@@ -56,10 +57,13 @@ async def _act_on(reply: Reply, state: AgentState, settled: Iterable[ToolFinishe
 
 async def _take_as_answer(answer: str, state: AgentState) -> Ending | None:
     try:
-        return await review(state, Ending("finished", answer, FinishParams(answer=answer)))
+        ending = await review(state, Ending("finished", answer, FinishParams(answer=answer)))
     except ToolError as objection:
         state.tell_model(str(objection))
         return None
+    if refusal := refusal_in(ending):
+        state.tell_model(refusal)
+    return ending
 
 
 def limit_reached(state: AgentState) -> Ending | None:
