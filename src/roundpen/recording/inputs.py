@@ -97,6 +97,7 @@ class SameInputs(RecordedInputs):
         super().__init__(provider, input_files, output_dir)
         self.manifest, self.turns_so_far = bundle.manifest, 0
         self.added: list[Entry] = []
+        self._is_own = bundle.is_own
 
     @property
     def recorded(self) -> tuple[InputFile, ...]:
@@ -136,10 +137,14 @@ class SameInputs(RecordedInputs):
         moved = {entry.path: source for source, entry in given}
         yield from self._folders()
         for file in self.manifest.inputs:
-            yield file.after_turns, verified(file, moved.get(file.path) or file.source)
+            yield file.after_turns, verified(file, moved.get(file.path) or self._source_of(file))
         for source, entry in self.not_on_record(given):
             self.added.append(entry)
             yield self.turns_so_far, (source, entry)
+
+    def _source_of(self, file: InputFile) -> str | None:
+        """Only a hash shows that whoever made the bundle had the file. A size and a time can be guessed."""
+        return file.source if file.sha256 or self._is_own else None
 
     def _folders(self) -> Iterator[tuple[int, Item]]:
         for folder in self.manifest.empty_input_folders:
@@ -163,7 +168,7 @@ class NewInputs(SameInputs):
         replaced = {*new, *names.values()}
         for file in self.manifest.inputs:
             if top_of(file.path) not in replaced:
-                yield file.after_turns, verified(file, file.source)
+                yield file.after_turns, verified(file, self._source_of(file))
 
 
 def list_inputs(opened: PreparedSandbox, digests: Mapping[str, str] | None = None) -> tuple[InputFile, ...]:

@@ -72,6 +72,15 @@ async def test_the_model_is_called_first_and_code_and_the_record_get_the_whole_f
     assert ["new.txt" in text and "big.bin" not in text for text in checkpoints] == [True]
 
 
+async def test_a_file_that_is_given_alone_and_in_its_folder_arrives_in_both_places(tmp_path, big, release):
+    (folder := tmp_path / "data").mkdir()
+    inputs = [folder, big.rename(folder / big.name)]
+    release()
+    async with agent_of().session(input_files=inputs, output_dir=tmp_path / "out") as session:
+        result = await session.sandbox.run_command("sha256sum big.bin data/big.bin")
+    assert result.stdout.count(DIGEST) == 2
+
+
 async def test_the_users_own_calls_wait_without_using_up_their_timeout(tmp_path, big, release):
     async def release_later():
         await anyio.sleep(1.2)
@@ -156,7 +165,9 @@ async def test_a_run_that_is_cancelled_during_the_copy_resumes_on_the_same_file_
         result = await session.run("Go.")
     assert (result.status, result.files, result.omitted) == ("cancelled", [], {})
 
-    async with agent_of("Done.").session(resume=tmp_path / "killed") as session:
+    with pytest.raises(SetupError, match="Say where it is"):  # a copy of a bundle could be anyone's
+        await agent_of().session(resume=tmp_path / "killed").__aenter__()
+    async with agent_of("Done.").session(resume=tmp_path / "killed", input_files=big) as session:
         assert DIGEST in results_of(await session.run())[0]
     assert inputs_of(session.run_dir) == {"big.bin": DIGEST}
 

@@ -6,7 +6,7 @@ All that is done through `Sandbox.waiting_for(copy)` waits until the copy is who
 import logging
 import os
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 
@@ -118,14 +118,16 @@ async def copying_large_files(
 
 
 def _large_files(plan: TransferPlan) -> list[tuple[str, Entry]]:
-    """A database is not among them, since its owner may well go on writing to it."""
+    """Not among them are a database, whose owner may well go on writing to it, and a file with two destinations."""
     if not hasattr(os, "pread"):  # on Windows, which would not let the user delete a file that we hold open
         return []
     with_journal = {database_of(path) for path, _ in plan.items}
+    destinations = Counter(path for path, _ in plan.items)
     files = [
         (path, entry)
         for path, entry in plan.items
         if entry.size >= MIN_SIZE
+        and destinations[path] == 1
         and not (path.lower().endswith(DATABASES) or path in with_journal or database_of(path))
     ]
     largest = sorted(files, key=lambda item: item[1].size, reverse=True)[:MAX_OPEN]
