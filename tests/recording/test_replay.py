@@ -45,6 +45,18 @@ async def test_a_replay_names_each_output_that_differs_and_the_first_call_that_d
     assert (result.not_run, sent) == (["send"], [1])
 
 
+async def test_a_call_that_fails_as_it_did_is_the_same_whatever_its_hint_finds(monkeypatch):
+    async def finds_nothing(*_):
+        return ""
+
+    calls = python("fmean([1])"), python("import math; math.fmean")
+    recorded = agent_of(*calls, "Done.").run_sync(TASK, runs_dir="runs")
+    monkeypatch.setattr("roundpen.tools.hints._where_to_import", finds_nothing)
+    result = await again(recorded)
+    assert ["To use" in each.result.text for each in result.calls] == [False, False]
+    assert result.first_difference is None
+
+
 @pytest.mark.parametrize("mode", ["own", "shared", "fork"])
 async def test_sub_agents_and_later_tasks_are_replayed(mode):
     child = agent_of(python("open('x', 'w').write(str(globals().get('x')))"), "Done.", name="child")

@@ -28,6 +28,7 @@ from roundpen.session.settings import MAX_CHILDREN
 from roundpen.session.subagents.tool import Assignment, io_for
 from roundpen.tools.base import ToolContext, ToolResult, failure_of
 from roundpen.tools.code import CODE_TOOLS
+from roundpen.tools.hints import UNSTEADY_HINT
 from roundpen.tools.long_results import cut_to_size
 
 TOOLS = {tool.name: tool for tool in CODE_TOOLS}
@@ -53,7 +54,8 @@ class Redone:
 
     @property
     def is_same(self) -> bool:
-        texts = {INCIDENTAL.sub("", text) for text in (self.recorded.content, self.result.text)}
+        both = (self.recorded.content, self.result.text)
+        texts = {INCIDENTAL.sub("", UNSTEADY_HINT.sub("", text)) for text in both}
         return self.recorded.is_error == self.result.is_error and (
             len(texts) == 1 or self.call.name == "view_image"
         )

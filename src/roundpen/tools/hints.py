@@ -30,6 +30,11 @@ IMPORTS = {
 _TEXT_FOR_NUMBER = re.compile(
     r"(?i)could not convert string|with (dtype 'str'|string dtype)|input types \(large_string"
 )
+#: The hints that may differ for the same error: they come from a search that can run out of time, or a record has
+#: them in other words or not at all. A replay leaves them out of its comparison.
+UNSTEADY_HINT = re.compile(
+    r"\n\[(To use `|No code that has run defines|If (that is )?a column|This is Python,).*"
+)
 _NOT_IN_MODULE = re.compile(
     r"(?:AttributeError: module '.+' has no attribute|ImportError: cannot import name) '(\w+)'"
 )
