@@ -96,10 +96,9 @@ class HostIO:
             yield PreparedSandbox(sandbox.waiting_for(background), inputs)
 
     def _may_wait(self, plan: TransferPlan) -> TransferPlan:
-        """The inputs that need not be there yet when the sandbox starts. A preloaded module may read any of them."""
+        """The inputs that need not be there yet when the sandbox starts."""
         assert self._provider
-        may_preload_an_input = self._provider.preload and any(path.endswith(".py") for path, _ in plan.items)
-        return TransferPlan() if may_preload_an_input else plan
+        return TransferPlan() if may_preload_from(plan, self._provider) else plan
 
     async def plan(self) -> TransferPlan:
         return plan_inputs(await find_inputs(HostFiles(), self._patterns))
@@ -118,6 +117,11 @@ class HostIO:
         if self._output_dir is None:
             return Transfer()
         return await deliver(outputs, source, self._output_dir, None, move_aside=True)
+
+
+def may_preload_from(plan: TransferPlan, provider: CodeExecToolProvider) -> bool:
+    """Whether a kernel may run one of these files as it starts. It then needs all of them to be there."""
+    return bool(provider.preload) and any(path.endswith(".py") for path, _ in plan.items)
 
 
 async def upload_inputs(

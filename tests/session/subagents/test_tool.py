@@ -16,6 +16,7 @@ from roundpen import (
     ToolContext,
     tool,
 )
+from roundpen.sandbox.files.transfer import copy
 from roundpen.testing import ScriptedClient, call
 from tests.support.agents import file_appears, tree_of
 from tests.support.pythons import other_python
@@ -195,6 +196,21 @@ def test_a_fork_imports_a_module_in_the_environment_in_which_its_parent_did(tmp_
     prepare = python("import os; os.environ['PYTHONTZPATH'] = '/mine'; import zoneinfo")
     lead = agent("lead", [prepare, call("child", task="Go."), "ok"], child.to_tool(sandbox="fork"))
     assert results(lead.run_sync("Go.", output_dir=tmp_path).metadata["child"][0]) == ["('/mine',)"]
+
+
+def test_a_fork_preloads_a_module_of_the_workspace_only_once_that_is_copied(tmp_path, monkeypatch):
+    async def slow_copy(*arguments):
+        await anyio.sleep(0.3)
+        return await copy(*arguments)
+
+    monkeypatch.setattr("roundpen.session.subagents.io.copy", slow_copy)
+    (module := tmp_path / "mine.py").write_text("")
+    sandbox = LocalCodeExecToolProvider(preload=["mine"])
+    child = agent("child", [python("import sys; 'mine' in sys.modules"), "ok"], tools=[sandbox])
+    script = [python("import csv"), call("child", task="Go."), "ok"]
+    lead = agent("lead", script, tools=[sandbox, child.to_tool(sandbox="fork")])
+    result = lead.run_sync("Go.", input_files=module, output_dir=tmp_path / "out")
+    assert results(result.metadata["child"][0]) == ["True"]
 
 
 def test_a_fork_is_told_of_variables_that_are_too_large(tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.shell_state import ShellState, restore_shell
 from roundpen.session.inputs.profile import describe_inputs
 from roundpen.session.inputs.profiling import expect_tables
-from roundpen.session.io import PreparedSandbox, find_inputs
+from roundpen.session.io import PreparedSandbox, find_inputs, may_preload_from
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ class ForkedSandboxIO(OwnSandboxIO):
             raise SetupError("A fork copies the workspace, and this one is the whole system. Set a workdir.")
         named = await _in_place(self.parent, self.patterns)
         async with self.provider.open() as sandbox:
-            if modules := await self._parents_imports():
-                await sandbox.kernel.import_ahead(*modules, is_certain=True)
             everything = plan_outputs(await source.scan([workspace], exact=True), workspace)
+            if not may_preload_from(everything, self.provider) and (modules := await self._parents_imports()):
+                await sandbox.kernel.import_ahead(*modules, is_certain=True)
             files = await copy(everything, source, sandbox.files)
             inputs = replace(named if self.patterns else files, omitted=files.omitted)
             shell, _ = await ShellState(self.parent).script()
