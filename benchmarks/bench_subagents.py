@@ -1,6 +1,8 @@
 """Sub-agents: many at once, and a fork beside a fresh start."""
 
 import random
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -69,20 +71,26 @@ def write_table(table):
 
 
 async def fork(table, load, kind, target):
-    """No fork can be faster than a child with the same file that imports pandas and loads nothing."""
+    """A fork has its own sandbox, so at the least it has to start Python, import pandas and read the table's copy."""
+
+    def python(code):
+        subprocess.run([sys.executable, "-c", code], cwd=table.parent, check=True)
 
     def child(code):
         return Agent(ScriptedClient([call("python", code=code), "Done."]), "child", tools=[SANDBOX])
 
+    python(f"{load}; df.to_pickle('table.pickle')")
     task, settings = [call("child", task="Go.", input_files=[table.name])], {"prepare": load, "inputs": table}
     times = await medians(
         lambda: delegating(table.parent, child(USE), task, mode="fork", **settings),
         lambda: delegating(table.parent, child(f"{load}; {USE}"), task, **settings),
         lambda: delegating(table.parent, child("import pandas"), task, **settings),
+        lambda: python(f"import pandas as pd; df = pd.read_pickle('table.pickle'); {USE}"),
         samples=7,
         warm_up=0,
     )
     return [
         Figure(f"A fork with 1 million rows, {kind}", times[0], "a fresh child", times[1], at_most=target),
-        Figure("Its floor: a child that loads nothing", times[2], "a fresh child", times[1]),
+        Figure("A child with that file, which only imports pandas", times[2], "a fresh child", times[1]),
+        Figure("The floor: plain Python that unpickles the table", times[3], "a fresh child", times[1]),
     ]
