@@ -43,7 +43,10 @@ def parse(arguments):
     add("--temperature", type=float, help="default: the server's")
     add("--tool-calling", choices=["text", "native"], default="text", help="Roundpen's (default: text)")
     add("--concurrency", type=int, default=1, help="questions at once (default: 1)")
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.max_turns < 2:
+        parser.error("--max-turns must be at least 2: one to work, and one to answer.")
+    return options
 
 
 def part_of(question):
@@ -67,7 +70,7 @@ def agent_for(harness, options):
 
 
 def table(job, harnesses):
-    yield "| Harness | Solved | 95% interval | Misses | Tokens a question | Seconds a question |"
+    yield "| Harness | Solved | 95% interval | Misses | Tokens a trial | Seconds a trial |"
     yield "|---|--:|--:|---|--:|--:|"
     for harness in harnesses:
         summary = job.summary(harness)

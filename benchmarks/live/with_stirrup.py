@@ -19,7 +19,9 @@ async def solve(task, turns, max_tokens, context_window):
         api_key=os.environ["OPENAI_API_KEY"],
         timeout=3600,
     )
-    agent = Agent(model, "analyst", max_turns=turns, tools=[LocalCodeExecToolProvider()])
+    # Its finish tool has no field for an answer.
+    where = "Give your answer as the `reason` of `finish`."
+    agent = Agent(model, "analyst", max_turns=turns, system_prompt=where, tools=[LocalCodeExecToolProvider()])
     files = sorted(os.listdir()) or None
     async with agent.session(input_files=files, output_dir=".", cache_on_interrupt=False) as session:
         finish, history, _ = await session.run(task)

@@ -46,9 +46,10 @@ def task_again(state: AgentState) -> list[UserMessage]:
     results = [message for message in latest if message.role == "tool"]
     if any(each.is_error for each in results) or all(each.content == _SILENCE for each in results):
         return []
+    opening = "If the task is not done yet, go on. If it is, give" if state.has_turns_left() else "Give"
     reminder = (
-        "[If the task is not done yet, go on. If it is, give the answer now, in exactly the form that the task asks "
-        "for. Where it shows a template, copy the template and replace only its placeholders with your values. "
+        f"[{opening} the answer now, in exactly the form that the task asks for. Where it shows a template, copy the "
+        "template and replace only its placeholders with your values. "
         f"The task was: {clip(conversation.task, TASK_REPEATED)}]"
     )
     return [UserMessage(content=reminder)]
