@@ -2,7 +2,7 @@ import pytest
 
 from roundpen import Agent
 from tests.support.agents import play
-from tests.support.model_server import ModelServer
+from tests.support.model_server import ModelServer, Say
 
 TEXT = {"tool_calling": "text"}
 TASK = "Multiply. Reply as `product: N`."
@@ -52,3 +52,10 @@ async def test_what_the_user_sent_since_is_repeated_with_the_task_also_after_a_r
 async def test_a_block_that_was_left_open_is_named_as_such(tmp_path):
     played = await play(["```python\nprint(1)", "No."], out=tmp_path, client=TEXT)
     assert "no closing ```" in played.results[0]
+
+
+async def test_a_guess_that_runs_into_the_length_limit_is_sent_to_the_data(tmp_path):
+    (tmp_path / "n.txt").write_text("21")
+    script = [Say("1, 2, 3, 4", finish_reason="length"), cell("21"), "21"]
+    played = await play(script, out=tmp_path / "out", inputs=tmp_path / "n.txt", client=TEXT)
+    assert "cut off at the length limit. You have run no code" in played.last_words(1)

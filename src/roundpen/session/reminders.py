@@ -70,14 +70,13 @@ def objection_to(reply: Reply, state: AgentState) -> str | None:
     if reason in ("bad_call", None):
         return _objection_to_a_failure(reply, state)
     if reason == "length":
-        return "Your reply was cut off at the length limit. Try again, more briefly."
+        advice = _objection_to_a_guess("", state) or "Try again, more briefly."
+        return f"Your reply was cut off at the length limit. {advice}"
     if reply.message.content == EMPTY:
         return "Your reply was empty. Go on with the task, or give your final answer."
     if state.agent.has_typed_result:
         return f"A reply in text does not end this task. {how_to_finish(state)}"
-    if state.has_inputs and not state.client.supports("tools"):
-        return _objection_to_a_guess(reply.message.content, state)
-    return None
+    return _objection_to_a_guess(reply.message.content, state)
 
 
 def _objection_to_a_failure(reply: Reply, state: AgentState) -> str:
@@ -104,6 +103,8 @@ def _in_brackets(text: str | None) -> str:
 
 def _objection_to_a_guess(answer: str, state: AgentState) -> str | None:
     """Small models, which are the ones without native tools, state results that they never saw."""
+    if state.client.supports("tools") or not state.has_inputs:
+        return None
     seen = [each.content for stretch in state.conversation.history for each in stretch if each.role == "tool"]
     if not seen and state.run.first_time("guess"):
         return "You have run no code on the files yet. Write a ```python block that computes and prints the answer."
