@@ -106,4 +106,5 @@ nav:
       - security.md
       - platforms.md
       - performance.md
+      - tasks-solved.md
       - glossary.md
