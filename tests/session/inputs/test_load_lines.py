@@ -192,8 +192,9 @@ async def test_other_formats_and_archives_load(describe, mode):
 
 async def test_parquet_loads_with_duckdb_alone(describe, tmp_path):
     pd.DataFrame(CLEAN).to_parquet("t.parquet")
-    hide = {"hide/sitecustomize.py": "import sys; sys.modules['pyarrow'] = None"}
-    described = await describe(hide, env={"PYTHONPATH": "hide"})
+    (hide := tmp_path / "hide").mkdir()
+    (hide / "sitecustomize.py").write_text("import sys; sys.modules['pyarrow'] = None")
+    described = await describe(mounts=[hide], env={"PYTHONPATH": "/mnt/hide"})
     assert "duckdb.read_parquet" in described.text
     assert described.load("t.parquet") == CLEAN
 
