@@ -118,7 +118,9 @@ class RelayStream(ByteStream):
             times_heard = self._times_heard
             try:
                 if outage:
-                    await self._run("attach", str(self._received), request_timeout=self._silence)
+                    # Under the SDK's own timeout, a cancel leaves a task of its own with an error that nobody takes.
+                    with anyio.fail_after(self._silence):
+                        await self._run("attach", str(self._received), request_timeout=0)
                 self._handle_exit(await self._follow())
             except Exception as error:  # the SDK also lets through those of three libraries, and a bare one
                 await self._handle.disconnect()
