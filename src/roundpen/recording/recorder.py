@@ -140,9 +140,7 @@ class BundleRecorder(Recorder):
     async def agent_opened(self, state: AgentState, opened: PreparedSandbox) -> None:
         if state.parent is None:
             await self._record_sandbox(state, opened)
-            if (
-                opened.sandbox and opened.sandbox.background_copy
-            ):  # again, with the hashes that the copy gives
+            if opened.sandbox and opened.sandbox.background_copy:  # again, with the copy's hashes
                 await opened.sandbox.once_it_has_inputs(lambda _: self._record_sandbox(state, opened))
         await self._prepare(state)
 

@@ -89,11 +89,7 @@ class HostIO:
             await expect_tables((entry.path for _, entry in plan.items), sandbox)
             rest = [item for item in plan.items if not (background and item[0] in background.inputs)]
             await upload_inputs(TransferPlan(rest), sandbox, self._digests)
-            files = [
-                CopiedFile(source, each.path, each.size) for source, each in plan.items if each.kind == "file"
-            ]
-            inputs = Transfer(files=files, omitted=dict(plan.omitted))
-            yield PreparedSandbox(sandbox.waiting_for(background), inputs)
+            yield PreparedSandbox(sandbox.waiting_for(background), as_planned(plan))
 
     def _may_wait(self, plan: TransferPlan) -> TransferPlan:
         """The inputs that need not be there yet when the sandbox starts."""
@@ -117,6 +113,14 @@ class HostIO:
         if self._output_dir is None:
             return Transfer()
         return await deliver(outputs, source, self._output_dir, None, move_aside=True)
+
+
+def as_planned(plan: TransferPlan) -> Transfer:
+    """The transfer that a plan stands for, where its files need no copy or are still on their way."""
+    files = [
+        CopiedFile(source, entry.path, entry.size) for source, entry in plan.items if entry.kind == "file"
+    ]
+    return Transfer(files=files, omitted=dict(plan.omitted))
 
 
 def may_preload_from(plan: TransferPlan, provider: CodeExecToolProvider) -> bool:

@@ -21,12 +21,12 @@ from roundpen.sandbox.kernel import (
     as_saved,
     list_names,
 )
-from roundpen.sandbox.results import CopiedFile, Transfer
+from roundpen.sandbox.results import Transfer
 from roundpen.sandbox.sandbox import Sandbox
 from roundpen.sandbox.shell_state import ShellState, restore_shell
 from roundpen.session.inputs.profile import describe_inputs
 from roundpen.session.inputs.profiling import expect_tables
-from roundpen.session.io import PreparedSandbox, find_inputs, may_preload_from
+from roundpen.session.io import PreparedSandbox, as_planned, find_inputs, may_preload_from
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class SharedSandboxIO:
             )
 
     async def hand_over(self, outputs: TransferPlan, source: SandboxFiles) -> Transfer:
-        return _uncopied(outputs)
+        return as_planned(outputs)
 
 
 def _new_folder(sandbox: Sandbox) -> str:
@@ -157,15 +157,8 @@ async def _in_place(parent: Sandbox, patterns: Sequence[str]) -> Transfer:
     """The inputs that the patterns name, where they already are."""
     plan = plan_outputs(await find_inputs(parent.files, patterns), parent.workspace)
     inside = parent.workspace + "/"
-    return _uncopied(
+    return as_planned(
         TransferPlan(
             [(source, entry._replace(path=source.removeprefix(inside))) for source, entry in plan.items]
         )
     )
-
-
-def _uncopied(plan: TransferPlan) -> Transfer:
-    files = [
-        CopiedFile(source, entry.path, entry.size) for source, entry in plan.items if entry.kind == "file"
-    ]
-    return Transfer(files=files, omitted=plan.omitted)
